@@ -1,0 +1,24 @@
+"""For this much compute, which pretraining objective gives the best model?
+
+    results = isoflop.load_results("out/quickstart")
+    isoflop.plot(results)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from isoflop.evaluation.figure import plot
+    from isoflop.evaluation.results import load_results
+
+__version__ = "0.1.0"
+__all__ = ["load_results", "plot"]
+
+_HOMES = {"load_results": "isoflop.evaluation.results", "plot": "isoflop.evaluation.figure"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that the command line answers without importing pandas.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'isoflop' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from isoflop.launch.cli import main
+
+main()

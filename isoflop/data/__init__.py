@@ -1,0 +1,1 @@
+"""Vocabularies, the token store and batching."""

@@ -1,0 +1,44 @@
+"""What models and objectives need to know of a vocabulary: its size and its special ids."""
+
+import dataclasses
+
+from isoflop.errors import UserError
+from isoflop.settings import Settings
+
+NUM_SENTINELS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenIds(Settings):
+    """The layout of a vocabulary. The defaults are those of vocabularies trained here.
+
+    Attributes:
+        size: the number of ids, special ones and sentinels included.
+        ordinary: the half-open range of ids that text is made of.
+        first_sentinel: the id of `<extra_id_0>`. The others count down from it.
+        pad: fills unused positions and starts a decoder. Masks never depend on it.
+    """
+
+    size: int
+    ordinary: tuple[int, int]
+    first_sentinel: int
+    num_sentinels: int = NUM_SENTINELS
+    pad: int = 0
+    eos: int = 1
+    unk: int = 2
+    cls: int = 3
+    sep: int = 4
+    mask: int = 5
+
+    @classmethod
+    def of_size(owner, size: int) -> "TokenIds":  # `cls` is taken by the field above.
+        """The layout of a vocabulary of `size` ids, before it is trained."""
+        return owner(size, ordinary=(owner.mask + 1, size - NUM_SENTINELS), first_sentinel=size - 1)
+
+    def require_sentinels(self, needed: int) -> None:
+        if needed > self.num_sentinels:
+            raise UserError(
+                f"This corruption needs {needed} sentinels and the vocabulary has "
+                f"{self.num_sentinels}. Shorten the inputs, lower NOISE_DENSITY or raise "
+                "MEAN_SPAN_LENGTH."
+            )

@@ -1,0 +1,8 @@
+"""The one transformer, its heads and decoding."""
+
+from isoflop.models.config import TransformerConfig
+from isoflop.models.heads import TokenHead, VocabularyHead
+from isoflop.models.randomness import KeyStream
+from isoflop.models.transformer import Transformer
+
+__all__ = ["KeyStream", "TokenHead", "Transformer", "TransformerConfig", "VocabularyHead"]

@@ -1,0 +1,111 @@
+"""The settings that make the one transformer a T5, a BERT or anything between."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from isoflop.settings import Settings
+
+Stacks = Literal["encoder", "decoder", "encoder_decoder"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransformerConfig(Settings):
+    """An architecture. The defaults are T5 1.0's block style.
+
+    Attributes:
+        num_layers: the depth of each stack, unless `num_decoder_layers` says otherwise.
+        head_size: by default hidden_size / num_heads.
+        embedding_size: by default hidden_size. Other sizes are projected to it.
+        vocabulary_multiple: the embedding table is padded to a multiple of this.
+        num_segments: the number of segment embeddings. BERT has 2.
+        activation: "gelu" is exact and "gelu_tanh" the approximation.
+        scale_attention: divide attention logits by √head_size. T5 does not.
+        scale_tied_output: divide logits from a tied output by √embedding_size. T5 1.0 does.
+        weight_std: the deviation of initial weights, or None for T5's 1/√fan_in.
+        dropout_in_mlp: also drop the feed-forward layer's hidden units, as T5 does.
+        dtype: of activations; "auto" is bfloat16 on accelerators. Weights stay float32.
+        scan_layers: compile one layer and loop over it. Unrolled layers have the same weights.
+    """
+
+    hidden_size: int
+    num_layers: int
+    num_heads: int
+    mlp_size: int
+    head_size: int | None = None
+    embedding_size: int | None = None
+    num_decoder_layers: int | None = None
+    stacks: Stacks = "encoder"
+
+    positions: Literal["relative", "learned"] = "relative"
+    max_positions: int = 512
+    relative_buckets: int = 32
+    relative_max_distance: int = 128
+    num_segments: int = 0
+    embedding_norm: bool = False
+    vocabulary_multiple: int = 128
+
+    norm: Literal["rms", "layer"] = "rms"
+    norm_position: Literal["pre", "post"] = "pre"
+    norm_epsilon: float = 1e-6
+    activation: Literal["relu", "gelu", "gelu_tanh"] = "relu"
+    gated_mlp: bool = False
+    use_bias: bool = False
+    scale_attention: bool = False
+    tie_output: bool = True
+    scale_tied_output: bool = True
+
+    weight_std: float | None = None
+    embedding_std: float = 1.0
+    dropout_rate: float = 0.0
+    dropout_in_mlp: bool = True
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    scan_layers: bool = True
+
+    def check(self) -> None:
+        self.require_positive(
+            "hidden_size", "num_layers", "num_heads", "mlp_size", "head_size", "embedding_size",
+            "num_decoder_layers", "max_positions", "vocabulary_multiple", "weight_std",
+        )  # fmt: skip
+        self.require("dropout_rate", 0 <= self.dropout_rate < 1, "at least 0 and below 1")
+        self.require(
+            "num_heads",
+            self.head_size is not None or self.hidden_size % self.num_heads == 0,
+            f"a divisor of hidden_size ({self.hidden_size}) unless head_size is set",
+        )
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.stacks != "decoder"
+
+    @property
+    def has_decoder(self) -> bool:
+        return self.stacks != "encoder"
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.hidden_size // self.num_heads
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden_size
+
+    @property
+    def decoder_depth(self) -> int:
+        return self.num_decoder_layers or self.num_layers
+
+    @property
+    def compute_dtype(self) -> jnp.dtype:
+        if self.dtype == "auto":
+            return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
+        return jnp.dtype(self.dtype)
+
+    def embedding_rows(self, vocabulary_size: int) -> int:
+        return -(-vocabulary_size // self.vocabulary_multiple) * self.vocabulary_multiple
+
+    def summary(self) -> str:
+        """For example "encoder-decoder 6+6×512": the stacks, their depths and the width."""
+        depths = [self.num_layers] * self.has_encoder + [self.decoder_depth] * self.has_decoder
+        return f"{self.stacks.replace('_', '-')} {'+'.join(map(str, depths))}×{self.hidden_size}"

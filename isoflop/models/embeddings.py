@@ -1,0 +1,62 @@
+"""From token ids to vectors, and from vectors back to logits over the vocabulary."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from isoflop.errors import UserError
+from isoflop.models.config import TransformerConfig
+from isoflop.models.layers import States, dense, norm
+from isoflop.models.stack import Mask
+
+Tokens = Int[Array, "batch length"]
+Logits = Float[Array, "batch length vocabulary"]
+
+
+class Embeddings(nn.Module):
+    config: TransformerConfig
+    vocabulary_size: int
+
+    def setup(self) -> None:
+        config = self.config
+        rows = config.embedding_rows(self.vocabulary_size)
+        truncated = config.weight_std is not None
+        init = nn.initializers.truncated_normal if truncated else nn.initializers.normal
+
+        def table(size: int) -> nn.Embed:
+            return nn.Embed(size, config.embedding_width, embedding_init=init(config.embedding_std))
+
+        self.tokens = table(rows)
+        self.positions = table(config.max_positions)
+        self.segments = table(config.num_segments)
+        self.norm = norm(config, "norm")
+        self.output = dense(config, rows, "output", use_bias=False)
+        self.output_projection = dense(config, config.embedding_width, "output_projection")
+
+    def __call__(self, tokens: Tokens, mask: Mask, segments: Tokens | None = None) -> States:
+        config = self.config
+        x = self.tokens(tokens)
+        if config.positions == "learned":
+            if tokens.shape[1] > config.max_positions:
+                raise UserError(
+                    f"Rows are {tokens.shape[1]} tokens long, and the model has "
+                    f"{config.max_positions} positions. Lower TASK_FEATURE_LENGTHS, or raise "
+                    "TransformerConfig.max_positions before pretraining."
+                )
+            x += self.positions(jnp.cumsum(mask, axis=1) - mask)  # Padding takes no position.
+        if config.num_segments:
+            x += self.segments(jnp.zeros_like(tokens) if segments is None else segments)
+        if config.embedding_norm:
+            x = self.norm(x)
+        return x.astype(config.compute_dtype)
+
+    def logits(self, x: States) -> Logits:
+        config = self.config
+        if not config.tie_output:
+            return self.output(x).astype(jnp.float32)
+        if x.shape[-1] != config.embedding_width:
+            x = self.output_projection(x)
+        if config.scale_tied_output:
+            x *= config.embedding_width**-0.5
+        table = self.tokens.embedding.astype(x.dtype)
+        return jnp.einsum("ble,ve->blv", x, table, preferred_element_type=jnp.float32)

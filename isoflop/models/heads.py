@@ -1,0 +1,56 @@
+"""Small networks that turn a stack's states into predictions. Logits are float32."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from isoflop.models.config import TransformerConfig
+from isoflop.models.embeddings import Embeddings, Logits
+from isoflop.models.layers import ACTIVATIONS, States, dense, norm
+
+
+class VocabularyHead(nn.Module):
+    """BERT's head: a layer down to the embeddings' width, then their softmax, with a bias."""
+
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(self, states: States, embeddings: Embeddings) -> Logits:
+        config = self.config
+        x = dense(config, config.embedding_width, "transform")(states)
+        logits = embeddings.logits(norm(config, "norm")(ACTIVATIONS[config.activation](x)))
+        return logits + self.param("bias", nn.initializers.zeros, logits.shape[-1:])
+
+
+class TokenHead(nn.Module):
+    """ELECTRA's head: one hidden layer, then one logit for each token."""
+
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(self, states: States) -> Float[Array, "batch length"]:
+        config = self.config
+        x = ACTIVATIONS[config.activation](dense(config, config.hidden_size, "transform")(states))
+        return dense(config, 1, "logit", use_bias=True)(x)[..., 0].astype(jnp.float32)
+
+
+class LabelHead(nn.Module):
+    """A linear classifier. It starts at zero, so its first gradients carry no noise of its own."""
+
+    num_labels: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... hidden"]) -> Float[Array, "... labels"]:
+        classify = nn.Dense(self.num_labels, kernel_init=nn.initializers.zeros, name="logits")
+        return classify(x.astype(jnp.float32))
+
+
+class LayerMix(nn.Module):
+    """ELMo's read-out: a learned softmax mix of the layers, each normalised first."""
+
+    @nn.compact
+    def __call__(self, by_layer: Float[Array, "layers batch length hidden"]) -> States:
+        shares = jax.nn.softmax(self.param("logits", nn.initializers.zeros, by_layer.shape[:1]))
+        normalised = jax.nn.standardize(by_layer.astype(jnp.float32), epsilon=1e-12)
+        return (shares[:, None, None, None] * normalised).sum(axis=0)

@@ -1,0 +1,65 @@
+"""Projections, norms and the feed-forward layer, in whichever style the config names."""
+
+import functools
+
+import flax.linen as nn
+import jax
+from jaxtyping import Array, Float
+
+from isoflop.models.config import TransformerConfig
+from isoflop.models.randomness import KeyStream, dropout
+
+States = Float[Array, "batch length width"]
+
+ACTIVATIONS = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+def dense(
+    config: TransformerConfig,
+    features: int,
+    name: str,
+    *,
+    use_bias: bool | None = None,
+    initial_scale: float = 1.0,
+) -> nn.Dense:
+    if config.weight_std is None:
+        init = nn.initializers.variance_scaling(initial_scale**2, "fan_in", "normal")
+    else:
+        init = nn.initializers.truncated_normal(config.weight_std * initial_scale)
+    return nn.Dense(
+        features,
+        use_bias=config.use_bias if use_bias is None else use_bias,
+        dtype=config.compute_dtype,
+        kernel_init=init,
+        name=name,
+    )
+
+
+def norm(config: TransformerConfig, name: str) -> nn.Module:
+    """Flax computes the statistics in float32, whatever the activations are."""
+    if config.norm == "rms":
+        return nn.RMSNorm(config.norm_epsilon, config.compute_dtype, name=name)
+    return nn.LayerNorm(
+        config.norm_epsilon, config.compute_dtype, use_fast_variance=False, name=name
+    )
+
+
+class FeedForward(nn.Module):
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(self, x: States, random: KeyStream) -> States:
+        config = self.config
+        activate = ACTIVATIONS[config.activation]
+        hidden = dense(config, config.mlp_size, "up")(x)
+        if config.gated_mlp:
+            hidden *= activate(dense(config, config.mlp_size, "gate")(x))
+        else:
+            hidden = activate(hidden)
+        if config.dropout_in_mlp:
+            hidden = dropout(hidden, config.dropout_rate, random)
+        return dense(config, config.hidden_size, "down")(hidden)

@@ -1,0 +1,35 @@
+"""What is learned: a batch in, a loss out. These names are what a new objective is made of."""
+
+from isoflop.objectives import corruption, positions
+from isoflop.objectives.base import (
+    Batch,
+    Mean,
+    Objective,
+    Outcome,
+    PretrainingObjective,
+    Shown,
+    real_positions,
+)
+from isoflop.objectives.losses import accuracy, binary_cross_entropy, cross_entropy, mean
+from isoflop.objectives.mlm import MaskedLanguageModel
+from isoflop.objectives.rtd import ReplacedTokenDetection
+from isoflop.objectives.span_corruption import SpanCorruption
+
+__all__ = [
+    "Batch",
+    "MaskedLanguageModel",
+    "Mean",
+    "Objective",
+    "Outcome",
+    "PretrainingObjective",
+    "ReplacedTokenDetection",
+    "Shown",
+    "SpanCorruption",
+    "accuracy",
+    "binary_cross_entropy",
+    "corruption",
+    "cross_entropy",
+    "mean",
+    "positions",
+    "real_positions",
+]

@@ -1,0 +1,85 @@
+"""A backbone joined to an objective: the pure functions that the trainer compiles."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Key
+
+from isoflop.data.token_ids import TokenIds
+from isoflop.errors import UserError
+from isoflop.models import KeyStream, Transformer, TransformerConfig
+from isoflop.models.randomness import fold_in
+from isoflop.objectives.base import Batch, Objective, Outcome
+from isoflop.settings import Settings
+
+T = TypeVar("T")
+Params = dict[str, Any]
+
+# The objective's own layers stand beside this entry of the parameters.
+BACKBONE = "backbone"
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner(Settings):
+    """Everything that decides a network's weights and its loss. Equal learners share compiles."""
+
+    model: TransformerConfig
+    ids: TokenIds
+    objective: Objective
+
+    def check(self) -> None:
+        if self.model.stacks not in self.objective.stacks:
+            raise UserError(
+                f"{type(self.objective).__name__} cannot train a model whose "
+                f"TransformerConfig.stacks is {self.model.stacks!r}. It needs "
+                f"{' or '.join(map(repr, self.objective.stacks))}."
+            )
+
+    def initialise(self, key: Key[Array, ""], batch: Batch) -> Params:
+        """Fresh weights. For one key, the backbone's are the same under every objective."""
+        keys = jax.random.split(key, len(batch["length"]))
+        return dict(_Scope(self).init(key, self.objective.loss, batch, keys)["params"])
+
+    def outcome(self, params: Params, batch: Batch, keys: Key[Array, " batch"]) -> Outcome:
+        return self.call(self.objective.loss, params, batch, keys)
+
+    def call(
+        self,
+        method: Callable[[Transformer, Batch, KeyStream], T],
+        params: Params,
+        batch: Batch,
+        keys: Key[Array, " batch"],
+    ) -> T:
+        """Runs one of the objective's methods with the given weights."""
+        result: Any = _Scope(self).apply({"params": params}, method, batch, keys)
+        return result
+
+    def with_dropout(self, rate: float) -> "Learner":
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, dropout_rate=rate))
+
+
+class _Scope(nn.Module):
+    """Owns the backbone and whatever modules the objective makes."""
+
+    learner: Learner
+
+    @nn.compact
+    def __call__(
+        self,
+        method: Callable[[Transformer, Batch, KeyStream], T],
+        batch: Batch,
+        keys: Key[Array, " batch"],
+    ) -> T:
+        # Two streams, so that the corruption is the same with and without dropout.
+        corruption, dropout = KeyStream(fold_in(keys, 0)), KeyStream(fold_in(keys, 1))
+        model = Transformer(self.learner.model, self.learner.ids, dropout, name=BACKBONE)
+        return method(model, batch, corruption)
+
+
+def example_keys(key: Key[Array, ""], first: int | Array, count: int) -> Key[Array, " count"]:
+    """A key for each of `count` examples, numbered from `first`."""
+    return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, first + jnp.arange(count))

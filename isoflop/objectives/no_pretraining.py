@@ -1,0 +1,24 @@
+"""The baseline that every study needs."""
+
+import dataclasses
+
+from isoflop.models import KeyStream, Transformer
+from isoflop.objectives.base import Batch, Outcome, PretrainingObjective, real_positions
+from isoflop.objectives.losses import cross_entropy
+
+
+@dataclasses.dataclass(frozen=True)
+class NoPretraining(PretrainingObjective):
+    """Run for no steps: it only reaches every part of the backbone, so that all get weights."""
+
+    def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
+        tokens = batch["tokens"]
+        real = real_positions(batch["length"], tokens.shape[1])
+        if model.config.has_decoder:
+            logits = model.target_logits(tokens, real, tokens)
+        else:
+            logits = model.embeddings.logits(model.encode(tokens, real).final)
+        return Outcome(losses={"copy_loss": cross_entropy(logits, tokens, real)})
+
+    def window(self, input_length: int) -> int:
+        return 1

@@ -1,0 +1,79 @@
+"""Which positions of a row to corrupt. What then happens to them is in corruption.py.
+
+Each function takes one example and its key; `KeyStream.map` applies it to a batch.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, Key
+
+
+def noise_count(length: Int[np.ndarray, "*n"] | int, density: float) -> Int[np.ndarray, "*n"]:
+    """How many of `length` tokens are corrupted: at least one, if there is one."""
+    return np.minimum(np.maximum(np.round(length * np.float64(density)), 1), length).astype(np.int32)
+
+
+def scattered(
+    key: Key[Array, ""], candidates: Bool[Array, " length"], density: float
+) -> Bool[Array, " length"]:
+    """A `density` share of the candidates, drawn without replacement."""
+    counts = jnp.asarray(noise_count(np.arange(len(candidates) + 1), density))
+    return _choose(key, candidates, counts[candidates.sum()])
+
+
+def span_counts(
+    length: Int[np.ndarray, "*n"] | int, density: float, mean_span_length: float
+) -> tuple[Int[np.ndarray, "*n"], Int[np.ndarray, "*n"]]:
+    """How many tokens of `length` are corrupted, and in how many spans, by T5's rounding."""
+    noise = np.minimum(noise_count(length, density), np.maximum(np.subtract(length, 1), 1))
+    spans = np.clip(np.round(noise / mean_span_length), 1, np.maximum(length - noise, 1))
+    return noise, np.minimum(spans, noise).astype(np.int32)
+
+
+def spans(
+    key: Key[Array, ""],
+    real: Bool[Array, " length"],
+    density: float,
+    mean_span_length: float,
+    anywhere: bool = False,
+) -> Bool[Array, " length"]:
+    """Spans of random lengths among the leading `real` tokens, none touching another.
+
+    As in T5's code, a row starts clean and ends in a span, so a row with one span always has it
+    at the end. `anywhere` rotates the row by a random amount that splits no span.
+    """
+    width, length = len(real), real.sum()
+    counts = span_counts(np.arange(width + 1), density, mean_span_length)
+    num_noise, num_spans = (jnp.asarray(count)[length] for count in counts)
+    noise_key, clean_key, turn_key = jax.random.split(key, 3)
+
+    # Lay the noisy tokens out: each follows the earlier ones and the clean runs up to its span.
+    place = jnp.arange(width)
+    span_of_noise = _runs(noise_key, num_noise, num_spans, width)
+    run_of_clean = _runs(clean_key, length - num_noise, num_spans, width)
+    clean_before = jnp.searchsorted(run_of_clean, span_of_noise, side="right", method="compare_all")
+    where = jnp.where(place < num_noise, place + clean_before, width)
+    noise = jnp.zeros(width, bool).at[where].set(True, mode="drop")
+    if anywhere:
+        inside_span = noise & jnp.pad(noise[:-1], (1, 0))
+        start = _choose(turn_key, real & ~inside_span, 1).argmax()
+        noise = noise[(place + start) % jnp.maximum(length, 1)]
+    return noise & real
+
+
+def _runs(
+    key: Key[Array, ""], items: Int[Array, ""], runs: Int[Array, ""], width: int
+) -> Int[Array, " width"]:
+    """Cuts `items` into `runs` non-empty runs at random, and numbers each item's run."""
+    place = jnp.arange(width)
+    starts_run = _choose(key, (place > 0) & (place < items), runs - 1)
+    return jnp.where(place < items, jnp.cumsum(starts_run), width)
+
+
+def _choose(
+    key: Key[Array, ""], candidates: Bool[Array, " length"], count: Int[Array, ""] | int
+) -> Bool[Array, " length"]:
+    priority = jnp.where(candidates, jax.random.uniform(key, candidates.shape), 2)
+    order = jnp.argsort(priority)
+    return jnp.zeros_like(candidates).at[order].set(jnp.arange(len(order)) < count) & candidates

@@ -1,0 +1,111 @@
+"""Files that survive a kill: atomic writes, locks, versioned JSON and the cache folder."""
+
+import contextlib
+import json
+import logging
+import os
+import pathlib
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import filelock
+from etils import epath
+
+from isoflop.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+PARTIAL_SUFFIX = ".partial"
+LOCK_NAME = ".lock"
+
+
+def path_of(name: PathLike) -> epath.Path:
+    return epath.Path(os.path.expanduser(name))
+
+
+def cache_dir() -> epath.Path:
+    """Where token stores, trained vocabularies and compiled programs are kept."""
+    shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return path_of(os.environ.get("ISOFLOP_CACHE_DIR") or f"{shared}/isoflop")
+
+
+def write_atomically(path: epath.Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
+    partial.replace(path)
+
+
+def write_json(path: epath.Path, content: Mapping[str, Any]) -> None:
+    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_versioned(path: epath.Path, newest: int) -> dict[str, Any]:
+    """Reads a JSON object, refusing one whose `format_version` this release does not know."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged or is not isoflop's ({error!r}).") from error
+    check_version(path, version, newest)
+    return content
+
+
+def check_version(path: epath.Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(
+            f"{path} has format version {version}, and this isoflop reads up to {newest}. "
+            "Upgrade isoflop."
+        )
+
+
+def build_once(folder: epath.Path, build: Callable[[epath.Path], None]) -> epath.Path:
+    """Has `build` fill `folder` unless it exists. It appears whole or not at all.
+
+    Of several processes that ask at once, one builds and the others wait.
+    """
+    if folder.exists():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder.with_name(f".{folder.name}{LOCK_NAME}"))
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        logger.info("Waiting for another process to finish %s", folder)
+        lock.acquire()
+    partial = folder.with_name(f".{folder.name}{PARTIAL_SUFFIX}")
+    try:
+        if not folder.exists():
+            partial.rmtree(missing_ok=True)
+            partial.mkdir()
+            build(partial)
+            partial.rename(folder)
+    finally:
+        partial.rmtree(missing_ok=True)
+        lock.release()
+    return folder
+
+
+@contextlib.contextmanager
+def sole_writer(folder: epath.Path) -> Iterator[None]:
+    """Creates `folder` and refuses it if another process is writing there."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Name a folder to write to.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if "://" in str(folder):  # Object stores have no locks.
+        yield
+        return
+    lock = filelock.FileLock(pathlib.Path(folder) / LOCK_NAME)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise UserError(
+            f"Another process is writing to {folder}. Wait for it, or choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

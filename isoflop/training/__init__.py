@@ -1,0 +1,1 @@
+"""The one trainer: optimisers, sharding, checkpoints, logs and FLOP counting."""

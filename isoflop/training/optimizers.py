@@ -1,0 +1,138 @@
+"""Optax's optimisers, applied to each logical matrix however the layers are stored."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import traverse_util
+
+from isoflop.models.stack import LAYERS
+from isoflop.objectives.learner import BACKBONE, Params
+from isoflop.settings import Settings
+
+Path = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Optimizer(Settings, abc.ABC):
+    """Turns gradients into updates for a learning rate of 1.
+
+    Attributes:
+        clip_norm: the most that the norm of all gradients together may be.
+        layer_decay: the top layer learns at this share of the rate, the next at its square, and
+            so on down to the embeddings. Heads learn at the full rate.
+    """
+
+    clip_norm: float | None = None
+    layer_decay: float = 1.0
+
+    def check(self) -> None:
+        self.require_positive("clip_norm", "layer_decay")
+
+    @abc.abstractmethod
+    def rule(self) -> optax.GradientTransformation:
+        """The update of one layer's weights, or of one array outside the layers."""
+
+    def build(self) -> optax.GradientTransformation:
+        clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
+        return optax.chain(clip, _layer_by_layer(self.rule()), _decay_by_depth(self.layer_decay))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdamW(Optimizer):
+    """Weight decay spares norms and biases. BERT and ELECTRA use no bias correction."""
+
+    b1: float = 0.9
+    b2: float = 0.999
+    epsilon: float = 1e-6
+    weight_decay: float = 0.01
+    bias_correction: bool = True
+    clip_norm: float | None = 1.0
+
+    def rule(self) -> optax.GradientTransformation:
+        adam = optax.scale_by_adam(self.b1, self.b2, self.epsilon)
+
+        def init(params: Params) -> Any:
+            # The correction, 1 − b^count, is exactly 1 for a count that starts this high.
+            first = 0 if self.bias_correction else 2**30
+            return adam.init(params)._replace(count=jnp.asarray(first, jnp.int32))
+
+        def matrices(params: Params) -> Params:
+            return jax.tree.map(lambda weights: weights.ndim > 1, params)
+
+        return optax.chain(
+            optax.GradientTransformation(init, adam.update),
+            optax.add_decayed_weights(self.weight_decay, matrices),
+            optax.scale(-1),
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Adafactor(Optimizer):
+    """T5's: factored second moments, clipped updates, and steps relative to each matrix's size."""
+
+    decay_exponent: float = 0.8
+    momentum: float | None = None
+    min_size_to_factor: int = 128
+
+    def rule(self) -> optax.GradientTransformation:
+        return optax.adafactor(
+            min_dim_size_to_factor=self.min_size_to_factor,
+            decay_rate=self.decay_exponent,
+            momentum=self.momentum,
+        )
+
+
+def _layer_by_layer(rule: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Optax keeps statistics for each array, which would pool a stack's layers if let."""
+
+    def groups(tree: Params) -> dict[str, Any]:
+        return traverse_util.flatten_dict(tree, is_leaf=lambda path, _: LAYERS in path, sep="/")
+
+    def mapped(function: Any, name: str) -> Any:
+        return jax.vmap(function) if name.split("/")[-1] == LAYERS else function
+
+    def init(params: Params) -> Any:
+        return {name: mapped(rule.init, name)(group) for name, group in groups(params).items()}
+
+    def update(gradients: Params, state: Any, params: Params) -> tuple[Params, Any]:
+        weights, updates, new_state = groups(params), {}, {}
+        for name, group in groups(gradients).items():
+            updates[name], new_state[name] = mapped(rule.update, name)(
+                group, state[name], weights[name]
+            )
+        return traverse_util.unflatten_dict(updates, sep="/"), new_state
+
+    return optax.GradientTransformation(init, update)
+
+
+def _decay_by_depth(decay: float) -> optax.GradientTransformation:
+    def scale(updates: Params, params: Params | None) -> Params:
+        # Depths count down from the heads: the decoder's layers, then the encoder's.
+        depths: dict[str, np.ndarray] = {}
+        below = 1
+        for stack in ("decoder", "encoder"):
+            if stack in updates.get(BACKBONE, {}):
+                count = len(jax.tree.leaves(updates[BACKBONE][stack][LAYERS])[0])
+                depths[stack] = below + np.arange(count)[::-1]
+                below += count
+
+        def depth(path: Path, ndim: int) -> np.ndarray | int:
+            if path[0] != BACKBONE or path[2].startswith("output"):
+                return 0
+            if path[2] == LAYERS:
+                return depths[path[1]].reshape(-1, *[1] * (ndim - 1))
+            if path[2] == "final_norm":
+                return depths[path[1]][-1]
+            return depths[path[1]][0] + 1 if path[1] in depths else below
+
+        return traverse_util.path_aware_map(
+            lambda path, update: update * np.float32(decay) ** np.float32(depth(path, update.ndim)),
+            updates,
+        )
+
+    return optax.identity() if decay == 1 else optax.stateless(scale)

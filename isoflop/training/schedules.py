@@ -1,0 +1,57 @@
+"""Learning rates. They are computed on the host, so one compiled step serves every schedule."""
+
+import abc
+import dataclasses
+import math
+
+from isoflop.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule(Settings, abc.ABC):
+    peak: float
+
+    def check(self) -> None:
+        self.require_positive("peak")
+
+    @abc.abstractmethod
+    def rate(self, step: int, total_steps: int) -> float:
+        """The rate of update number `step`, counted from 0."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant(Schedule):
+    def rate(self, step: int, total_steps: int) -> float:
+        return self.peak
+
+
+@dataclasses.dataclass(frozen=True)
+class InverseSqrt(Schedule):
+    """T5's: a plateau, then 1/√step. A peak of 0.01 for 10,000 steps is the paper's."""
+
+    plateau_steps: int = 10_000
+
+    def check(self) -> None:
+        self.require_positive("peak", "plateau_steps")
+
+    def rate(self, step: int, total_steps: int) -> float:
+        return self.peak * math.sqrt(self.plateau_steps / max(step, self.plateau_steps))
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearDecay(Schedule):
+    """ELECTRA's: a line from the peak down to 0 over the whole run, times a linear warm-up.
+
+    The warm-up takes `warmup_steps`, or `warmup_share` of the run if that is not set.
+    """
+
+    warmup_steps: int | None = None
+    warmup_share: float = 0.1
+
+    def check(self) -> None:
+        super().check()
+        self.require("warmup_share", 0 <= self.warmup_share <= 1, "from 0 to 1")
+
+    def rate(self, step: int, total_steps: int) -> float:
+        warmup = self.warmup_share * total_steps if self.warmup_steps is None else self.warmup_steps
+        return self.peak * min(1, (step + 1) / max(warmup, 1)) * (1 - step / total_steps)

@@ -1,0 +1,81 @@
+"""The training step: corruption, loss, gradient and update, as one compiled program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int
+
+from isoflop.objectives.base import Batch, Mean
+from isoflop.objectives.learner import BACKBONE, Learner, Params, example_keys
+from isoflop.training import sharding
+from isoflop.training.optimizers import Optimizer
+from isoflop.training.tally import Sums
+
+Scalar = Int[Array, ""] | Any
+
+
+class State(NamedTuple):
+    params: Params
+    optimizer: optax.OptState
+
+
+def initial_state(learner: Learner, optimizer: Optimizer, seed: Scalar, batch: Batch) -> State:
+    params = learner.initialise(jax.random.fold_in(jax.random.key(seed), 0), batch)
+    return State(params, optimizer.build().init(trainable(learner, params)))
+
+
+def train_step(
+    learner: Learner,
+    optimizer: Optimizer,
+    state: State,
+    batch: Batch,
+    seed: Scalar,
+    step: Scalar,
+    learning_rate: Float[Array, ""] | Any,
+) -> tuple[State, Sums]:
+    """Seed, step and rate are arguments, so all of a study's seeds and budgets share a compile."""
+    key = jax.random.fold_in(jax.random.key(seed), step + 1)
+    keys = example_keys(key, 0, len(batch["length"]))
+
+    def loss_of(weights: Params) -> tuple[Float[Array, ""], Sums]:
+        outcome = learner.outcome(state.params | weights, batch, keys)
+        terms = [
+            outcome.coefficients.get(name, 1.0) * term.value for name, term in outcome.losses.items()
+        ]
+        return jnp.stack(terms).sum(), Sums.of(outcome)
+
+    weights = trainable(learner, state.params)
+    gradients, sums = jax.grad(loss_of, has_aux=True)(weights)
+    updates, statistics = optimizer.build().update(gradients, state.optimizer, weights)
+    weights = jax.tree.map(lambda old, update: old + learning_rate * update, weights, updates)
+
+    sums = sums.adding(gradient_norm=Mean(optax.tree.norm(gradients), jnp.ones(())))
+    return State(state.params | weights, statistics), sums
+
+
+def trainable(learner: Learner, params: Params) -> Params:
+    if learner.objective.trains_backbone:
+        return params
+    return {name: layers for name, layers in params.items() if name != BACKBONE}
+
+
+@functools.lru_cache(maxsize=32)
+def compiled(
+    learner: Learner, optimizer: Optimizer
+) -> tuple[Callable[..., State], Callable[..., tuple[State, Sums]]]:
+    """`initial_state` and `train_step` for the mesh. The step reuses its state's memory."""
+    everywhere, split = sharding.replicated(), sharding.by_example()
+    initialise = jax.jit(
+        functools.partial(initial_state, learner, optimizer), out_shardings=everywhere
+    )
+    step = jax.jit(
+        functools.partial(train_step, learner, optimizer),
+        in_shardings=(everywhere, split, None, None, None),
+        out_shardings=everywhere,
+        donate_argnums=0,
+    )
+    return initialise, step

@@ -1,0 +1,57 @@
+"""Sums of losses and metrics, carried from the device and added up on the host."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from isoflop.errors import UserError
+from isoflop.objectives.base import Mean, Outcome
+
+_RESERVED = frozenset({"step", "loss", "flops", "tokens", "learning_rate", "gradient_norm"})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sums:
+    """One batch's totals and weights in a single array, which takes a single transfer."""
+
+    values: Float[Array, "figures 2"]
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    coefficients: tuple[float, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Sums":
+        """The losses come first, one for each coefficient."""
+        names = (*outcome.losses, *outcome.metrics)
+        if taken := [name for name in names if name in _RESERVED or names.count(name) > 1]:
+            raise UserError(f"The objective logs {taken[0]!r}, a name that is taken. Rename it.")
+        coefficients = tuple(float(outcome.coefficients.get(name, 1)) for name in outcome.losses)
+        means = [*outcome.losses.values(), *outcome.metrics.values()]
+        return cls(jnp.array(means, jnp.float32), names, coefficients)
+
+    def adding(self, **means: Mean) -> "Sums":
+        values = jnp.concatenate([self.values, jnp.array(list(means.values()), jnp.float32)])
+        return Sums(values, (*self.names, *means), self.coefficients)
+
+
+class Tally:
+    """Total over total weight, for any number of batches."""
+
+    def __init__(self, sums: Mapping[str, list[float]] | None = None) -> None:
+        self.sums = dict(sums or {})
+        self._coefficients: dict[str, float] = {}
+
+    def add(self, batch: Sums) -> None:
+        self._coefficients = dict(zip(batch.names, batch.coefficients, strict=False))
+        for name, (total, weight) in zip(batch.names, np.asarray(batch.values).tolist(), strict=True):
+            so_far = self.sums.get(name, [0.0, 0.0])
+            self.sums[name] = [so_far[0] + total, so_far[1] + weight]
+
+    def figures(self) -> dict[str, float]:
+        means = {name: total / weight if weight else 0.0 for name, (total, weight) in self.sums.items()}
+        loss = sum(coefficient * means[name] for name, coefficient in self._coefficients.items())
+        return {"loss": loss, **means}

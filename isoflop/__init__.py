@@ -1,7 +1,7 @@
 """For this much compute, which pretraining objective gives the best model?
 
-    results = isoflop.load_results("out/quickstart")
-    isoflop.plot(results)
+results = isoflop.load_results("out/quickstart")
+isoflop.plot(results)
 """
 
 import importlib

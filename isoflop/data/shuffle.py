@@ -6,9 +6,7 @@ from jaxtyping import Int, UInt64
 _ROUNDS = 8
 
 
-def shuffled(
-    places: Int[np.ndarray, " n"], size: int, seed: int
-) -> Int[np.ndarray, " n"]:
+def shuffled(places: Int[np.ndarray, " n"], size: int, seed: int) -> Int[np.ndarray, " n"]:
     """Returns the items at `places` in an endless run of epochs, each a new permutation.
 
     The permutation is a Feistel network over the next power of four, applied again to whatever

@@ -5,6 +5,7 @@ sequences end to end (`00000.tokens.npy`) and where each starts (`00000.tokens.o
 """
 
 import functools
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from isoflop.errors import UserError
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 
-Record = Mapping[str, Sequence[int]]
+Record = Mapping[str, list[int]]
 
 
 class Field:
@@ -56,12 +57,18 @@ class Field:
 
 
 class TokenStore:
-    """A finished store. `about` is what its writer said of the data: name, labels, metrics."""
+    """A finished store.
+
+    Attributes:
+        about: what its writer said of the data: name, kind, labels, metrics, vocabulary, notes.
+        fingerprint: a hash of the records, the same wherever and from whatever they were made.
+    """
 
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
         self._manifest = storage.read_versioned(folder / MANIFEST_NAME, FORMAT_VERSION)
         self.about: dict[str, Any] = self._manifest["about"]
+        self.fingerprint: str = self._manifest["fingerprint"]
 
     def __len__(self) -> int:
         return sum(shard["records"] for shard in self._manifest["shards"])
@@ -99,6 +106,7 @@ def write_store(
     """Writes `records` into `folder`. `about` is read last, so reading may still add to it."""
     shards: list[dict[str, int]] = []
     fields: list[str] = []
+    content = hashlib.sha256()
     for columns in _into_shards(records, values_per_shard):
         fields = list(columns)
         for name, rows in columns.items():
@@ -107,11 +115,17 @@ def write_store(
             offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
             np.save(_shard_file(folder, len(shards), name), values.astype("u2" if narrow else "i4"))
             np.save(_shard_file(folder, len(shards), f"{name}.offsets"), offsets)
+            for part in (name.encode(), values.data, offsets.data):
+                content.update(part)
         shards.append({"records": len(columns[fields[0]])})
-    storage.write_json(
-        folder / MANIFEST_NAME,
-        {"format_version": FORMAT_VERSION, "fields": fields, "shards": shards, "about": about},
-    )
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "fingerprint": content.hexdigest()[:16],
+        "about": about,
+        "fields": fields,
+        "shards": shards,
+    }
+    storage.write_json(folder / MANIFEST_NAME, manifest)
 
 
 def _into_shards(records: Iterable[Record], limit: int) -> Iterator[dict[str, list[np.ndarray]]]:

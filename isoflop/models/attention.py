@@ -65,7 +65,7 @@ class RelativeBias(nn.Module):
         buckets = relative_buckets(
             offsets, self.causal, config.relative_buckets, config.relative_max_distance
         )
-        return table[:, buckets]
+        return table[:, buckets] * config.relative_bias_scale
 
 
 def relative_buckets(

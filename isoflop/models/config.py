@@ -20,6 +20,7 @@ class TransformerConfig(Settings):
         head_size: by default hidden_size / num_heads.
         embedding_size: by default hidden_size. Other sizes are projected to it.
         vocabulary_multiple: the embedding table is padded to a multiple of this.
+        relative_bias_scale: multiplies the relative bias, which then moves further in a short run.
         num_segments: the number of segment embeddings. BERT has 2.
         activation: "gelu" is exact and "gelu_tanh" the approximation.
         scale_attention: divide attention logits by √head_size. T5 does not.
@@ -43,6 +44,7 @@ class TransformerConfig(Settings):
     max_positions: int = 512
     relative_buckets: int = 32
     relative_max_distance: int = 128
+    relative_bias_scale: float = 1.0
     num_segments: int = 0
     embedding_norm: bool = False
     vocabulary_multiple: int = 128

@@ -30,7 +30,9 @@ def fold_in(keys: Key[Array, " batch"], number: int | Int[Array, ""]) -> Key[Arr
     return jax.vmap(jax.random.fold_in, in_axes=(0, None))(keys, number)
 
 
-def dropout(x: Float[Array, "batch ..."], rate: float, random: KeyStream) -> Float[Array, "batch ..."]:
+def dropout(
+    x: Float[Array, "batch ..."], rate: float, random: KeyStream
+) -> Float[Array, "batch ..."]:
     if rate == 0:
         return x
     kept = random.map(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))

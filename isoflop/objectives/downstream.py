@@ -40,7 +40,9 @@ class DownstreamObjective(Objective):
         """The store's examples as this objective reads them."""
 
     @abc.abstractmethod
-    def predict(self, model: Transformer, batch: Batch, random: KeyStream) -> Int[Array, "batch ..."]:
+    def predict(
+        self, model: Transformer, batch: Batch, random: KeyStream
+    ) -> Int[Array, "batch ..."]:
         """Runs inside a compiled function."""
 
     @abc.abstractmethod
@@ -77,7 +79,9 @@ class LabelObjective(DownstreamObjective):
             metrics={"label_accuracy": accuracy(logits, labels, counted)},
         )
 
-    def predict(self, model: Transformer, batch: Batch, random: KeyStream) -> Int[Array, "batch ..."]:
+    def predict(
+        self, model: Transformer, batch: Batch, random: KeyStream
+    ) -> Int[Array, "batch ..."]:
         return self.logits(model, batch).argmax(axis=-1)
 
     def read(self, predicted: np.ndarray, row: Batch, vocabulary: Vocabulary) -> list[str]:
@@ -137,7 +141,9 @@ class LabelText(DownstreamObjective):
             metrics={"text_accuracy": accuracy(logits, targets, counted)},
         )
 
-    def predict(self, model: Transformer, batch: Batch, random: KeyStream) -> Int[Array, "batch ..."]:
+    def predict(
+        self, model: Transformer, batch: Batch, random: KeyStream
+    ) -> Int[Array, "batch ..."]:
         real = real_positions(batch["length"], batch["tokens"].shape[1])
         return greedy_decode(model, batch["tokens"], real, self.target_length)
 

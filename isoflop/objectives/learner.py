@@ -1,7 +1,7 @@
 """A backbone joined to an objective: the pure functions that the trainer compiles."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import flax.linen as nn
@@ -43,6 +43,10 @@ class Learner(Settings):
         """Fresh weights. For one key, the backbone's are the same under every objective."""
         keys = jax.random.split(key, len(batch["length"]))
         return dict(_Scope(self).init(key, self.objective.loss, batch, keys)["params"])
+
+    def shapes(self, batch: Mapping[str, Any]) -> Params:
+        """The weights' shapes, without the weights."""
+        return jax.eval_shape(self.initialise, jax.random.key(0), batch)
 
     def outcome(self, params: Params, batch: Batch, keys: Key[Array, " batch"]) -> Outcome:
         return self.call(self.objective.loss, params, batch, keys)

@@ -41,7 +41,9 @@ class Masking(PretrainingObjective):
         self.require("noise_density", 0 < self.noise_density <= 1, "above 0 and at most 1")
         self.require("random_share", 0 <= self.random_share <= 1, "from 0 to 1")
         self.require(
-            "kept_share", 0 <= self.kept_share <= 1 - self.random_share, "from 0 to 1 − random_share"
+            "kept_share",
+            0 <= self.kept_share <= 1 - self.random_share,
+            "from 0 to 1 − random_share",
         )
 
     def window(self, input_length: int) -> int:
@@ -63,9 +65,9 @@ class Masking(PretrainingObjective):
 class MaskedLanguageModel(Masking):
     """Hides some tokens, and has an encoder name them.
 
-        text     [CLS] the cook   salted the soup   and served it cold [SEP]
-        inputs   [CLS] the [MASK] salted the violin and served it cold [SEP]
-        targets            cook              soup
+    text     [CLS] the cook   salted the soup   and served it cold [SEP]
+    inputs   [CLS] the [MASK] salted the violin and served it cold [SEP]
+    targets            cook              soup
     """
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:

@@ -11,7 +11,9 @@ from jaxtyping import Array, Bool, Int, Key
 
 def noise_count(length: Int[np.ndarray, "*n"] | int, density: float) -> Int[np.ndarray, "*n"]:
     """How many of `length` tokens are corrupted: at least one, if there is one."""
-    return np.minimum(np.maximum(np.round(length * np.float64(density)), 1), length).astype(np.int32)
+    return np.minimum(np.maximum(np.round(length * np.float64(density)), 1), length).astype(
+        np.int32
+    )
 
 
 def scattered(

@@ -44,7 +44,8 @@ def train_step(
     def loss_of(weights: Params) -> tuple[Float[Array, ""], Sums]:
         outcome = learner.outcome(state.params | weights, batch, keys)
         terms = [
-            outcome.coefficients.get(name, 1.0) * term.value for name, term in outcome.losses.items()
+            outcome.coefficients.get(name, 1.0) * term.value
+            for name, term in outcome.losses.items()
         ]
         return jnp.stack(terms).sum(), Sums.of(outcome)
 
@@ -70,7 +71,9 @@ def compiled(
     """`initial_state` and `train_step` for the mesh. The step reuses its state's memory."""
     everywhere, split = sharding.replicated(), sharding.by_example()
     initialise = jax.jit(
-        functools.partial(initial_state, learner, optimizer), out_shardings=everywhere
+        functools.partial(initial_state, learner, optimizer),
+        out_shardings=everywhere,
+        compiler_options={"xla_backend_optimization_level": 0},  # It runs once.
     )
     step = jax.jit(
         functools.partial(train_step, learner, optimizer),

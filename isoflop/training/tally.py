@@ -47,11 +47,15 @@ class Tally:
 
     def add(self, batch: Sums) -> None:
         self._coefficients = dict(zip(batch.names, batch.coefficients, strict=False))
-        for name, (total, weight) in zip(batch.names, np.asarray(batch.values).tolist(), strict=True):
+        for name, (total, weight) in zip(
+            batch.names, np.asarray(batch.values).tolist(), strict=True
+        ):
             so_far = self.sums.get(name, [0.0, 0.0])
             self.sums[name] = [so_far[0] + total, so_far[1] + weight]
 
     def figures(self) -> dict[str, float]:
-        means = {name: total / weight if weight else 0.0 for name, (total, weight) in self.sums.items()}
+        means = {
+            name: total / weight if weight else 0.0 for name, (total, weight) in self.sums.items()
+        }
         loss = sum(coefficient * means[name] for name, coefficient in self._coefficients.items())
         return {"loss": loss, **means}

@@ -1,0 +1,1 @@
+"""Scoring, statistics, the figure and the report."""

@@ -1,0 +1,115 @@
+"""A study's results.csv: one row for each score."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+
+import pandas as pd
+from etils import epath
+
+from isoflop import storage
+from isoflop.errors import UserError
+
+FORMAT_VERSION = 1
+FILE_NAME = "results.csv"
+BASELINE = "no_pretraining"
+
+REQUIRED = (
+    "arm", "budget", "pretrain_flops", "pretrain_seed", "finetune_seed", "task", "metric", "value",
+    "examples",
+)  # fmt: skip
+# What a file without these columns is taken to mean.
+OPTIONAL = {
+    "example_error": float("nan"),
+    "model": "",
+    "convention": "executed",
+    "protocol": "",
+    "status": "ok",
+    "partial": False,
+    "pretrain_run": "",
+    "finetune_run": "",
+    "format_version": FORMAT_VERSION,
+}
+_NUMBERS = {*REQUIRED, "example_error", "format_version"} - {"arm", "task", "metric"}
+# A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+
+
+def load_results(path: storage.PathLike) -> pd.DataFrame:
+    """Reads a study's scores, from its folder or its results.csv."""
+    file = storage.path_of(path)
+    if file.is_dir():
+        file /= FILE_NAME
+    if not file.exists():
+        raise UserError(f"There is no {file}. `isoflop compare` writes it.")
+    results = pd.DataFrame(list(_records(file)))
+    if results.empty:
+        raise UserError(f"{file} holds no scores.")
+    results = completed(results)
+    storage.check_version(file, results["format_version"].max(), FORMAT_VERSION)
+    return results
+
+
+def completed(results: pd.DataFrame) -> pd.DataFrame:
+    """Adds whichever optional columns are missing."""
+    return results.assign(
+        **{name: value for name, value in OPTIONAL.items() if name not in results}
+    )
+
+
+def write_results(folder: epath.Path, results: pd.DataFrame) -> None:
+    def as_text(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+    table = completed(results)[[*REQUIRED, *OPTIONAL]].map(as_text)
+    storage.write_atomically(folder / FILE_NAME, table.to_csv(index=False, lineterminator="\n"))
+
+
+def _records(file: epath.Path) -> Iterator[dict[str, object]]:
+    text = _decoded(file.read_bytes())
+    header_line = next((line for line in text.splitlines() if "budget" in line.lower()), "")
+    delimiter = max(",;\t", key=header_line.count)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    header: list[str] = []
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        if "budget" not in header:
+            header = [cell.lower() for cell in cells]
+            if "budget" in header and (missing := [n for n in REQUIRED if n not in header]):
+                raise UserError(f"{file} lacks the columns {', '.join(missing)}.")
+        elif any(cells):
+            place = f"{file}:{reader.line_num}"
+            if len(cells) < len(header) or any(cells[len(header) :]):
+                raise UserError(f"{place}: {len(cells)} cells, under {len(header)} columns.")
+            yield {
+                name: _parsed(name, cell, place, decimal_comma=delimiter != ",")
+                for name, cell in zip(header, cells, strict=False)
+                if name
+            }
+    if "budget" not in header:
+        raise UserError(f"{file} lacks a header with the columns {', '.join(REQUIRED)}.")
+
+
+def _decoded(content: bytes) -> str:
+    try:
+        return content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def _parsed(name: str, cell: str, place: str, decimal_comma: bool) -> object:
+    if name == "partial":
+        return cell.lower() in ("true", "1")
+    if name not in _NUMBERS:
+        return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+    if not cell and name in ("value", "example_error"):
+        return float("nan")
+    try:
+        number = float(cell.replace(",", ".") if decimal_comma else cell)
+    except ValueError:
+        raise UserError(f"{place}: {name} is {cell!r}, which is not a plain number.") from None
+    whole = name.endswith("seed") or name in ("examples", "format_version")
+    return int(number) if whole and number.is_integer() else number

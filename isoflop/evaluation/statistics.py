@@ -1,0 +1,95 @@
+"""Means over seeds, with 95% intervals that count the seeds and the finite validation set."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import pandas as pd
+from scipy import special
+
+from isoflop.evaluation.results import BASELINE, completed
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A mean, and the independent parts of its variance, each with its degrees of freedom."""
+
+    mean: float
+    variances: tuple[tuple[float, float], ...]
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        # As if scored on different examples. Errors on shared ones partly cancel, so this errs wide.
+        return Estimate(self.mean - other.mean, self.variances + other.variances)
+
+    @property
+    def margin(self) -> float:
+        """Half of the 95% interval: Student's t, with Welch and Satterthwaite's freedom."""
+        total = sum(variance for variance, _ in self.variances)
+        if total == 0:
+            return 0.0
+        inverse_freedom = sum((part / total) ** 2 / freedom for part, freedom in self.variances)
+        return float(special.stdtrit(1 / max(inverse_freedom, 1e-12), 0.975)) * math.sqrt(total)
+
+    @property
+    def is_clear_of_zero(self) -> bool:
+        return abs(self.mean) > self.margin
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """One arm at one budget on one task. A seed that diverged leaves it without a mean."""
+
+    arm: str
+    model: str
+    task: str
+    metric: str
+    budget: float
+    flops: float
+    score: Estimate
+    seeds: int
+    diverged: int
+    partial: bool
+
+
+def summarise(results: pd.DataFrame) -> list[Point]:
+    """The points of each task's primary metric, which is the first that is listed for it."""
+    results = completed(results)
+    primary = results[results["metric"] == results.groupby("task")["metric"].transform("first")]
+    groups = primary.groupby(["task", "arm", "model", "budget"], sort=False, dropna=False)
+    return [_point(rows) for _, rows in groups]
+
+
+def baseline_of(point: Point, points: Sequence[Point]) -> Point | None:
+    """The same architecture on the same task, without pretraining."""
+    wanted = BASELINE, point.model, point.task
+    return next((p for p in points if (p.arm, p.model, p.task) == wanted), None)
+
+
+def _point(rows: pd.DataFrame) -> Point:
+    # Fine-tunings of one checkpoint are not independent, so they are averaged first.
+    unit = "pretrain_seed" if rows["pretrain_seed"].nunique() > 1 else "finetune_seed"
+    by_seed = rows.groupby(unit)["value"].agg(lambda values: values.mean(skipna=False)).to_numpy()
+    seeds = len(by_seed)
+    variances = [(_example_variance(rows), math.inf)]
+    if seeds > 1:
+        variances.append((float(by_seed.var(ddof=1)) / seeds, seeds - 1))
+    first = rows.iloc[0]
+    return Point(
+        arm=str(first["arm"]),
+        model=str(first["model"]),
+        task=str(first["task"]),
+        metric=str(first["metric"]),
+        budget=float(first["budget"]),
+        flops=float(rows["pretrain_flops"].mean()),
+        score=Estimate(float(by_seed.mean()), tuple(variances)),
+        seeds=seeds,
+        diverged=int(pd.isna(by_seed).sum()),
+        partial=bool(rows["partial"].any()),
+    )
+
+
+def _example_variance(rows: pd.DataFrame) -> float:
+    """Every seed meets the same examples, so more seeds do not shrink this."""
+    binomial = rows["value"] * (100 - rows["value"]) / rows["examples"]
+    fallback = binomial.where(rows["metric"] == "accuracy", 0)
+    return float((rows["example_error"] ** 2).fillna(fallback).mean())

@@ -1,0 +1,101 @@
+"""The `isoflop` command. It imports nothing heavy until a command is chosen."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import isoflop
+from isoflop.errors import DivergedError, UserError
+from isoflop.launch.gin_flags import GinFlags, split_off_bindings
+
+_GIN_HELP = """\
+--gin.NAME=VALUE sets a macro or a binding; strings need no quotes. Gin files are looked for in
+the current folder, in --gin_search_paths, and among isoflop's own."""
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(run(sys.argv[1:] if argv is None else argv))
+
+
+def run(argv: Sequence[str]) -> int:
+    """Returns the exit status: 2 for a user's mistake, 1 for a run that failed."""
+    try:
+        bindings, rest = split_off_bindings(argv)
+        arguments = vars(_parser().parse_args(rest))
+        command = arguments.pop("command")
+        if "gin_file" in arguments:
+            files, paths, more = (
+                arguments.pop(f"gin_{n}") for n in ("file", "search_paths", "bindings")
+            )
+            search_paths = tuple(path for group in paths for path in group.split(","))
+            arguments["flags"] = GinFlags(tuple(files), search_paths, (*more, *bindings))
+        elif bindings:
+            raise UserError(f"`isoflop {command}` takes no gin flags.")
+        importlib.import_module("isoflop.launch.runtime").set_up()
+        importlib.import_module(f"isoflop.launch.commands.{command}").run(**arguments)
+    except (UserError, DivergedError) as error:
+        print(f"isoflop: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except (PermissionError, NotADirectoryError, IsADirectoryError) as error:
+        print(f"isoflop: cannot use {error.filename}: {error.strerror}.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("isoflop: interrupted. The same command resumes.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="isoflop",
+        description="For this much compute, which pretraining objective gives the best model?",
+        epilog="To begin: isoflop compare --gin_file=studies/quickstart.gin --gin.MODEL_DIR=out",
+    )
+    parser.add_argument("--version", action="version", version=f"isoflop {isoflop.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, gin: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=summary, description=summary, epilog=_GIN_HELP if gin else None
+        )
+        if gin:
+            for flag, metavar, meaning in (
+                ("--gin_file", "FILE", "a gin file; may be repeated"),
+                ("--gin_search_paths", "FOLDERS", "comma-separated folders with gin files"),
+                ("--gin_bindings", "BINDING", "a line of gin; may be repeated"),
+            ):
+                command.add_argument(
+                    flag, action="append", default=[], metavar=metavar, help=meaning
+                )
+        return command
+
+    compare = add("compare", "Run a study: arms × budgets × seeds × tasks, to a figure.")
+    compare.add_argument("--dry_run", action="store_true", help="print the plan and stop")
+
+    add("train", "Pretrain, fine-tune or probe one model.")
+    add("eval", "Score a checkpoint on a task, or on held-out text.")
+
+    flops = add("flops", "Count a pretraining run's FLOPs, without data or weights.")
+    flops.add_argument("--convention", choices=("executed", "electra", "6nd"), default="executed")
+    flops.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+
+    vocab = add("vocab", "Train a SentencePiece vocabulary.")
+    vocab.add_argument("corpus", nargs="*", help="files, folders or globs; by default CORPUS")
+    vocab.add_argument("--size", type=int, help="ids in all; by default VOCABULARY_SIZE")
+    vocab.add_argument("--output", required=True, help="the model file to write")
+
+    prepare = add("prepare", "Tokenise a corpus or a task ahead of training.")
+    prepare.add_argument("data", nargs="*", help="a task, or files; by default CORPUS")
+    prepare.add_argument("--output", help="copy the stores here, to stand in for the data")
+
+    add("tasks", "List the data sets.")
+
+    show = add("show", "Print real examples as each objective corrupts them.")
+    show.add_argument("--examples", type=int, default=3, help="how many (default: 3)")
+    show.add_argument("--checkpoint", help="use this run's objective and trained weights")
+
+    report = add("report", "Redraw a study's figure and tables from its results.csv.", gin=False)
+    report.add_argument("folder", help="the study's MODEL_DIR")
+    return parser

@@ -1,0 +1,55 @@
+"""isoflop compare"""
+
+from isoflop import storage
+from isoflop.evaluation.verdicts import flops_text
+from isoflop.launch import study_runner, terminal
+from isoflop.launch.commands import report
+from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch.progress import ProgressBars
+from isoflop.launch.study_folder import StudyFolder
+from isoflop.launch.study_plan import Plan, plan_study
+
+
+def run(flags: GinFlags, dry_run: bool) -> None:
+    plan = plan_study(flags)
+    folder = StudyFolder(plan)
+    _print_plan(plan, folder)
+    if dry_run:
+        return
+    with storage.sole_writer(folder.path):
+        folder.write_results()
+        with ProgressBars() as bars:
+            study_runner.StudyRunner(plan, folder, bars).run()
+        report.run(str(folder.path))
+
+
+def _print_plan(plan: Plan, folder: StudyFolder) -> None:
+    study = plan.study
+    terminal.print_table(
+        f"Plan: seeds {', '.join(map(str, study.seeds))}; {study.readout.method} on "
+        f"{', '.join(study.tasks)}",
+        ("arm", "model", "budget", "FLOPs", "steps", "epochs"),
+        [
+            (c.arm, c.model, flops_text(c.budget), flops_text(run.total_flops), f"{run.steps:,}", f"{run.epochs:.2f}")
+            for c in plan.cells
+            if (run := c.pretraining).training.seed == study.seeds[0]
+        ],
+    )  # fmt: skip
+    terminal.say()
+    for note in plan.notes:
+        terminal.say(note)
+
+    distinct = {cell.pretraining.key: cell for cell in plan.cells}.values()
+    pretraining = sum(cell.pretraining.total_flops for cell in distinct)
+    readouts = [readout for cell in distinct for readout in cell.readouts]
+    learning_tasks = sum(readout.run.total_flops for readout in readouts)
+    terminal.say(
+        f"Total: {flops_text(pretraining + learning_tasks)} FLOPs ({flops_text(pretraining)} to "
+        f"pretrain, {flops_text(learning_tasks)} to {study.readout.method})."
+    )
+    left = study_runner.unfinished(plan, folder)
+    terminal.say(
+        f"To run: {sum(not folder.pretrained(cell) for cell in left)} of {len(distinct)} "
+        f"pretraining jobs and {sum(len(folder.unscored(cell)) for cell in left)} of "
+        f"{len(readouts)} read-outs, in {folder.path}.\n"
+    )

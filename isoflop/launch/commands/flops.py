@@ -1,0 +1,87 @@
+"""isoflop flops"""
+
+import json
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from isoflop.data.token_ids import TokenIds
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.launch import gin_config, gin_sources, jobs, terminal
+from isoflop.launch.gin_flags import GinFlags
+from isoflop.training import conventions
+from isoflop.training.duration import Duration
+from isoflop.training.flops import step_cost
+
+
+def run(flags: GinFlags, convention: str, as_json: bool) -> None:
+    sources = gin_sources.collect(flags, ["runs/pretrain.gin"])
+    if any(source.name == "runs/study.gin" for source in sources):
+        raise UserError("For a study's FLOPs, run `isoflop compare --dry_run`.")
+    resolved = gin_config.resolve(sources, "PRETRAINING", unneeded=["MODEL_DIR"])
+    gin_config.check_all_used([resolved])
+    job: jobs.Pretraining = resolved.value
+
+    catalog, training = job.catalog, job.training
+    ids = (
+        Vocabulary.load(catalog.vocabulary).ids
+        if catalog.vocabulary
+        else TokenIds.of_size(catalog.vocabulary_size)
+    )
+    learner = job.learner(ids)
+    batch = {
+        "tokens": jax.ShapeDtypeStruct((training.batch_size, job.window), np.int32),
+        "length": jax.ShapeDtypeStruct((training.batch_size,), np.int32),
+    }
+    cost, step_tokens = step_cost(learner, training.optimizer, batch), batch["tokens"].size
+    steps = None
+    if training.duration != Duration():
+        steps = training.duration.in_steps(cost.total_flops, step_tokens, steps_per_epoch=None)
+
+    parts: dict[str, Mapping[str, float]] = {"executed": cost.flops}
+    try:
+        parts["electra"] = conventions.electra(
+            learner, training.batch_size, job.feature_lengths["inputs"]
+        )
+    except UserError:
+        if convention == "electra":
+            raise
+    parts["6nd"] = conventions.six_nd(cost.total_parameters, step_tokens)
+    totals = {
+        name: {"step_flops": (step := sum(part.values())), "train_flops": steps and steps * step}
+        for name, part in parts.items()
+    }
+
+    if as_json:
+        report = {
+            "convention": convention,
+            **totals[convention],
+            "parameters": cost.total_parameters,
+            "steps": steps,
+            "tokens": steps and steps * step_tokens,
+            "breakdown": parts[convention],
+            "parameter_breakdown": cost.parameters,
+            "conventions": totals,
+        }
+        print(json.dumps(report, indent=2))
+        return
+    length = "no training length set" if steps is None else f"{steps:,} steps"
+    terminal.print_table(
+        f"{type(job.objective).__name__} on the {job.model.summary()}: "
+        f"{cost.total_parameters:,} weights, {length}",
+        ("convention", "FLOPs a step", "FLOPs in all"),
+        [
+            (name, *("" if n is None else f"{n:.4e}" for n in both.values()))
+            for name, both in totals.items()
+        ],
+    )
+    terminal.print_table(
+        f"One step ({convention})",
+        ("part", "FLOPs", "share"),
+        [
+            (name, f"{flops:.4e}", f"{flops / sum(parts[convention].values()):.1%}")
+            for name, flops in parts[convention].items()
+        ],
+    )

@@ -1,0 +1,59 @@
+"""isoflop prepare"""
+
+from collections.abc import Mapping
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.data.store import MANIFEST_NAME, TokenStore
+from isoflop.errors import UserError
+from isoflop.launch import terminal
+from isoflop.launch.data_flags import resolve_source
+from isoflop.launch.gin_flags import GinFlags
+from isoflop.tasks.catalog import Prepared, open_store
+from isoflop.tasks.preparation import EmptySplitError
+
+
+def run(flags: GinFlags, data: list[str], output: str | None) -> None:
+    catalog, source = resolve_source(flags.binding(CORPUS=data or None))
+    if isinstance(source, Prepared):
+        raise UserError(f"{source.folder} is prepared already.")
+    if source.declaration.kind != "corpus" and not catalog.vocabulary:
+        raise UserError(
+            f"{source.declaration.name} must be tokenised as its model reads. Pass "
+            "--gin.VOCABULARY= with that model's MODEL_DIR or vocabulary file."
+        )
+    vocabulary = catalog.vocabulary_for(source)
+    stores = {}
+    for split in source.splits:
+        try:
+            stores[split] = open_store(source, split, vocabulary)
+        except EmptySplitError as error:
+            if split == "train":
+                raise
+            terminal.say(str(error))
+    if output:
+        stores = _copy(stores, storage.path_of(output))
+    for split, store in stores.items():
+        tokens = store["tokens" if "tokens" in store else "inputs"].total
+        terminal.say(f"{split}: {len(store):,} examples, {tokens:,} tokens, in {store.folder}")
+
+
+def _copy(stores: Mapping[str, TokenStore], output: epath.Path) -> dict[str, TokenStore]:
+    copies = {}
+    for split, store in stores.items():
+
+        def fill(folder: epath.Path, store: TokenStore = store) -> None:
+            for file in store.folder.iterdir():
+                file.copy(folder / file.name)
+
+        folder = storage.build_once(output / split, fill)
+        if (
+            not (folder / MANIFEST_NAME).exists()
+            or TokenStore(folder).fingerprint != store.fingerprint
+        ):
+            raise UserError(
+                f"{folder} holds other data, and was left as it is. Choose another --output."
+            )
+        copies[split] = TokenStore(folder)
+    return copies

@@ -1,0 +1,25 @@
+"""The names that gin files may use. The classes themselves know nothing of gin."""
+
+import functools
+
+import gin
+
+from isoflop.launch.jobs import Evaluation, FineTuning, Pretraining
+from isoflop.launch.study import Study
+from isoflop.models import TransformerConfig
+from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection, SpanCorruption
+from isoflop.tasks.catalog import Catalog
+from isoflop.training.duration import Duration
+from isoflop.training.optimizers import Adafactor, AdamW
+from isoflop.training.run import Training
+from isoflop.training.schedules import Constant, InverseSqrt, LinearDecay
+
+
+@functools.cache
+def register() -> None:
+    for settings in (
+        *(Study, Pretraining, FineTuning, Evaluation, Catalog),
+        *(TransformerConfig, SpanCorruption, MaskedLanguageModel, ReplacedTokenDetection),
+        *(Training, Duration, AdamW, Adafactor, Constant, InverseSqrt, LinearDecay),
+    ):
+        gin.external_configurable(settings, module="isoflop")

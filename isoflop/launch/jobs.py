@@ -1,0 +1,187 @@
+"""The jobs that runs/*.gin describe, and how each becomes a run for the trainer."""
+
+import dataclasses
+import functools
+import logging
+from typing import Any, Literal
+
+import numpy as np
+
+from isoflop.data.batching import Rows, Windows
+from isoflop.data.examples import ExampleRows
+from isoflop.data.store import TokenStore
+from isoflop.data.token_ids import TokenIds
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError, suggest
+from isoflop.launch import user_code
+from isoflop.models import TransformerConfig
+from isoflop.objectives import PretrainingObjective
+from isoflop.objectives.downstream import DownstreamObjective, LabelText, Probe, TunedHead
+from isoflop.objectives.learner import Learner, Params
+from isoflop.settings import Settings
+from isoflop.tasks.catalog import Catalog, open_store
+from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.run import Run, Training
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TrainingJob(Settings):
+    """`feature_lengths` is T5X's TASK_FEATURE_LENGTHS."""
+
+    catalog: Catalog
+    training: Training
+    feature_lengths: dict[str, int]
+    model_dir: str = ""
+
+    def check(self) -> None:
+        for name in self.feature_lengths.keys() - {"inputs", "targets"}:
+            raise UserError(
+                f"TASK_FEATURE_LENGTHS has no key {name!r}.{suggest(name, ['inputs', 'targets'])}"
+            )
+        self.require(
+            "feature_lengths", self.feature_lengths.get("inputs", 0) >= 4, "at least {'inputs': 4}"
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pretraining(_TrainingJob):
+    """The length of the targets follows from the inputs' and the objective.
+
+    Attributes:
+        corpus: paths, folders or globs. `task` may name a Task instead.
+        join_documents: let rows run on from one document into the next.
+    """
+
+    model: TransformerConfig
+    objective: PretrainingObjective
+    corpus: tuple[str, ...] | None = None
+    task: str | None = None
+    join_documents: bool = True
+
+    @property
+    def window(self) -> int:
+        return self.objective.window(self.feature_lengths["inputs"])
+
+    def learner(self, ids: TokenIds) -> Learner:
+        return Learner(self.model, ids, self.objective)
+
+    def open_corpus(self) -> tuple[TokenStore, Vocabulary]:
+        source = self.catalog.named_or_corpus(self.task, self.corpus)
+        vocabulary = self.catalog.vocabulary_for(source)
+        return open_store(source, "train", vocabulary, labelled=False), vocabulary
+
+    def plan(self, store: TokenStore, vocabulary: Vocabulary) -> Run:
+        rows = {"window": self.window, "join_documents": self.join_documents}
+        return Run(
+            learner=self.learner(vocabulary.ids),
+            training=self.training,
+            rows=Windows(store["tokens"], self.window, self.join_documents),
+            vocabulary=vocabulary,
+            provenance={
+                "data": {"tokens": store.fingerprint, **rows},
+                "code": user_code.fingerprints(self.model, self.objective, self.training),
+            },
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FineTuning(_TrainingJob):
+    """The architecture and the vocabulary are the checkpoint's.
+
+    Attributes:
+        method: "finetune" trains everything: a decoder to write the label's name, or else a head.
+            "probe" trains a linear head on the frozen model.
+    """
+
+    task: str = ""
+    checkpoint: str = ""
+    method: Literal["finetune", "probe"] = "finetune"
+    dropout_rate: float = 0.1
+
+    def plan(
+        self, store: TokenStore, model: TransformerConfig, vocabulary: Vocabulary, start: Any
+    ) -> Run:
+        """`start` identifies the pretrained weights, which need not exist yet."""
+        rate = self.dropout_rate if self.method == "finetune" else 0
+        learner = Learner(model, vocabulary.ids, self._objective(store, model)).with_dropout(rate)
+        return Run(
+            learner=learner,
+            training=self.training,
+            rows=example_rows(learner, store),
+            vocabulary=vocabulary,
+            provenance={
+                "data": {"tokens": store.fingerprint},
+                "initial_checkpoint": start,
+                "code": user_code.fingerprints(self.training),
+            },
+        )
+
+    def _objective(self, store: TokenStore, model: TransformerConfig) -> DownstreamObjective:
+        labels, length = store.about["labels"], self.feature_lengths["inputs"]
+        per_word = store.about["kind"] == "tagging"
+        if model.positions == "learned":
+            length = min(length, model.max_positions)
+        if self.method == "probe":
+            return Probe(labels, length, per_word)
+        if per_word or not model.has_decoder:
+            return TunedHead(labels, length, per_word)
+        # One token more than the longest name and its EOS would only lengthen wrong answers.
+        longest = int(store["targets"].lengths().max()) + 1
+        return LabelText(labels, length, self.feature_lengths.get("targets", longest))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation(Settings):
+    """A fine-tuned checkpoint is scored on `task`, and a pretrained one on held-out text."""
+
+    catalog: Catalog
+    checkpoint: str
+    output_dir: str
+    task: str | None = None
+    corpus: tuple[str, ...] | None = None
+    split: str = "validation"
+    max_examples: int | None = None
+    batch_size: int = 64
+
+    def check(self) -> None:
+        self.require_positive("max_examples", "batch_size")
+
+
+def vocabulary_of(checkpoint: Checkpoint, catalog: Catalog) -> Vocabulary:
+    """The checkpoint's vocabulary. Naming another is an error, since ids would change meaning."""
+    own = checkpoint.vocabulary
+    if catalog.vocabulary and (named := Vocabulary.load(catalog.vocabulary)).model != own.model:
+        raise UserError(
+            f"VOCABULARY ({catalog.vocabulary}, {named.ids.size:,} ids) is not the vocabulary that "
+            f"{checkpoint.folder} was trained with ({own.ids.size:,} ids). Leave VOCABULARY "
+            "unset: the checkpoint carries its own."
+        )
+    return own
+
+
+def params_of(checkpoint: Checkpoint, learner: Learner, rows: Rows) -> Params:
+    return checkpoint.restore_params(learner.shapes(rows.take(np.zeros(1, np.int64))))
+
+
+def windows_as_trained(checkpoint: Checkpoint, store: TokenStore) -> Windows:
+    cut = checkpoint.about["provenance"].get("data", {})
+    if "window" not in cut:
+        raise UserError(f"{checkpoint.folder} does not come straight from pretraining.")
+    return Windows(store["tokens"], cut["window"], cut["join_documents"])
+
+
+@functools.lru_cache(maxsize=64)
+def example_rows(learner: Learner, store: TokenStore) -> ExampleRows:
+    objective = learner.objective
+    assert isinstance(objective, DownstreamObjective)
+    rows = objective.rows(store, learner.model, learner.ids)
+    if rows.truncated:
+        logger.warning(
+            "%s (%s): %d of %d examples are cut to %d tokens for the %s. TASK_FEATURE_LENGTHS "
+            "sets the length.",
+            store.about["name"], store.about["split"], rows.truncated, len(store),
+            objective.input_length, learner.model.summary(),
+        )  # fmt: skip
+    return rows

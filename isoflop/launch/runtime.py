@@ -1,0 +1,44 @@
+"""Process-wide settings that a command wants and a library must not impose."""
+
+import ctypes
+import logging
+import os
+import platform
+
+import jax
+
+from isoflop import storage
+from isoflop.launch import terminal
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def set_up() -> None:
+    # A user's module may import TensorFlow before isoflop does.
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    _log_to_terminal()
+    _cache_compiled_programs()
+    _keep_freed_memory()
+
+
+def _log_to_terminal() -> None:
+    logger = logging.getLogger("isoflop")
+    logger.handlers, logger.propagate = [terminal.LogHandler()], False
+    logger.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.ERROR)
+
+
+def _cache_compiled_programs() -> None:
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(storage.cache_dir() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _keep_freed_memory() -> None:
+    """On a CPU each step frees its activations, and glibc would hand them back to the kernel."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for option, value in ((_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            libc.mallopt(option, value)

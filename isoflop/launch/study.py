@@ -1,0 +1,43 @@
+"""A study: arms × budgets × seeds × tasks."""
+
+import dataclasses
+
+from isoflop.errors import UserError
+from isoflop.evaluation.results import BASELINE
+from isoflop.launch.jobs import FineTuning
+from isoflop.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study(Settings):
+    """Whatever an arm does not set, all arms share.
+
+    Attributes:
+        arms: for each name, the gin files and lines of gin that make the arm.
+        budgets: in executed pretraining FLOPs.
+        readout: how every checkpoint learns every task.
+        notes: printed with the results.
+        parallel_jobs: how many jobs share the device at once. Only tiny models gain.
+    """
+
+    arms: dict[str, tuple[str, ...]]
+    budgets: tuple[float, ...]
+    seeds: tuple[int, ...]
+    finetune_seeds: tuple[int, ...]
+    tasks: tuple[str, ...]
+    readout: FineTuning
+    model_dir: str
+    split: str = "validation"
+    max_examples: int | None = None
+    notes: tuple[str, ...] = ()
+    parallel_jobs: int = 1
+
+    def check(self) -> None:
+        for name in ("arms", "budgets", "seeds", "finetune_seeds", "tasks"):
+            values = getattr(self, name)
+            self.require(name, 0 < len(values) == len(set(values)), "one or more, all different")
+        self.require("budgets", min(self.budgets) > 0, "above 0")
+        self.require("arms", all(name and name == name.strip() for name in self.arms), "named")
+        self.require_positive("max_examples", "parallel_jobs")
+        if BASELINE in self.arms:
+            raise UserError(f"Every study has the arm {BASELINE} already. Remove it from ARMS.")

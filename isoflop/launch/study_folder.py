@@ -1,0 +1,108 @@
+"""A study's folder: where each job lives, which jobs are finished, and what they scored."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+from etils import epath
+
+from isoflop import storage
+from isoflop.errors import UserError
+from isoflop.evaluation import results
+from isoflop.evaluation.verdicts import flops_text
+from isoflop.launch.study_plan import Cell, Plan, Readout
+from isoflop.training.checkpoints import Checkpoint
+
+FORMAT_VERSION = 1
+RECORD_NAME = "study.json"
+SCORES_NAME = "scores.json"
+
+
+class StudyFolder:
+    """A job's folder ends in its key. The words before the key are only for people."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.path = storage.path_of(plan.study.model_dir)
+        self._plan = plan
+        if (self.path / results.FILE_NAME).exists() and not (self.path / RECORD_NAME).exists():
+            raise UserError(
+                f"{self.path} has a {results.FILE_NAME} that no study here wrote. Choose another "
+                "MODEL_DIR."
+            )
+        self._by_key = {
+            folder.name.rpartition("-")[2]: folder
+            for kind in ("pretrain", "finetune")
+            if (self.path / kind).is_dir()
+            for folder in (self.path / kind).iterdir()
+        }
+
+    def pretraining(self, cell: Cell) -> epath.Path:
+        return self._place("pretrain", _label(cell), cell.pretraining.key)
+
+    def readout(self, cell: Cell, readout: Readout) -> epath.Path:
+        label = f"{_label(cell)}-{readout.task[-40:]}-seed{readout.run.training.seed}"
+        return self._place("finetune", label, readout.key)
+
+    def pretrained(self, cell: Cell) -> Checkpoint | None:
+        """The cell's last checkpoint, if its pretraining has reached it."""
+        newest = Checkpoint.newest(self.pretraining(cell))
+        return newest if newest and newest.folder.name == str(cell.pretraining.steps) else None
+
+    def unscored(self, cell: Cell) -> list[Readout]:
+        return [r for r in cell.readouts if not (self.readout(cell, r) / SCORES_NAME).exists()]
+
+    def record_scores(
+        self, cell: Cell, readout: Readout, status: str, scores: dict[str, Any]
+    ) -> None:
+        """Marks the read-out as finished. `scores` has each metric's value and example error."""
+        content = {"format_version": FORMAT_VERSION, "status": status, "scores": scores}
+        storage.write_json(self.readout(cell, readout) / SCORES_NAME, content)
+
+    def write_results(self) -> pd.DataFrame:
+        """Rewrites results.csv with the finished jobs of the current plan, and no others."""
+        record = {"format_version": FORMAT_VERSION, "notes": self._plan.notes}
+        storage.write_json(self.path / RECORD_NAME, record)
+        table = pd.DataFrame(list(self._rows()), columns=[*results.REQUIRED, *results.OPTIONAL])
+        results.write_results(self.path, table)
+        return table
+
+    def _place(self, kind: str, label: str, key: str) -> epath.Path:
+        name = re.sub(r"[^\w.-]+", "_", label).lstrip(".-")
+        return self._by_key.setdefault(key, self.path / kind / f"{name}-{key}")
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for cell in self._plan.cells:
+            for readout in cell.readouts:
+                folder = self.readout(cell, readout)
+                if not (folder / SCORES_NAME).exists():
+                    continue
+                finished = storage.read_versioned(folder / SCORES_NAME, FORMAT_VERSION)
+                for metric in readout.scored.about["metrics"]:
+                    yield results.OPTIONAL | {
+                        "arm": cell.arm,
+                        "budget": cell.budget,
+                        "pretrain_flops": float(cell.pretraining.total_flops),
+                        "pretrain_seed": cell.pretraining.training.seed,
+                        "finetune_seed": readout.run.training.seed,
+                        "task": readout.task,
+                        "metric": metric,
+                        "examples": readout.examples,
+                        "model": cell.model,
+                        "protocol": self._plan.study.readout.method,
+                        "status": finished["status"],
+                        "partial": readout.examples < len(readout.scored),
+                        "pretrain_run": f"pretrain/{self.pretraining(cell).name}",
+                        "finetune_run": f"finetune/{folder.name}",
+                        **finished["scores"].get(metric, {"value": float("nan")}),
+                    }
+
+
+def read_notes(folder: epath.Path) -> list[str]:
+    record = folder / RECORD_NAME
+    return storage.read_versioned(record, FORMAT_VERSION)["notes"] if record.exists() else []
+
+
+def _label(cell: Cell) -> str:
+    budget = f"-{flops_text(cell.budget)}" if cell.budget else ""
+    return f"{cell.arm[:40]}{budget}-seed{cell.pretraining.training.seed}"

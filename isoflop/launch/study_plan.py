@@ -1,0 +1,215 @@
+"""Lays a study out as jobs, each keyed by all that decides its result. Nothing is trained here."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping
+
+from isoflop import settings
+from isoflop.data.examples import ExampleRows
+from isoflop.data.store import TokenStore
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.evaluation.results import BASELINE
+from isoflop.evaluation.verdicts import flops_text
+from isoflop.launch import gin_config, gin_sources
+from isoflop.launch.gin_config import Resolved
+from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch.jobs import Pretraining, example_rows
+from isoflop.launch.study import Study
+from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.tasks.catalog import open_store
+from isoflop.training import sharding
+from isoflop.training.duration import Duration
+from isoflop.training.optimizers import Adafactor
+from isoflop.training.run import Run, Training
+from isoflop.training.schedules import Constant
+
+logger = logging.getLogger(__name__)
+
+_BASE = ("runs/study.gin",)
+_SET_BY_THE_STUDY = {
+    "TRAIN_STEPS": "BUDGETS", "TRAIN_FLOPS": "BUDGETS", "TRAIN_TOKENS": "BUDGETS",
+    "TRAIN_EPOCHS": "BUDGETS", "RANDOM_SEED": "SEEDS",
+}  # fmt: skip
+_BUDGET_TOLERANCE = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Readout:
+    """Learns a task from a pretrained model, and is scored on the first `examples` of a split."""
+
+    task: str
+    run: Run
+    scored: TokenStore
+    scored_rows: ExampleRows
+    examples: int
+
+    @property
+    def key(self) -> str:
+        metrics = self.scored.about["metrics"]
+        return settings.fingerprint([self.run.key, self.scored.fingerprint, self.examples, metrics])
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """One arm at one budget and seed: a pretraining run and all its read-outs."""
+
+    arm: str
+    model: str
+    budget: float
+    pretraining: Run
+    readouts: tuple[Readout, ...]
+    gin_text: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """`notes` says what differs between the arms besides their objectives."""
+
+    study: Study
+    cells: tuple[Cell, ...]
+    notes: tuple[str, ...]
+
+
+def plan_study(flags: GinFlags) -> Plan:
+    study, arms = _resolve(flags)
+    planner = _Planner(study)
+    cells = [cell for name, arm in arms.items() for cell in planner.arm_cells(name, arm)]
+    first = study.budgets[0], study.seeds[0]
+    samples = {
+        c.arm: c.pretraining for c in cells if (c.budget, c.pretraining.training.seed) == first
+    }
+    cells += planner.baseline_cells()
+    return Plan(study, tuple(cells), (*_differences(samples), *study.notes))
+
+
+def _resolve(flags: GinFlags) -> tuple[Study, dict[str, Resolved]]:
+    shared = gin_config.resolve(gin_sources.collect(flags, _BASE), unneeded=("MODEL", "OBJECTIVE"))
+    study = shared.value
+    if not isinstance(study, Study):
+        raise UserError("This config is not a study. Use `isoflop train` or `isoflop eval`.")
+    arms = {}
+    for name, parts in study.arms.items():
+        try:
+            arms[name] = gin_config.resolve(gin_sources.collect(flags, _BASE, parts), "PRETRAINING")
+        except UserError as error:
+            raise UserError(f"In the arm {name}: {error}") from None
+    for arm in arms.values():
+        for (macro, _), place in arm.set_by_user.items():
+            if macro in _SET_BY_THE_STUDY:
+                raise UserError(
+                    f"{place}: a study sets {macro} itself. Use {_SET_BY_THE_STUDY[macro]}."
+                )
+    gin_config.check_all_used([shared, *arms.values()])
+    return study, arms
+
+
+class _Planner:
+    """Opens each data set once, however many cells read it."""
+
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        # Looked up first, so that a misspelt task fails before a corpus is tokenised.
+        self._tasks = {name: study.readout.catalog.task(name) for name in study.tasks}
+        self._corpora: dict[object, tuple[TokenStore, Vocabulary]] = {}
+        self._stores: dict[tuple[str, str, str], TokenStore] = {}
+        self._baselines: dict[str, tuple[Pretraining, TokenStore, Vocabulary]] = {}
+
+    def arm_cells(self, name: str, arm: Resolved) -> Iterator[Cell]:
+        job: Pretraining = arm.value
+        which = job.catalog, job.task, job.corpus
+        if which not in self._corpora:
+            self._corpora[which] = job.open_corpus()
+        corpus = self._corpora[which]
+        model = self._name_architecture(job, *corpus)
+        for budget in sorted(self._study.budgets):
+            for seed in self._study.seeds:
+                training = dataclasses.replace(
+                    job.training, duration=Duration(flops=budget), seed=seed
+                )
+                try:
+                    sharding.check_batch_size(training.batch_size)
+                    run = dataclasses.replace(job, training=training).plan(*corpus)
+                    miss = run.total_flops / budget - 1
+                except UserError as error:
+                    raise UserError(f"In the arm {name}: {error}") from None
+                text = f"{arm.text}\n# Set by the study:\nTRAIN_FLOPS = {budget!r}\nRANDOM_SEED = {seed}\n"
+                yield Cell(name, model, budget, run, self._readouts(run), text)
+            if abs(miss) > _BUDGET_TOLERANCE:
+                logger.warning(
+                    "%s misses the budget %s by %+.0f%%: its steps are coarse. Lower BATCH_SIZE.",
+                    name, flops_text(budget), 100 * miss,
+                )  # fmt: skip
+
+    def baseline_cells(self) -> Iterator[Cell]:
+        for model, (job, store, vocabulary) in self._baselines.items():
+            for seed in self._study.seeds:
+                # Nothing but the seed may matter to a run of no steps, so the rest is fixed.
+                training = Training(
+                    batch_size=1,
+                    duration=Duration(steps=0),
+                    optimizer=Adafactor(),
+                    schedule=Constant(1),
+                    seed=seed,
+                )
+                run = dataclasses.replace(job, training=training).plan(store, vocabulary)
+                run = dataclasses.replace(run, provenance={})
+                yield Cell(BASELINE, model, 0.0, run, self._readouts(run), None)
+
+    def _name_architecture(
+        self, job: Pretraining, store: TokenStore, vocabulary: Vocabulary
+    ) -> str:
+        """Arms get one name, and so one baseline, if their untrained models are the same."""
+        model = dataclasses.replace(job.model, dropout_rate=0)
+        untrained = dataclasses.replace(job, model=model, objective=NoPretraining())
+        name, number = model.summary(), 1
+        while True:
+            other, _, its_vocabulary = self._baselines.setdefault(
+                name, (untrained, store, vocabulary)
+            )
+            if (other.model, its_vocabulary.fingerprint) == (model, vocabulary.fingerprint):
+                return name
+            number += 1
+            name = f"{model.summary()} #{number}"
+
+    def _readouts(self, pretraining: Run) -> tuple[Readout, ...]:
+        study, vocabulary = self._study, pretraining.vocabulary
+        start = {"run": pretraining.key, "step": pretraining.steps}
+        readouts = []
+        for task in study.tasks:
+            train, scored = (
+                self._store(task, split, vocabulary) for split in ("train", study.split)
+            )
+            for seed in study.finetune_seeds:
+                training = dataclasses.replace(study.readout.training, seed=seed)
+                job = dataclasses.replace(study.readout, training=training)
+                run = job.plan(train, pretraining.learner.model, vocabulary, start)
+                examples = min(len(scored), study.max_examples or len(scored))
+                readouts.append(
+                    Readout(task, run, scored, example_rows(run.learner, scored), examples)
+                )
+        sharding.check_batch_size(study.readout.training.batch_size)
+        return tuple(readouts)
+
+    def _store(self, task: str, split: str, vocabulary: Vocabulary) -> TokenStore:
+        which = task, split, vocabulary.fingerprint
+        if which not in self._stores:
+            self._stores[which] = open_store(self._tasks[task], split, vocabulary, labelled=True)
+        return self._stores[which]
+
+
+def _differences(runs: Mapping[str, Run]) -> Iterator[str]:
+    """Each setting outside the objective on which the arms disagree."""
+    configs = {
+        arm: settings.flatten(settings.describe(run.identity))
+        | {"weights": f"{run.cost.total_parameters:,}"}
+        for arm, run in runs.items()
+    }
+    follows_from_objective = ("objective.", "code.", "training.duration.", "data.window")
+    for name in dict.fromkeys(name for config in configs.values() for name in config):
+        arms_by_value: dict[str, list[str]] = {}
+        for arm, config in configs.items():
+            arms_by_value.setdefault(str(config.get(name)), []).append(arm)
+        if len(arms_by_value) > 1 and not name.startswith(follows_from_objective):
+            sides = [f"{value} ({', '.join(arms)})" for value, arms in arms_by_value.items()]
+            yield f"The arms also differ in {name}: {'; '.join(sides)}."

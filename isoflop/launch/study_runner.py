@@ -1,0 +1,113 @@
+"""Runs the jobs of a plan that are not finished."""
+
+import concurrent.futures
+import dataclasses
+import logging
+import threading
+
+from etils import epath
+
+from isoflop.errors import DivergedError
+from isoflop.evaluation import scoring
+from isoflop.evaluation.verdicts import flops_text
+from isoflop.launch.progress import ProgressBars
+from isoflop.launch.study_folder import StudyFolder
+from isoflop.launch.study_plan import Cell, Plan, Readout
+from isoflop.objectives.learner import Params
+from isoflop.training import sharding, trainer
+from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+def unfinished(plan: Plan, folder: StudyFolder) -> list[Cell]:
+    """Baselines first, as they try every task at no cost; then the longest, for even workers."""
+    distinct = {cell.pretraining.key: cell for cell in plan.cells if folder.unscored(cell)}
+    return sorted(
+        distinct.values(), key=lambda c: (c.budget > 0, -c.budget, c.pretraining.training.seed)
+    )
+
+
+class StudyRunner:
+    def __init__(self, plan: Plan, folder: StudyFolder, bars: ProgressBars) -> None:
+        self._plan, self._folder, self._bars = plan, folder, bars
+        self._stopping = threading.Event()
+
+    def run(self) -> None:
+        cells = unfinished(self._plan, self._folder)
+        self._bars.expect(sum(map(self._flops_left, cells)))
+        # Programs that span devices must start in one order on all of them.
+        workers = self._plan.study.parallel_jobs if sharding.mesh().size == 1 else 1
+        pool = concurrent.futures.ThreadPoolExecutor(workers)
+        try:
+            jobs = [pool.submit(self._run_cell, cell) for cell in cells]
+            for count, job in enumerate(concurrent.futures.as_completed(jobs), start=1):
+                logger.info("[%d/%d] %s", count, len(jobs), job.result())
+                self._folder.write_results()
+        finally:
+            self._stopping.set()
+            pool.shutdown(cancel_futures=True)
+
+    def _flops_left(self, cell: Cell) -> int:
+        pretraining = 0 if self._folder.pretrained(cell) else cell.pretraining.total_flops
+        return pretraining + sum(readout.run.total_flops for readout in self._folder.unscored(cell))
+
+    def _run_cell(self, cell: Cell) -> str:
+        """Returns a line that says how it went."""
+        size = f"at {flops_text(cell.budget)}" if cell.budget else f"({cell.model})"
+        title = f"{cell.arm} {size}, seed {cell.pretraining.training.seed}"
+        readouts = self._folder.unscored(cell)
+        try:
+            if not self._folder.pretrained(cell):
+                self._train(title, cell.pretraining, self._folder.pretraining(cell), cell.gin_text)
+        except DivergedError as error:
+            for readout in readouts:
+                self._folder.record_scores(cell, readout, "diverged", {})
+            return f"{title}: diverged. {error}"
+        pretrained = self._folder.pretrained(cell)
+        return f"{title}: " + ", ".join(
+            self._read_out(cell, r, pretrained, title) for r in readouts
+        )
+
+    def _read_out(
+        self, cell: Cell, readout: Readout, pretrained: Checkpoint | None, title: str
+    ) -> str:
+        run = dataclasses.replace(readout.run, backbone=pretrained)
+        folder = self._folder.readout(cell, readout)
+        try:
+            params = self._train(f"{title}: {readout.task}", run, folder, save_last=False)
+        except DivergedError:
+            self._folder.record_scores(cell, readout, "diverged", {})
+            return f"{readout.task} diverged"
+        scores = scoring.score(
+            run.learner, params, run.vocabulary, readout.scored, readout.scored_rows,
+            run.training.batch_size, readout.examples,
+        )  # fmt: skip
+        scores.write_predictions(folder / "predictions.jsonl")
+        metrics = readout.scored.about["metrics"]
+        values = {
+            metric: {"value": scores.value(metric), "example_error": scores.standard_error(metric)}
+            for metric in metrics
+        }
+        self._folder.record_scores(cell, readout, "ok", values)
+        return f"{readout.task} {values[metrics[0]]['value']:.1f}"
+
+    def _train(
+        self,
+        title: str,
+        run: Run,
+        folder: epath.Path,
+        gin_text: str | None = None,
+        save_last: bool = True,
+    ) -> Params:
+        with self._bars.following(title, run) as show:
+
+            def on_step(progress: trainer.Progress) -> None:
+                if self._stopping.is_set():
+                    raise concurrent.futures.CancelledError
+                show(progress)
+
+            return trainer.train(
+                run, folder, gin_text=gin_text, on_step=on_step, save_last=save_last
+            )

@@ -1,0 +1,71 @@
+"""Fingerprints the user's Python behind a config, so an edit never shows old scores."""
+
+import ast
+import dataclasses
+import importlib.util
+import pathlib
+import sys
+import sysconfig
+from collections.abc import Iterator
+from typing import Any
+
+from isoflop import settings
+
+_INSTALLED = [
+    pathlib.Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")
+]
+
+
+def fingerprints(*values: Any) -> dict[str, str]:
+    """Hashes the modules that define these settings' classes, and the user's that they import.
+
+    Comments and layout do not count. Of installed packages, only a class's own is followed.
+    """
+    roots = {cls.__module__ for value in values for cls in _classes(value)}
+    packages = {name.partition(".")[0] for name in roots} - {"isoflop", *sys.stdlib_module_names}
+    found: dict[str, str] = {}
+    waiting = list(roots)
+    while waiting:
+        name = waiting.pop()
+        package = name.partition(".")[0]
+        if name in found or package == "isoflop" or (file := _source_file(name)) is None:
+            continue
+        if package in packages or not any(map(file.is_relative_to, _INSTALLED)):
+            tree = ast.parse(file.read_bytes())
+            found[name] = settings.fingerprint(ast.unparse(tree))
+            waiting += _imports(tree, name if file.stem == "__init__" else name.rpartition(".")[0])
+    return dict(sorted(found.items()))
+
+
+def _classes(value: Any) -> Iterator[type]:
+    if dataclasses.is_dataclass(value):
+        yield from type(value).__mro__
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _classes(item)
+
+
+def _source_file(module: str) -> pathlib.Path | None:
+    # Looking inside a package imports it, which is harmless only if it is imported already.
+    parent = module.rpartition(".")[0]
+    if parent and parent not in sys.modules:
+        package = _source_file(parent)
+        inside = package.with_name(module.rpartition(".")[2]) if package else None
+        candidates = [inside.with_suffix(".py"), inside / "__init__.py"] if inside else []
+        return next((file for file in candidates if file.exists()), None)
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return None
+    origin = spec and spec.origin
+    return pathlib.Path(origin).resolve() if origin and origin.endswith(".py") else None
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))

@@ -1,0 +1,115 @@
+"""Finds text files and reads their lines, however they were saved."""
+
+import codecs
+import collections
+import glob
+import gzip
+import hashlib
+import io
+import os
+import re
+import zlib
+from collections.abc import Iterator
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.errors import UserError
+
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_WINDOWS_1252 = {
+    0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)
+}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_PLACES_NAMED = 3
+# Smaller files are hashed faster than a remembered digest can be trusted and looked up.
+_REMEMBER_DIGEST_FROM = 2**26
+
+
+class Notes:
+    """What was skipped or mended while reading: counted by cause, with the first few places."""
+
+    def __init__(self) -> None:
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._places: dict[str, list[str]] = collections.defaultdict(list)
+
+    def add(self, cause: str, file: epath.Path, line: int | None = None) -> None:
+        self._counts[cause] += 1
+        if self._counts[cause] <= _PLACES_NAMED:
+            self._places[cause].append(f"{file}:{line}" if line else str(file))
+
+    def messages(self) -> list[str]:
+        return [
+            f"{cause} ({count:,}): {', '.join(self._places[cause])}"
+            + (", …" if count > _PLACES_NAMED else "")
+            for cause, count in self._counts.items()
+        ]
+
+
+def matching(pattern: str) -> list[epath.Path]:
+    """The files and folders that a path or a glob names, in order."""
+    path = storage.path_of(pattern)
+    if path.exists():
+        return [path]
+    if "://" in pattern:
+        return sorted(path.parent.glob(path.name))
+    return [epath.Path(name) for name in sorted(glob.glob(str(path), recursive=True))]
+
+
+def files_under(folder: epath.Path) -> Iterator[epath.Path]:
+    for entry in sorted(folder.iterdir()):
+        if not entry.name.startswith((".", "__MACOSX")):
+            yield from files_under(entry) if entry.is_dir() else [entry]
+
+
+def read_lines(file: epath.Path, notes: Notes) -> Iterator[tuple[int, str]]:
+    """Numbered lines without their endings, from UTF-8, UTF-16 or Windows-1252, gzipped or not."""
+    try:
+        with file.open("rb") as stored:
+            zipped = stored.read(2) == b"\x1f\x8b"
+            stored.seek(0)
+            raw = gzip.GzipFile(fileobj=stored) if zipped else stored
+            encoding = _encoding(raw.read(4096), file)
+            raw.seek(0)
+            with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as text:
+                for number, line in enumerate(text, start=1):
+                    if not line.isascii() and _ESCAPED_BYTE.search(line):
+                        notes.add("lines that are not UTF-8, read as Windows-1252", file, number)
+                        line = line.translate(_WINDOWS_1252)
+                    yield number, line.rstrip("\n").lstrip("\ufeff")
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise UserError(f"{file} cannot be read to its end: {error}") from error
+
+
+def digest(file: epath.Path) -> str:
+    """A hash of the content. A large local file's is remembered until the file is touched."""
+    memo = None
+    if "://" not in str(file) and (stat := os.stat(file)).st_size >= _REMEMBER_DIGEST_FROM:
+        state = (os.path.realpath(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        memo = storage.cache_dir() / "digests" / hashlib.sha256(repr(state).encode()).hexdigest()
+        if memo.exists():
+            return memo.read_text()
+    content = hashlib.sha256()
+    with file.open("rb") as stored:
+        while block := stored.read(2**20):
+            content.update(block)
+    if memo:
+        storage.write_atomically(memo, content.hexdigest())
+    return content.hexdigest()
+
+
+def _encoding(head: bytes, file: epath.Path) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    if even + odd > len(head) / 1000:
+        raise UserError(f"{file} is not text. Use plain text or JSON Lines, gzipped or not.")
+    return "utf-8"

@@ -1,0 +1,60 @@
+"""Part-of-speech tagging from Universal Dependencies' CoNLL-U files."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from etils import epath
+
+from isoflop.tasks import text_files
+from isoflop.tasks.dataset import Declaration, Example
+from isoflop.tasks.file_dataset import Benchmark
+from isoflop.tasks.text_files import Notes
+
+_TAGS = (
+    "ADJ", "ADP", "ADV", "AUX", "CCONJ", "DET", "INTJ", "NOUN", "NUM", "PART", "PRON", "PROPN",
+    "PUNCT", "SCONJ", "SYM", "VERB", "X",
+)  # fmt: skip
+_COLUMNS = 10
+
+
+class UdPos(Benchmark):
+    """Each word's universal part of speech, from the treebanks in DATA_DIR/ud."""
+
+    declaration = Declaration("ud_pos", "tagging", _TAGS, "pos", ("sentence",))
+    splits = ("train", "validation", "test")
+    where_to_get = "Treebanks are at universaldependencies.org."
+
+    def files(self, split: str) -> Sequence[epath.Path]:
+        if self.find("ud/*train.conllu"):
+            part = "dev" if split == "validation" else split
+        else:
+            part = "dev" if split == "train" else "test"
+        return self.require(f"ud/*{part}.conllu")
+
+    def read(self, split: str, notes: Notes) -> Iterator[Example]:
+        for file in self.files(split):
+            if split == "train" and not file.name.endswith("train.conllu"):
+                notes.add("no train file, so it trains on dev and scores on test", file)
+            lines = text_files.read_lines(file, notes)
+            for blank, block in itertools.groupby(lines, key=lambda line: not line[1].strip()):
+                if not blank and (sentence := _sentence(block, file, notes)):
+                    yield sentence
+
+
+def _sentence(lines: Iterator[tuple[int, str]], file: epath.Path, notes: Notes) -> Example | None:
+    words, tags = [], []
+    for number, line in lines:
+        if line.startswith("#"):
+            continue
+        cells = [cell.strip() for cell in line.strip().split("\t")]
+        if len(cells) != _COLUMNS:
+            notes.add(f"sentences skipped for a row without {_COLUMNS} columns", file, number)
+            return None
+        if "-" in cells[0] or "." in cells[0]:  # "1-2" spans words, and "1.1" is no word.
+            continue
+        if cells[3].upper() not in _TAGS:
+            notes.add("sentences skipped for a tag that is not universal", file, number)
+            return None
+        words.append(cells[1])
+        tags.append(cells[3].upper())
+    return Example(tuple(words), tuple(tags)) if words else None

@@ -1,0 +1,145 @@
+"""Orbax checkpoints that carry their architecture and their vocabulary."""
+
+import base64
+import dataclasses
+import functools
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+from flax import traverse_util
+
+from isoflop import settings, storage
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.models import TransformerConfig
+from isoflop.objectives.learner import Learner, Params
+from isoflop.training import sharding
+from isoflop.training.step import State
+
+FORMAT_VERSION = 1
+FOLDER_NAME = "checkpoints"
+
+# Orbax numbers its operations with a counter that the whole process shares.
+_ORBAX = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """One step's folder, with the items `params`, `optimizer` and `about`."""
+
+    folder: epath.Path
+
+    @classmethod
+    def newest(cls, run_folder: epath.Path) -> "Checkpoint | None":
+        # Orbax gives a folder its bare number only once it is whole.
+        parent = run_folder / FOLDER_NAME
+        steps = (
+            [int(f.name) for f in parent.iterdir() if f.name.isdigit()] if parent.is_dir() else []
+        )
+        return cls(parent / str(max(steps))) if steps else None
+
+    @classmethod
+    def find(cls, path: storage.PathLike) -> "Checkpoint":
+        """Takes one step's folder, or a run folder and so its newest checkpoint."""
+        folder = storage.path_of(path)
+        if (folder / "about").is_dir():
+            return cls(folder)
+        if found := cls.newest(folder):
+            return found
+        raise UserError(
+            f"There is no checkpoint in {folder}. Name a MODEL_DIR, or one step's folder in its "
+            f"{FOLDER_NAME}."
+        )
+
+    @functools.cached_property
+    def about(self) -> dict[str, Any]:
+        return storage.read_versioned(self.folder / "about" / "metadata", FORMAT_VERSION)
+
+    @property
+    def step(self) -> int:
+        return self.about["step"]
+
+    @property
+    def model(self) -> TransformerConfig:
+        return settings.rebuild(self.about["model"])
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(base64.b64decode(self.about["vocabulary"]))
+
+    def learner(self) -> Learner:
+        return Learner(self.model, self.vocabulary.ids, settings.rebuild(self.about["objective"]))
+
+    def restore_state(self, shapes: State) -> State:
+        return State(
+            self._restore("params", shapes.params), self._restore("optimizer", shapes.optimizer)
+        )
+
+    def restore_params(self, shapes: Params) -> Params:
+        """Reads the weights that `shapes` has, which may be fewer than were saved."""
+        with _ORBAX:
+            saved = self._read(lambda reader: reader.metadata(self.folder / "params"))
+        found = traverse_util.flatten_dict(saved.item_metadata.tree, sep="/")
+        for name, wanted in traverse_util.flatten_dict(shapes, sep="/").items():
+            if name not in found or found[name].shape != wanted.shape:
+                raise UserError(f"{self.folder} has no {name} of shape {wanted.shape}.")
+        return self._restore("params", shapes)
+
+    def _restore(self, item: str, shapes: Any) -> Any:
+        placed = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(
+                leaf.shape, leaf.dtype, sharding=sharding.replicated()
+            ),
+            shapes,
+        )
+        request = ocp.args.PyTreeRestore(
+            placed,
+            restore_args=ocp.checkpoint_utils.construct_restore_args(placed),
+            partial_restore=item == "params",
+        )
+        with _ORBAX:
+            return self._read(
+                lambda reader: reader.restore((self.folder / item).resolve(), request)
+            )
+
+    def _read(self, read: Any) -> Any:
+        try:
+            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+                return read(reader)
+        except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
+            raise UserError(f"The checkpoint {self.folder} cannot be read: {error}") from error
+
+
+def save(
+    run_folder: epath.Path,
+    step: int,
+    state: State,
+    learner: Learner,
+    vocabulary: Vocabulary,
+    progress: Mapping[str, Any],
+    keep: int,
+) -> None:
+    """Saves atomically, then deletes all but the newest `keep`. `progress` goes into `about`."""
+    about = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "model": settings.describe(learner.model),
+        "objective": settings.describe(learner.objective),
+        **progress,
+        "vocabulary": base64.b64encode(vocabulary.model).decode(),
+    }
+    items = ocp.args.Composite(
+        params=ocp.args.PyTreeSave(state.params),
+        optimizer=ocp.args.PyTreeSave(state.optimizer),
+        about=ocp.args.JsonSave(about),
+    )
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=keep, cleanup_tmp_directories=True, enable_async_checkpointing=False
+    )
+    folder = (run_folder / FOLDER_NAME).resolve()
+    with _ORBAX, ocp.CheckpointManager(folder, options=options) as manager:
+        manager.save(step, args=items, force=True)

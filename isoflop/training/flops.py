@@ -1,0 +1,122 @@
+"""Counts the matrix products that a training step executes, from its traced program."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from isoflop.errors import UserError
+from isoflop.objectives.learner import BACKBONE, Learner
+from isoflop.training.optimizers import Optimizer
+from isoflop.training.step import initial_state, train_step
+
+BatchShape = Mapping[str, jax.ShapeDtypeStruct]
+
+# These do arithmetic that the trace does not show. Passing over them would undercount.
+_OPAQUE = frozenset({
+    "cholesky", "eig", "eigh", "ffi_call", "fft", "hessenberg", "householder_product",
+    "io_callback", "lu", "pallas_call", "pure_callback", "qr", "ragged_dot_general",
+    "scaled_dot", "schur", "shard_map", "svd", "triangular_solve", "tridiagonal_solve",
+    "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper",
+})  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class StepCost:
+    """The FLOPs of one step, and the number of weights, each by part of the network."""
+
+    flops: Mapping[str, int]
+    parameters: Mapping[str, int]
+
+    @property
+    def total_flops(self) -> int:
+        return sum(self.flops.values())
+
+    @property
+    def total_parameters(self) -> int:
+        return sum(self.parameters.values())
+
+
+def step_cost(learner: Learner, optimizer: Optimizer, batch: BatchShape) -> StepCost:
+    """Traces the step on shapes alone: no data is read, and no weights are allocated."""
+    return _step_cost(learner, optimizer, tuple(batch.items()))
+
+
+@functools.lru_cache(maxsize=256)
+def _step_cost(
+    learner: Learner, optimizer: Optimizer, shapes: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
+) -> StepCost:
+    model = dataclasses.replace(learner.model, dtype="float32", scan_layers=True, dropout_rate=0)
+    canonical, batch = dataclasses.replace(learner, model=model), dict(shapes)
+    state = jax.eval_shape(functools.partial(initial_state, canonical, optimizer), 0, batch)
+    step = functools.partial(train_step, canonical, optimizer)
+    parts = {**state.params, **state.params[BACKBONE]}
+    del parts[BACKBONE]
+    flops: collections.Counter[str] = collections.Counter()
+    for scope, count in traced_flops(step, state, batch, 0, 0, 0.0).items():
+        flops[_part(scope, state.params)] += count
+    sizes = {name: sum(leaf.size for leaf in jax.tree.leaves(part)) for name, part in parts.items()}
+    return StepCost(dict(flops), sizes)
+
+
+def traced_flops(function: Callable[..., Any], *arguments: Any) -> collections.Counter[str]:
+    """A function's FLOPs by name scope, without work that nothing uses. A multiply-add is 2."""
+    program = jax.make_jaxpr(function)(*arguments).jaxpr
+    used, _ = partial_eval.dce_jaxpr(program, [True] * len(program.outvars))
+    flops: collections.Counter[str] = collections.Counter()
+    for equation in used.eqns:
+        if count := _count(equation):
+            flops[str(equation.source_info.name_stack)] += count
+    return flops
+
+
+def _count(equation: core.JaxprEqn) -> int:
+    name, settings = equation.primitive.name, equation.params
+    if name in _OPAQUE:
+        raise UserError(f"The step uses {name}, whose FLOPs cannot be counted from its trace.")
+    if name == "dot_general":
+        (contracted, _), _ = settings["dimension_numbers"]
+        terms = math.prod(_shape(equation.invars[0])[axis] for axis in contracted)
+        return 2 * terms * math.prod(_shape(equation.outvars[0]))
+    if name == "conv_general_dilated":
+        kernel = _shape(equation.invars[1])
+        terms = math.prod(kernel) // kernel[settings["dimension_numbers"].rhs_spec[0]]
+        return 2 * terms * math.prod(_shape(equation.outvars[0]))
+
+    inner = [sum(map(_count, program.eqns)) for program in _programs(tuple(settings.values()))]
+    if name == "scan":
+        return settings["length"] * sum(inner)
+    if name == "cond" and len(set(inner)) == 1:
+        return inner[0]
+    if name in ("while", "cond") and any(inner):
+        raise UserError(
+            f"The step has matrix products in a `{name}`, so its FLOPs depend on the data and "
+            "cannot be counted. Use jax.lax.scan or jnp.where."
+        )
+    return sum(inner)
+
+
+def _programs(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _programs(item)
+    elif hasattr(value, "eqns"):
+        yield value
+
+
+def _shape(variable: Any) -> tuple[int, ...]:
+    return variable.aval.shape
+
+
+def _part(scope: str, params: Mapping[str, Any]) -> str:
+    """Flax scopes read like "transpose(jvp(_Scope))/backbone.encode/encoder/…"."""
+    modules = [piece.split(".")[0] for piece in scope.split("/")]
+    known = (module for module in modules if module != BACKBONE)
+    outside = "objective" if "_Scope" in scope else "optimizer"
+    return next((m for m in known if m in params or m in params[BACKBONE]), outside)

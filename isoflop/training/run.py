@@ -1,0 +1,98 @@
+"""A run: everything the trainer needs, and what of it decides the result."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from isoflop import settings
+from isoflop.data.batching import Rows
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.objectives.learner import Learner
+from isoflop.settings import Settings, incidental
+from isoflop.training import flops
+from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.duration import Duration
+from isoflop.training.optimizers import Optimizer
+from isoflop.training.schedules import Schedule
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training(Settings):
+    """How to train. Periods are in steps."""
+
+    batch_size: int
+    duration: Duration
+    optimizer: Optimizer
+    schedule: Schedule
+    seed: int = 0
+    log_period: int = incidental(100)
+    checkpoint_period: int = incidental(5000)
+    checkpoints_kept: int = incidental(2)
+
+    def check(self) -> None:
+        self.require_positive("batch_size", "log_period", "checkpoint_period", "checkpoints_kept")
+        self.require("seed", 0 <= self.seed < 2**31, "from 0 to 2³¹ − 1")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """One job for the trainer.
+
+    Attributes:
+        provenance: fingerprints of all else that decides the result: data, code, first weights.
+        backbone: where the backbone's first weights come from, if they are not fresh.
+    """
+
+    learner: Learner
+    training: Training
+    rows: Rows
+    vocabulary: Vocabulary
+    provenance: Mapping[str, Any]
+    backbone: Checkpoint | None = None
+
+    @functools.cached_property
+    def batch_shape(self) -> flops.BatchShape:
+        row = self.rows.take(np.zeros(1, np.int64))
+        return {
+            name: jax.ShapeDtypeStruct((self.training.batch_size, *array.shape[1:]), array.dtype)
+            for name, array in row.items()
+        }
+
+    @functools.cached_property
+    def cost(self) -> flops.StepCost:
+        return flops.step_cost(self.learner, self.training.optimizer, self.batch_shape)
+
+    @functools.cached_property
+    def steps(self) -> int:
+        return self.training.duration.in_steps(
+            self.cost.total_flops,
+            self.batch_shape["tokens"].size,
+            len(self.rows) / self.training.batch_size,
+        )
+
+    @property
+    def total_flops(self) -> int:
+        return self.steps * self.cost.total_flops
+
+    @property
+    def epochs(self) -> float:
+        return self.steps * self.training.batch_size / len(self.rows)
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """Runs with equal identities give equal results."""
+        return {
+            "model": self.learner.model,
+            "objective": self.learner.objective,
+            "training": dataclasses.replace(self.training, duration=Duration(steps=self.steps)),
+            "vocabulary": self.vocabulary.fingerprint,
+            **self.provenance,
+        }
+
+    @functools.cached_property
+    def key(self) -> str:
+        return settings.fingerprint(self.identity)

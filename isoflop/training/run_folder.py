@@ -1,0 +1,77 @@
+"""A run's folder, which belongs to one config for good."""
+
+import contextlib
+import importlib.metadata
+import json
+import platform
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+from etils import epath
+
+import isoflop
+from isoflop import settings, storage
+from isoflop.errors import UserError
+from isoflop.training import checkpoints, logs
+from isoflop.training.run import Run
+
+FORMAT_VERSION = 1
+RECORD_NAME = "run.json"
+GIN_NAME = "config.gin"
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
+
+
+@contextlib.contextmanager
+def claim(folder: epath.Path, run: Run, gin_text: str | None = None) -> Iterator[None]:
+    """Holds `folder` for `run`: a new folder is marked as its own, and another run's is refused."""
+    with storage.sole_writer(folder):
+        if (folder / RECORD_NAME).exists():
+            _refuse_changes(folder, run)
+        else:
+            _refuse_strangers(folder)
+            storage.write_json(folder / RECORD_NAME, _record(run))
+        run.vocabulary.save(folder)
+        if gin_text is not None:
+            storage.write_atomically(folder / GIN_NAME, gin_text)
+        yield
+
+
+def _record(run: Run) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "key": run.key,
+        "config": settings.describe(run.identity),
+        "step_flops": run.cost.total_flops,
+        "train_flops": run.total_flops,
+        "devices": [device.device_kind for device in jax.devices()],
+        "versions": {"isoflop": isoflop.__version__, "python": platform.python_version()}
+        | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+    }
+
+
+def _refuse_changes(folder: epath.Path, run: Run) -> None:
+    record = storage.read_versioned(folder / RECORD_NAME, FORMAT_VERSION)
+    if record["key"] != run.key:
+        changes = "\n".join(_differences(record["config"], settings.describe(run.identity)))
+        raise UserError(
+            f"{folder} holds a run with another config, and was left as it is.\n{changes}\n"
+            "Restore these settings to resume it, or choose another MODEL_DIR."
+        )
+
+
+def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    old, new = settings.flatten(before), settings.flatten(after)
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            yield f"  {name}: {json.dumps(old.get(name))} → {json.dumps(new.get(name))}"
+
+
+def _refuse_strangers(folder: epath.Path) -> None:
+    for name in (checkpoints.FOLDER_NAME, logs.METRICS_NAME, GIN_NAME, "vocabulary.model"):
+        if (folder / name).exists():
+            raise UserError(
+                f"{folder} is no run folder, and a run would overwrite its {name}. Choose "
+                "another MODEL_DIR."
+            )

@@ -1,0 +1,165 @@
+"""The training loop, for every objective."""
+
+import collections
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from etils import epath
+
+from isoflop.data.batching import prefetch, training_batches
+from isoflop.errors import DivergedError
+from isoflop.objectives.base import Batch
+from isoflop.objectives.learner import BACKBONE, Params
+from isoflop.training import checkpoints, run_folder, sharding
+from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.logs import Logs
+from isoflop.training.run import Run
+from isoflop.training.step import State, compiled
+from isoflop.training.tally import Sums, Tally
+
+logger = logging.getLogger(__name__)
+
+# How far the host may run ahead of the device before it waits for the oldest step.
+_MOST_STEPS_IN_FLIGHT = 16
+_STEPS_BEFORE_DIAGNOSIS = 5_000
+
+
+class Progress(NamedTuple):
+    """Totals after a finished step."""
+
+    step: int
+    tokens: int
+    flops: int
+    loss: float
+
+
+def train(
+    run: Run,
+    folder: epath.Path,
+    *,
+    gin_text: str | None = None,
+    on_step: Callable[[Progress], None] = lambda progress: None,
+    save_last: bool = True,
+) -> Params:
+    """Trains to the end, from the folder's newest checkpoint if it has one."""
+    training = run.training
+    if run.steps:
+        sharding.check_batch_size(training.batch_size)
+    _, train_step = compiled(run.learner, training.optimizer)
+
+    with run_folder.claim(folder, run, gin_text), contextlib.ExitStack() as opened:
+        resumed = Checkpoint.newest(folder)
+        state = _starting_state(run, resumed)
+        books = opened.enter_context(contextlib.closing(_Books(run, folder, resumed, on_step)))
+        batches = opened.enter_context(contextlib.closing(prefetch(_batches(run, books.step))))
+
+        def save() -> None:
+            books.settle()  # Raises if a step diverged, so that only good states are saved.
+            checkpoints.save(
+                folder, books.step, state, run.learner, run.vocabulary, books.carried(),
+                training.checkpoints_kept,
+            )  # fmt: skip
+
+        for step in range(books.step, run.steps):
+            batch, tokens = next(batches)
+            rate = training.schedule.rate(step, run.steps)
+            state, sums = train_step(state, batch, training.seed, step, rate)
+            books.expect(sums, tokens, rate)
+            if (step + 1) % training.checkpoint_period == 0 and step + 1 < run.steps:
+                save()
+
+        books.settle()
+        if save_last and not (resumed and resumed.step == run.steps):
+            save()
+        return state.params
+
+
+def _starting_state(run: Run, resumed: Checkpoint | None) -> State:
+    initialise, _ = compiled(run.learner, run.training.optimizer)
+    if resumed:
+        return resumed.restore_state(jax.eval_shape(initialise, 0, run.batch_shape))
+    blank = {name: np.zeros(part.shape, part.dtype) for name, part in run.batch_shape.items()}
+    state = initialise(run.training.seed, blank)
+    if run.backbone is None:
+        return state
+    pretrained = run.backbone.restore_params({BACKBONE: state.params[BACKBONE]})
+    return state._replace(params=state.params | pretrained)
+
+
+def _batches(run: Run, start: int) -> Iterator[tuple[Batch, int]]:
+    """Batches on the devices, each with its number of real tokens."""
+    for batch in training_batches(run.rows, run.training.batch_size, run.training.seed, start):
+        yield jax.device_put(batch, sharding.by_example()), int(batch["length"].sum())
+
+
+class _Books:
+    """Takes in the steps' results as the device finishes them, and logs their means."""
+
+    def __init__(
+        self,
+        run: Run,
+        folder: epath.Path,
+        resumed: Checkpoint | None,
+        on_step: Callable[[Progress], None],
+    ) -> None:
+        self.step = resumed.step if resumed else 0
+        self._tokens = resumed.about["tokens"] if resumed else 0
+        self._tally = Tally(resumed.about["unlogged"] if resumed else None)
+        self._run, self._folder, self._on_step = run, folder, on_step
+        self._logs = Logs(folder, self.step)
+        self._in_flight: collections.deque[tuple[Sums, int, float]] = collections.deque()
+        self._warned = False
+
+    def expect(self, sums: Sums, tokens: int, rate: float) -> None:
+        waiting = self._in_flight
+        waiting.append((sums, tokens, rate))
+        while waiting and (len(waiting) > _MOST_STEPS_IN_FLIGHT or waiting[0][0].values.is_ready()):
+            self._enter(*waiting.popleft())
+
+    def settle(self) -> None:
+        while self._in_flight:
+            self._enter(*self._in_flight.popleft())
+
+    def carried(self) -> dict[str, object]:
+        """Where a checkpoint comes from, and what lets the log go on as if unbroken."""
+        return {
+            "run": self._run.key,
+            "provenance": self._run.provenance,
+            "tokens": self._tokens,
+            "unlogged": self._tally.sums,
+        }
+
+    def close(self) -> None:
+        self._logs.close()
+
+    def _enter(self, sums: Sums, tokens: int, rate: float) -> None:
+        run = self._run
+        self.step += 1
+        self._tokens += tokens
+        self._tally.add(sums)
+        figures = self._tally.figures()
+        if not math.isfinite(figures["loss"] + figures["gradient_norm"]):
+            kept = Checkpoint.newest(self._folder)
+            raise DivergedError(
+                f"The loss or its gradient is not finite at step {self.step}. "
+                + (f"The last good checkpoint is {kept.folder}. " if kept else "")
+                + "Try a lower LEARNING_RATE."
+            )
+        flops = self.step * run.cost.total_flops
+        self._on_step(Progress(self.step, self._tokens, flops, figures["loss"]))
+        if self.step % run.training.log_period == 0 or self.step == run.steps:
+            totals = {"flops": flops, "tokens": self._tokens, "learning_rate": rate}
+            self._logs.write(self.step, figures | totals)
+            self._tally = Tally()
+            self._diagnose(figures)
+
+    def _diagnose(self, figures: dict[str, float]) -> None:
+        due = self.step >= min(_STEPS_BEFORE_DIAGNOSIS, self._run.steps)
+        if due and not self._warned and (warning := self._run.learner.objective.diagnose(figures)):
+            logger.warning("%s, step %d: %s", self._folder, self.step, warning)
+            self._warned = True

@@ -1,0 +1,43 @@
+# Every target sets up what it needs in .venv. Only that set-up uses the network.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+# uv installs in a minute what takes pip four, but it does not read pip's configuration.
+# Without byte code, every import would take several times as long.
+install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt $(1) \
+	|| $(BIN)/python -m pip install --quiet -c constraints.txt $(1)
+
+.PHONY: quickstart test lint constraints
+
+quickstart: .venv/.quickstart
+	$(BIN)/isoflop compare --gin_file=studies/quickstart.gin --gin.MODEL_DIR=out/quickstart
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+constraints: .venv/.dev
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
+		--no-annotate pyproject.toml --output-file constraints.txt
+
+.venv/.created:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("isoflop needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt uv
+	@touch $@
+
+.venv/.quickstart: .venv/.created pyproject.toml constraints.txt
+	$(call install,-e '.[quickstart]')
+	@touch $@
+
+# t5 is only an oracle. Its own requirements would replace seqio and TFDS with nightly builds.
+.venv/.dev: .venv/.quickstart
+	$(call install,-e '.[dev]')
+	$(call install,--no-deps t5==0.9.4)
+	@touch $@

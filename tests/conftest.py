@@ -1,0 +1,96 @@
+import os
+import pathlib
+import socket
+import sys
+from typing import NamedTuple
+
+import hypothesis
+import pytest
+
+from tests import made_up
+
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """One cache for all workers and subprocesses, so that each program is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    os.environ["ISOFLOP_CACHE_DIR"] = str(folder)
+    from isoflop.launch import runtime
+
+    runtime.set_up()
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch):
+    connect = socket.socket.connect
+
+    def loopback_only(self, address):
+        assert self.family == socket.AF_UNIX or address[0] in ("127.0.0.1", "::1", "localhost")
+        return connect(self, address)
+
+    monkeypatch.setattr(socket.socket, "connect", loopback_only)
+
+
+@pytest.fixture
+def own_modules(monkeypatch, tmp_path):
+    """Forgets the Python modules that a test wrote into its folder."""
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@pytest.fixture(scope="session")
+def real():
+    """The folder of real corpora, benchmarks and reference outputs."""
+    if not os.environ.get("ISOFLOP_TEST_DATA"):
+        pytest.skip("ISOFLOP_TEST_DATA does not name a folder with data/ and reference/")
+    return pathlib.Path(os.environ["ISOFLOP_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return made_up.write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def data_dir(tmp_path_factory):
+    return made_up.write_benchmarks(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def vocabulary(corpus):
+    from isoflop.tasks import preparation
+    from isoflop.tasks.corpus import Corpus
+
+    return preparation.vocabulary_of(Corpus([str(corpus)]), made_up.VOCABULARY_SIZE)
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def isoflop(capsys):
+    """Runs the command line in this process. It must end with `status`."""
+    from isoflop.launch import cli
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        ran = Ran(cli.run([str(argument) for argument in arguments]), *capsys.readouterr())
+        assert ran.status == status, ran.err
+        return ran
+
+    return run

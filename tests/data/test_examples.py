@@ -1,0 +1,55 @@
+import pytest
+from etils import epath
+
+from isoflop.data.examples import Framing, segment_rows, text_rows, word_rows
+from isoflop.data.store import TokenStore, write_store
+from isoflop.errors import UserError
+from tests.tiny import IDS
+
+CLS, SEP, EOS = IDS.cls, IDS.sep, IDS.eos
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def store(*records):
+        write_store(epath.Path(tmp_path), records, {})
+        return TokenStore(epath.Path(tmp_path))
+
+    return store
+
+
+def test_the_longer_segment_is_cut_and_the_cut_is_counted(stored):
+    store = stored(
+        {"first": [10, 11, 12, 13, 14, 15], "second": [20, 21], "labels": [1]},
+        {"first": [10], "second": [20], "labels": [0]},
+    )
+    rows = segment_rows(store, Framing.bert(IDS), 8)
+    assert rows.columns["tokens"].tolist() == [
+        [CLS, 10, 11, 12, SEP, 20, 21, SEP],
+        [CLS, 10, SEP, 20, SEP, 0, 0, 0],
+    ]
+    assert rows.columns["segments"].tolist() == [[0, 0, 0, 0, 0, 1, 1, 1], [0, 0, 0, 1, 1, 0, 0, 0]]
+    assert rows.truncated == 1
+
+
+def test_a_long_sentence_is_split_between_words_and_loses_none(stored):
+    pieces = [10, 11, 12, 13, 14, 15, 16, 17, 18]
+    store = stored({"first": pieces, "word_starts": [0, 2, 4, 8], "labels": [5, 6, 7, 8]})
+    columns = word_rows(store, Framing.t5(IDS), 4).columns
+    assert columns["tokens"].tolist() == [
+        [10, 11, EOS, 0],
+        [12, 13, EOS, 0],
+        [14, 15, 16, EOS],
+        [17, 18, EOS, 0],
+    ]
+    assert columns["labels"][columns["labels"] >= 0].tolist() == [5, 6, 7, 8]
+    assert columns["example"].tolist() == [0, 0, 0, 0]
+
+
+def test_inputs_keep_their_eos_and_labels_are_never_cut(stored):
+    store = stored({"inputs": [10, 11, 12, 13, 14], "targets": [20, 21]})
+    rows = text_rows(store, IDS, 4, 3)
+    assert rows.columns["tokens"].tolist() == [[10, 11, 12, EOS]]
+    assert (rows.columns["targets"].tolist(), rows.truncated) == ([[20, 21, EOS]], 1)
+    with pytest.raises(UserError, match="A label takes 3 tokens"):
+        text_rows(store, IDS, 4, 2)

@@ -1,0 +1,98 @@
+"""Real processes, really killed."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+
+from tests import tiny
+
+
+def start(flags, **environment):
+    return subprocess.Popen([sys.executable, "-m", "isoflop", *flags], env=os.environ | environment)
+
+
+def kill_when(flags, moment, delay=0.0):
+    process = start(flags)
+    while not moment() and process.poll() is None:
+        time.sleep(0.002)
+    time.sleep(delay)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+
+
+def names(folder):
+    return set(os.listdir(folder)) if folder.exists() else set()
+
+
+def assert_same_run(first, second):
+    assert (first / "metrics.jsonl").read_bytes() == (second / "metrics.jsonl").read_bytes()
+    weights = [
+        {k: v.tobytes() for k, v in tiny.saved_weights(run).items()} for run in (first, second)
+    ]
+    assert weights[0] == weights[1]
+
+
+def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(isoflop, corpus, tmp_path):
+    def flags(folder):
+        return [
+            *tiny.pretrain_flags(corpus, folder, "rtd", 400),
+            "--gin.DROPOUT_RATE=0.1",
+            "--gin.LOG_PERIOD=7",
+        ]
+
+    isoflop(*flags(tmp_path / "unbroken"))
+    folder, saves = tmp_path / "killed", tmp_path / "killed/checkpoints"
+    killed = [*flags(folder), "--gin.CHECKPOINT_PERIOD=20"]
+    chance = random.Random(0)
+
+    def a_new_save(whole):
+        before = names(saves)
+        return lambda: any(name.isdigit() == whole for name in names(saves) - before)
+
+    kill_when(killed, (folder / "run.json").exists)
+    kill_when(killed, a_new_save(whole=True), delay=chance.uniform(0, 0.1))
+    kill_when(killed, lambda: (saves / "80.orbax-checkpoint-tmp").exists())
+    assert not all(name.isdigit() for name in names(saves))
+    kill_when(killed, a_new_save(whole=True))
+    with (folder / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 39')
+    assert "Found the checkpoint" in isoflop(*killed).err
+    assert_same_run(folder, tmp_path / "unbroken")
+    assert names(saves) == {"380", "400"}
+
+
+def test_a_killed_study_ends_with_the_same_results(isoflop, corpus, data_dir, tmp_path):
+    def flags(folder):
+        return [
+            *tiny.study_flags(corpus, data_dir, folder),
+            "--gin.ARMS={'mlm': ['objectives/mlm.gin']}",
+        ]
+
+    unbroken, folder = tmp_path / "unbroken", tmp_path / "killed"
+    isoflop(*flags(unbroken), "--gin.PARALLEL_JOBS=1")
+    killed = [*flags(folder), "--gin.CHECKPOINT_PERIOD=4"]
+    kill_when(killed, lambda: any(folder.glob("finetune/*/checkpoints/4")))
+    kill_when(killed, lambda: any(folder.glob("pretrain/mlm*/checkpoints/8.*")))
+    isoflop(*killed)
+    assert (folder / "results.csv").read_bytes() == (unbroken / "results.csv").read_bytes()
+    for row in pd.read_csv(folder / "results.csv").itertuples():
+        assert_same_run(folder / row.pretrain_run, unbroken / row.pretrain_run)
+        assert tiny.logged(folder / row.finetune_run) == tiny.logged(unbroken / row.finetune_run)
+
+
+def test_two_devices_give_one_devices_result(isoflop, corpus, tmp_path):
+    def flags(folder):
+        return [*tiny.pretrain_flags(corpus, folder, "rtd"), "--gin.DROPOUT_RATE=0.1"]
+
+    isoflop(*flags(tmp_path / "one"))
+    assert start(flags(tmp_path / "two"), JAX_NUM_CPU_DEVICES="2").wait() == 0
+    assert (tmp_path / "two/run.json").read_text().count('"cpu"') == 2
+    assert tiny.logged(tmp_path / "two")[0] == pytest.approx(
+        tiny.logged(tmp_path / "one")[0], rel=1e-4
+    )

@@ -1,0 +1,63 @@
+"""Generated text and labels, so that the tests need no outside data."""
+
+import json
+import random
+
+VOCABULARY_SIZE = 440
+
+WORDS = {
+    "DET": "the a this that every some".split(),
+    "NOUN": "cook film river teacher garden window story doctor market letter horse city".split(),
+    "VERB": "finds paints follows visits remembers carries watches opens builds answers".split(),
+    "ADP": "near behind under without beside across".split(),
+    "ADV": "quickly often rarely gently always never".split(),
+}
+ADJECTIVES = [
+    "dull bitter broken negative ugly tired weak cruel".split(),
+    "warm bright lovely positive clever happy brave kind".split(),
+]
+PATTERN = "DET ADJ NOUN ADV VERB DET NOUN ADP DET ADJ NOUN".split()
+
+
+def sentence(chance):
+    """Returns words, their tags, and whether the adjectives are pleasant."""
+    mood = chance.randrange(2)
+    tags = PATTERN[: chance.choice([3, 5, 7, 11])]
+    words = [chance.choice(ADJECTIVES[mood] if tag == "ADJ" else WORDS[tag]) for tag in tags]
+    return [*words, "."], [*tags, "PUNCT"], mood
+
+
+def documents(count, seed=0):
+    chance = random.Random(seed)
+    return [
+        " ".join(word for _ in range(chance.randrange(1, 9)) for word in sentence(chance)[0])
+        for _ in range(count)
+    ]
+
+
+def write_corpus(folder, seed=0):
+    folder.mkdir(exist_ok=True)
+    lines = [json.dumps({"text": text}) + "\n" for text in documents(1500, seed)]
+    (folder / "text.jsonl").write_text("".join(lines))
+    return folder
+
+
+def write_benchmarks(folder, seed=1):
+    chance = random.Random(seed)
+    (folder / "glue/SST-2").mkdir(parents=True, exist_ok=True)
+    (folder / "ud").mkdir(exist_ok=True)
+    for split, count in (("train", 400), ("dev", 51)):
+        sentences = [sentence(chance) for _ in range(count)]
+        rows = [f"{' '.join(words)}\t{mood}\n" for words, _, mood in sentences]
+        (folder / f"glue/SST-2/{split}.tsv").write_text("sentence\tlabel\n" + "".join(rows))
+        (folder / f"ud/xx-ud-{split}.conllu").write_text("".join(map(conllu, sentences)))
+    (folder / "ud/xx-ud-test.conllu").write_text(conllu(sentence(chance)))
+    return folder
+
+
+def conllu(sentence):
+    rows = [
+        f"{n}\t{word}\t_\t{tag}\t_\t_\t0\tdep\t_\t_\n"
+        for n, (word, tag) in enumerate(zip(*sentence[:2], strict=True), start=1)
+    ]
+    return "# text = …\n" + "".join(rows) + "\n"

@@ -1,0 +1,184 @@
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from isoflop.data.token_ids import TokenIds
+from isoflop.errors import UserError
+from isoflop.models import KeyStream, Transformer, TransformerConfig
+from isoflop.models.attention import relative_buckets
+from isoflop.models.decoding import greedy_decode
+from isoflop.objectives import cross_entropy
+from tests import tiny
+
+STYLES = pytest.mark.parametrize("style", [tiny.T5, tiny.BERT], ids=["t5", "bert"])
+WITH_DECODER = pytest.mark.parametrize("stacks", ["encoder_decoder", "decoder"])
+
+INPUTS = tiny.text_batch([7, 7], 7, seed=1)["tokens"]
+TARGETS = tiny.text_batch([5, 5], 5, seed=2)["tokens"]
+MASK = np.arange(7) < np.array([[7], [4]])
+
+
+def call(config, params, method, *arguments, ids=tiny.IDS):
+    def run(params, *arguments):
+        model = Transformer(config, ids, KeyStream(tiny.keys(len(arguments[0]))))
+        if params is None:
+            return model.init(jax.random.key(0), *arguments, method=method)["params"]
+        return model.apply({"params": params}, *arguments, method=method)
+
+    return tiny.quickly_compiled(run)(params, *arguments)
+
+
+def built(style, **changes):
+    config = dataclasses.replace(style, **changes)
+    return config, call(config, None, "target_logits", INPUTS, MASK, TARGETS)
+
+
+@STYLES
+@WITH_DECODER
+def test_padding_and_later_targets_are_never_seen(style, stacks):
+    config, params = built(style, stacks=stacks)
+    logits = call(config, params, "target_logits", INPUTS, MASK, TARGETS)
+
+    other_future = np.where(np.arange(5) < 2, TARGETS, 9)
+    unpadded = call(config, params, "target_logits", INPUTS[1:, :4], MASK[1:, :4], other_future[1:])
+    np.testing.assert_allclose(unpadded[0, :3], logits[1, :3], atol=1e-5)
+    assert not np.allclose(unpadded[0, 3], logits[1, 3], atol=1e-3)
+
+
+def test_id_zero_is_a_token_where_the_mask_says_so():
+    config, params = built(tiny.T5, stacks="encoder_decoder")
+    inputs = np.where(MASK, INPUTS, 0)[[1, 1]]
+    states = call(config, params, "encode", inputs, MASK).final
+    assert not np.allclose(states[0, :4], states[1, :4], atol=1e-3)
+
+
+@WITH_DECODER
+def test_greedy_decoding_takes_the_likeliest_token_until_eos(stacks):
+    config, params = built(tiny.T5, stacks=stacks, tie_output=False)
+
+    def decode(ids):
+        return np.asarray(
+            call(config, params, lambda m, *a: greedy_decode(m, *a, 5), INPUTS, MASK, ids=ids)
+        )
+
+    output = decode(tiny.IDS)
+    assert (call(config, params, "target_logits", INPUTS, MASK, output).argmax(-1) == output).all()
+    early = decode(dataclasses.replace(tiny.IDS, eos=int(output[0, 1])))
+    assert early[0].tolist() == [output[0, 0], *[output[0, 1]] * 4]
+
+
+def test_unrolled_layers_equal_scanned_ones_with_dropout_on():
+    config, params = built(tiny.BERT, stacks="encoder_decoder", dropout_rate=0.2)
+    scanned, unrolled, undropped = (
+        call(dataclasses.replace(config, **change), params, "target_logits", INPUTS, MASK, TARGETS)
+        for change in ({}, {"scan_layers": False}, {"dropout_rate": 0})
+    )
+    np.testing.assert_allclose(scanned, unrolled, atol=1e-5)
+    assert not np.allclose(scanned, undropped, atol=1e-2)
+
+
+@STYLES
+def test_bfloat16_stays_close_and_gives_float32_logits(style):
+    config, params = built(style, stacks="encoder_decoder")
+    exact, rough = (
+        call(
+            dataclasses.replace(config, dtype=dtype), params, "target_logits", INPUTS, MASK, TARGETS
+        )
+        for dtype in ("float32", "bfloat16")
+    )
+    assert rough.dtype == np.float32
+    assert 0 < np.abs(exact - rough).max() < 0.05 * np.abs(exact).max()
+
+
+def test_float16_is_refused():
+    with pytest.raises(UserError, match="dtype must be 'auto' or 'float32' or 'bfloat16'"):
+        dataclasses.replace(tiny.T5, dtype="float16")
+
+
+def test_rows_longer_than_the_learned_positions_are_refused():
+    with pytest.raises(UserError, match="7 tokens long, and the model has 6 positions"):
+        built(tiny.BERT, stacks="encoder_decoder", max_positions=6)
+
+
+def test_relative_buckets_by_hand():
+    # Eight exact distances, then a bucket for each factor of √2 from 8 to 128.
+    distances = np.array([0, 7, 8, 11, 12, 15, 16, 32, 64, 90, 91, 1000])
+    behind = [0, 7, 8, 8, 9, 9, 10, 12, 14, 14, 15, 15]
+    assert relative_buckets(-distances, False, 32, 128).tolist() == behind
+    assert relative_buckets(distances, False, 32, 128).tolist() == [0] + [
+        16 + b for b in behind[1:]
+    ]
+    assert relative_buckets(np.array([5, 0, -15, -16, -128]), True, 32, 128).tolist() == [
+        0,
+        0,
+        15,
+        16,
+        31,
+    ]
+
+
+def from_t5x(target, gated):
+    def stack(name, attentions):
+        source = target[name]
+        mlp = {"gate": "wi_0", "up": "wi_1", "down": "wo"} if gated else {"up": "wi", "down": "wo"}
+        layers = [
+            {ours: layer[theirs] for ours, (theirs, _) in attentions.items()}
+            | {
+                f"{ours}_norm": layer[f"pre_{norm}_layer_norm"]
+                for ours, (_, norm) in attentions.items()
+            }
+            | {"mlp": {ours: layer["mlp"][theirs] for ours, theirs in mlp.items()}}
+            | {"mlp_norm": layer["pre_mlp_layer_norm"]}
+            for key, layer in sorted(source.items())
+            if key.startswith("layers_")
+        ]
+        return {
+            "layers": jax.tree.map(lambda *arrays: np.stack(arrays), *layers),
+            "final_norm": source[f"{name}_norm"],
+            "relative_bias": {"embedding": source["relpos_bias"]["rel_embedding"]},
+        }
+
+    output = {"output": target["decoder"]["logits_dense"]} if gated else {}
+    return {
+        "embeddings": {"tokens": target["token_embedder"], **output},
+        "encoder": stack("encoder", {"attention": ("attention", "attention")}),
+        "decoder": stack(
+            "decoder",
+            {
+                "attention": ("self_attention", "self_attention"),
+                "cross_attention": ("encoder_decoder_attention", "cross_attention"),
+            },
+        ),
+    }
+
+
+@pytest.mark.parametrize("version", ["t5_1_0", "t5_1_1"])
+def test_logits_and_loss_equal_t5xs(real, version):
+    folder, gated = real / "reference/t5x" / version, version == "t5_1_1"
+    theirs = json.loads((folder / "model.json").read_text())["config"]
+    config = TransformerConfig(
+        stacks="encoder_decoder", hidden_size=theirs["emb_dim"], num_heads=theirs["num_heads"],
+        head_size=theirs["head_dim"], mlp_size=theirs["mlp_dim"],
+        num_layers=theirs["num_encoder_layers"], num_decoder_layers=theirs["num_decoder_layers"],
+        gated_mlp=gated, activation="gelu_tanh" if gated else "relu", tie_output=not gated,
+    )  # fmt: skip
+    (state,) = (folder / "orbax").glob("*/state")
+    reader = ocp.PyTreeCheckpointer()
+    as_numpy = jax.tree.map(
+        lambda _: ocp.RestoreArgs(restore_type=np.ndarray),
+        reader.metadata(state).item_metadata.tree,
+    )
+    params = from_t5x(reader.restore(state, restore_args=as_numpy)["target"], gated)
+
+    expected = np.load(folder / "expected.npz")
+    inputs, targets = expected["encoder_input_tokens"], expected["decoder_target_tokens"]
+    logits = call(
+        config, params, "target_logits", inputs, inputs > 0, targets, ids=TokenIds.of_size(128)
+    )
+    np.testing.assert_allclose(logits[targets > 0], expected["logits"][targets > 0], atol=2e-5)
+    loss = cross_entropy(logits, targets, targets > 0, z_loss=1e-4)
+    np.testing.assert_allclose(loss.total, expected["summed_loss_with_z_loss"], rtol=1e-5)

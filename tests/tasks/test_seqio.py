@@ -1,0 +1,79 @@
+import pytest
+
+from isoflop.errors import UserError
+from isoflop.tasks import preparation
+from isoflop.tasks.catalog import BUILT_IN, Catalog
+from isoflop.tasks.corpus import Corpus
+
+
+@pytest.fixture(scope="module")
+def bridge():
+    from isoflop.tasks import seqio_bridge
+
+    return seqio_bridge
+
+
+@pytest.mark.parametrize("name", ["corpus", *BUILT_IN])
+def test_every_data_set_is_a_task_with_the_stores_tokens(
+    bridge, name, corpus, data_dir, vocabulary
+):
+    dataset = Corpus([str(corpus)]) if name == "corpus" else BUILT_IN[name](str(data_dir))
+    bridge.add_task(dataset, vocabulary)
+    task = bridge.seqio.get_mixture_or_task(name)
+    store = preparation.store_of(dataset, "validation", vocabulary)
+    examples = list(
+        task.get_dataset(None, "validation", shuffle=False).take(40).as_numpy_iterator()
+    )
+    assert len(examples) == min(40, len(store))
+    for key in task.output_features:
+        field = store["tokens" if "tokens" in store else key]
+        for number, example in enumerate(examples):
+            assert example[key].tolist() == [*field[number], vocabulary.ids.eos]
+
+
+def test_seqio_sees_the_same_sentinels_and_keeps_their_names_as_text(bridge, vocabulary):
+    theirs = bridge.SeqioVocabulary(vocabulary)
+    assert theirs.vocab_size - 1 == vocabulary.ids.first_sentinel
+    assert (
+        theirs.encode_tf("<extra_id_0>").numpy().tolist() == vocabulary.encode(["<extra_id_0>"])[0]
+    )
+
+
+def test_a_tasks_metric_counts_missing_words_as_wrong(bridge, data_dir, vocabulary):
+    (metric,) = bridge.add_task(BUILT_IN["ud_pos"](str(data_dir)), vocabulary).metric_fns
+    assert metric(["DET NOUN VERB", "X"], ["DET ADJ", "X X"]) == {"accuracy": 50}
+
+
+def users_task(bridge, name, columns, *preprocessors):
+    seqio = bridge.seqio
+    seqio.TaskRegistry.add(
+        name,
+        seqio.FunctionDataSource(
+            lambda split, shuffle_files: bridge.tf.data.Dataset.from_tensor_slices(columns),
+            ["train"],
+        ),
+        preprocessors=[*preprocessors, seqio.preprocessors.tokenize],
+        output_features={key: seqio.Feature(seqio.ByteVocabulary()) for key in columns},
+    )
+    return Catalog().task(name)
+
+
+def test_a_users_task_of_targets_is_a_corpus(bridge, vocabulary):
+    task = users_task(bridge, "users_corpus", {"targets": ["the cook", "a film"]})
+    store = preparation.store_of(task, "train", vocabulary)
+    assert [vocabulary.decode(tokens) for tokens in store["tokens"]] == ["the cook", "a film"]
+
+
+def test_a_random_task_is_not_frozen_into_a_store(bridge):
+    @bridge.seqio.map_over_dataset(num_seeds=1)
+    def noisy(example, seed):
+        return {"targets": bridge.tf.strings.as_string(seed[0])}
+
+    with pytest.raises(UserError, match="other examples for another seed"):
+        users_task(bridge, "users_noise", {"targets": ["a", "b"]}, noisy)
+
+
+def test_free_text_targets_are_not_taken_for_labels(bridge):
+    texts = [str(number) for number in range(200)]
+    with pytest.raises(UserError, match="more than 100 different targets"):
+        users_task(bridge, "users_translation", {"inputs": texts, "targets": texts})

@@ -1,0 +1,84 @@
+"""Models and configs small enough to compile in a moment."""
+
+import dataclasses
+import json
+import pathlib
+
+import jax
+import numpy as np
+
+from isoflop.data.token_ids import TokenIds
+from isoflop.models import TransformerConfig
+from isoflop.objectives.learner import Learner, example_keys
+
+ROOT = pathlib.Path(__file__).parent.parent
+MODEL_GIN = f"--gin_file={ROOT}/tests/tiny_model.gin"
+STUDY_GIN = f"--gin_file={ROOT}/tests/tiny_study.gin"
+
+IDS = TokenIds.of_size(150)
+T5 = TransformerConfig(
+    hidden_size=16, num_layers=2, num_heads=2, mlp_size=24, vocabulary_multiple=1
+)
+BERT = dataclasses.replace(
+    T5, embedding_size=12, positions="learned", max_positions=32, num_segments=2,
+    embedding_norm=True, norm="layer", norm_position="post", norm_epsilon=1e-12, activation="gelu",
+    use_bias=True, scale_attention=True, scale_tied_output=False, weight_std=0.2, embedding_std=0.2,
+    dropout_in_mlp=False,
+)  # fmt: skip
+
+
+def learner(objective, style=T5, **changes):
+    changes = {"stacks": objective.stacks[0]} | changes
+    return Learner(dataclasses.replace(style, **changes), IDS, objective)
+
+
+def text_batch(lengths, width, seed=0):
+    tokens = np.random.default_rng(seed).integers(*IDS.ordinary, (len(lengths), width), np.int32)
+    return {"tokens": tokens, "length": np.array(lengths, np.int32)}
+
+
+def keys(count, seed=0):
+    return example_keys(jax.random.key(seed), 0, count)
+
+
+def quickly_compiled(function):
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def weights(learner, batch, seed=0):
+    return quickly_compiled(learner.initialise)(jax.random.key(seed), batch)
+
+
+def pretrain_flags(corpus, folder, objective="mlm", steps=6):
+    return [
+        "train", MODEL_GIN, f"--gin_file=objectives/{objective}.gin", "--gin_file=runs/pretrain.gin",
+        f"--gin.CORPUS={corpus}", f"--gin.MODEL_DIR={folder}", f"--gin.TRAIN_STEPS={steps}",
+    ]  # fmt: skip
+
+
+def study_flags(corpus, data_dir, folder):
+    return [
+        "compare", STUDY_GIN, f"--gin.CORPUS={corpus}", f"--gin.DATA_DIR={data_dir}",
+        f"--gin.MODEL_DIR={folder}",
+    ]  # fmt: skip
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def saved_weights(run_folder):
+    """The newest checkpoint's weights, read by Orbax alone."""
+    import orbax.checkpoint as ocp
+    from flax import traverse_util
+
+    steps = [int(f.name) for f in (run_folder / "checkpoints").iterdir() if f.name.isdigit()]
+    tree = ocp.PyTreeCheckpointer().restore(run_folder / f"checkpoints/{max(steps)}/params")
+    return {
+        name: np.asarray(array) for name, array in traverse_util.flatten_dict(tree, sep="/").items()
+    }
+
+
+def contents(folder):
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name != ".lock")
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}

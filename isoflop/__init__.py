@@ -7,12 +7,13 @@ isoflop.plot(results)
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from isoflop.version import __version__
+
 if TYPE_CHECKING:
     from isoflop.evaluation.figure import plot
     from isoflop.evaluation.results import load_results
 
-__version__ = "0.1.0"
-__all__ = ["load_results", "plot"]
+__all__ = ["__version__", "load_results", "plot"]
 
 _HOMES = {"load_results": "isoflop.evaluation.results", "plot": "isoflop.evaluation.figure"}
 

@@ -123,7 +123,8 @@ def _annotations(cls: type) -> dict[str, Any]:
 def _subclasses(cls: type) -> dict[str, type]:
     # Gin wraps a class in a subclass of the same name; the original must win.
     found: dict[str, type] = {}
-    for child in cls.__subclasses__():
+    children: list[type] = cls.__subclasses__()
+    for child in children:
         found |= _subclasses(child)
     return found | {cls.__name__: cls}
 

@@ -6,6 +6,8 @@ import pathlib
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
+from flax import traverse_util
 
 from isoflop.data.token_ids import TokenIds
 from isoflop.models import TransformerConfig
@@ -51,8 +53,9 @@ def weights(learner, batch, seed=0):
 
 def pretrain_flags(corpus, folder, objective="mlm", steps=6):
     return [
-        "train", MODEL_GIN, f"--gin_file=objectives/{objective}.gin", "--gin_file=runs/pretrain.gin",
-        f"--gin.CORPUS={corpus}", f"--gin.MODEL_DIR={folder}", f"--gin.TRAIN_STEPS={steps}",
+        "train", MODEL_GIN, f"--gin_file=objectives/{objective}.gin",
+        "--gin_file=runs/pretrain.gin", f"--gin.CORPUS={corpus}", f"--gin.MODEL_DIR={folder}",
+        f"--gin.TRAIN_STEPS={steps}",
     ]  # fmt: skip
 
 
@@ -67,16 +70,18 @@ def logged(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+def read_orbax(folder):
+    reader = ocp.PyTreeCheckpointer()
+    saved = reader.metadata(folder).item_metadata.tree
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), saved)
+    return reader.restore(folder, restore_args=as_numpy)
+
+
 def saved_weights(run_folder):
     """The newest checkpoint's weights, read by Orbax alone."""
-    import orbax.checkpoint as ocp
-    from flax import traverse_util
-
     steps = [int(f.name) for f in (run_folder / "checkpoints").iterdir() if f.name.isdigit()]
-    tree = ocp.PyTreeCheckpointer().restore(run_folder / f"checkpoints/{max(steps)}/params")
-    return {
-        name: np.asarray(array) for name, array in traverse_util.flatten_dict(tree, sep="/").items()
-    }
+    tree = read_orbax(run_folder / f"checkpoints/{max(steps)}/params")
+    return traverse_util.flatten_dict(tree, sep="/")
 
 
 def contents(folder):

@@ -40,7 +40,7 @@ class ShuffledTokenDetection(PretrainingObjective):
             lambda key, words: positions.scattered(key, words, self.noise_density), text.text
         )
         slots = corruption.Slots.of(chosen, text.tokens.shape[1])
-        previous = (jnp.arange(slots.index.shape[1]) - 1) % chosen.sum(axis=1, keepdims=True)
+        previous = (jnp.arange(slots.positions.shape[1]) - 1) % chosen.sum(axis=1, keepdims=True)
         inputs = slots.put(text.tokens, jax.vmap(jnp.take)(slots.take(text.tokens), previous))
 
         states = model.encode(inputs, text.real).final

@@ -35,7 +35,7 @@ class Field:
         return int(self._first_record[-1])
 
     def __getitem__(self, index: int) -> Int[np.ndarray, " length"]:
-        shard = np.searchsorted(self._first_record, index, side="right") - 1
+        shard = int(self._first_record.searchsorted(index, side="right")) - 1
         values, offsets = self._shards[shard]
         row = index - self._first_record[shard]
         return values[offsets[row] : offsets[row + 1]].astype(np.int32)

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -48,7 +49,7 @@ def plot(results: pd.DataFrame) -> Figure:
     arms = dict.fromkeys((p.arm, p.model) for p in points if p.arm != BASELINE)
     looks = zip(itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))
     look_of = dict(zip(arms, looks, strict=False))
-    legend = {}
+    legend: dict[str, Any] = {}
     for number, task in enumerate(tasks, start=1):
         axes = figure.add_subplot(rows, columns, number)
         mine = [point for point in points if point.task == task]

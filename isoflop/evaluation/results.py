@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 from etils import epath
@@ -20,7 +21,7 @@ REQUIRED = (
     "examples",
 )  # fmt: skip
 # What a file without these columns is taken to mean.
-OPTIONAL = {
+OPTIONAL: dict[str, Any] = {
     "example_error": float("nan"),
     "model": "",
     "convention": "executed",

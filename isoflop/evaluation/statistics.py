@@ -18,7 +18,7 @@ class Estimate:
     variances: tuple[tuple[float, float], ...]
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        # As if scored on different examples. Errors on shared ones partly cancel, so this errs wide.
+        # As if scored on different examples. Errors on shared ones partly cancel: this errs wide.
         return Estimate(self.mean - other.mean, self.variances + other.variances)
 
     @property

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-import isoflop
 from isoflop.errors import DivergedError, UserError
 from isoflop.launch.gin_flags import GinFlags, split_off_bindings
+from isoflop.version import __version__
 
 _GIN_HELP = """\
 --gin.NAME=VALUE sets a macro or a binding; strings need no quotes. Gin files are looked for in
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         description="For this much compute, which pretraining objective gives the best model?",
         epilog="To begin: isoflop compare --gin_file=studies/quickstart.gin --gin.MODEL_DIR=out",
     )
-    parser.add_argument("--version", action="version", version=f"isoflop {isoflop.__version__}")
+    parser.add_argument("--version", action="version", version=f"isoflop {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str, gin: bool = True) -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ Gin 0.5 offers no public view of its tables, so this module alone reads the priv
 import dataclasses
 import inspect
 import io
+import itertools
 import logging
 import os
 import re
@@ -64,7 +65,7 @@ def resolve(
     gin.clear_config()
     try:
         set_by_user = _parse(sources)
-        _check_references(sources, set_by_user)
+        _check_references(sources)
         _check_required(macro, unneeded, set_by_user)
         try:
             value = gin.get_configurable(f"{macro}/{_MACRO}")()
@@ -172,13 +173,13 @@ def _referenced_macros() -> set[str]:
     return {"/".join(r.scopes) for r in references if r.configurable.selector == _MACRO}
 
 
-def _check_references(sources: Sequence[Source], set_by_user: dict[Key, str]) -> None:
+def _check_references(sources: Sequence[Source]) -> None:
     defined = _macros()
-    for name in _referenced_macros() - set(defined):
-        source = next(source for source in sources if f"%{name}" in source.text)
-        if not source.packaged:
-            place = _place(source, f"%{re.escape(name)}")
-            raise UserError(f"{place}: %{name} is not defined.{suggest(name, defined)}")
+    for name, source in itertools.product(_referenced_macros() - set(defined), sources):
+        if not source.packaged and re.search(use := rf"%{re.escape(name)}\b", source.text):
+            raise UserError(
+                f"{_place(source, use)}: %{name} is not defined.{suggest(name, defined)}"
+            )
 
 
 def _check_required(wanted: str, unneeded: Collection[str], set_by_user: dict[Key, str]) -> None:
@@ -207,7 +208,7 @@ def _refuse_unknown_macro(name: str, place: str, in_use: Collection[str]) -> Non
 def _with_macro(message: str) -> str:
     """Names the macro behind a setting, since that is what the user wrote."""
     if found := re.match(r"(\w+)\.(\w+) must be", message):
-        for (scope, name), bound in reversed(gin.config._OPERATIVE_CONFIG.items()):
+        for (_, name), bound in reversed(gin.config._OPERATIVE_CONFIG.items()):
             if name.rsplit(".")[-1] == found[1] and repr(bound.get(found[2])).startswith("%"):
                 return f"{repr(bound[found[2]])[1:]}: {message}"
     return message

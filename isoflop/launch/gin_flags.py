@@ -49,6 +49,6 @@ def _as_gin(name: str, value: str) -> str:
         if value.startswith("{") and value.endswith("}") and ":" in value:
             return re.sub(r"(?<=[{,])\s*(\w+)\s*:", r"'\1':", value)
         return repr(value)
-    if _NAMES_SOMETHING.fullmatch(name) and isinstance(literal, int | float):
+    if _NAMES_SOMETHING.fullmatch(name) and isinstance(literal, int | float | tuple):
         return repr(value)
-    return value
+    return repr(literal)

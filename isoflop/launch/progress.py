@@ -1,4 +1,4 @@
-"""Progress bars with tokens/s, FLOP/s and the time left. Without a terminal, a line now and then."""
+"""Progress bars with tokens/s, FLOP/s and time left. Without a terminal, a line now and then."""
 
 import contextlib
 import datetime

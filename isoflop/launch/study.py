@@ -16,7 +16,6 @@ class Study(Settings):
         arms: for each name, the gin files and lines of gin that make the arm.
         budgets: in executed pretraining FLOPs.
         readout: how every checkpoint learns every task.
-        notes: printed with the results.
         parallel_jobs: how many jobs share the device at once. Only tiny models gain.
     """
 
@@ -29,7 +28,6 @@ class Study(Settings):
     model_dir: str
     split: str = "validation"
     max_examples: int | None = None
-    notes: tuple[str, ...] = ()
     parallel_jobs: int = 1
 
     def check(self) -> None:

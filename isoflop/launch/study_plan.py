@@ -64,7 +64,7 @@ class Cell:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`notes` says what differs between the arms besides their objectives."""
+    """`notes` says what else differs between the arms, and what to know of the tasks."""
 
     study: Study
     cells: tuple[Cell, ...]
@@ -80,7 +80,8 @@ def plan_study(flags: GinFlags) -> Plan:
         c.arm: c.pretraining for c in cells if (c.budget, c.pretraining.training.seed) == first
     }
     cells += planner.baseline_cells()
-    return Plan(study, tuple(cells), (*_differences(samples), *study.notes))
+    remarks = dict.fromkeys(readout.scored.about["remark"] for readout in cells[0].readouts)
+    return Plan(study, tuple(cells), (*_differences(samples), *filter(None, remarks)))
 
 
 def _resolve(flags: GinFlags) -> tuple[Study, dict[str, Resolved]]:
@@ -133,7 +134,8 @@ class _Planner:
                     miss = run.total_flops / budget - 1
                 except UserError as error:
                     raise UserError(f"In the arm {name}: {error}") from None
-                text = f"{arm.text}\n# Set by the study:\nTRAIN_FLOPS = {budget!r}\nRANDOM_SEED = {seed}\n"
+                own = f"# Set by the study:\nTRAIN_FLOPS = {budget!r}\nRANDOM_SEED = {seed}\n"
+                text = f"{arm.text}\n{own}"
                 yield Cell(name, model, budget, run, self._readouts(run), text)
             if abs(miss) > _BUDGET_TOLERANCE:
                 logger.warning(

@@ -56,11 +56,8 @@ class RelativeBias(nn.Module):
     @nn.compact
     def __call__(self, length: int) -> Bias:
         config = self.config
-        table = self.param(
-            "embedding",
-            nn.initializers.variance_scaling(1.0, "fan_avg", "uniform"),
-            (config.num_heads, config.relative_buckets),
-        )
+        init = nn.initializers.variance_scaling(1.0, "fan_avg", "uniform")
+        table = self.param("embedding", init, (config.num_heads, config.relative_buckets))
         offsets = np.arange(length)[None, :] - np.arange(length)[:, None]
         buckets = relative_buckets(
             offsets, self.causal, config.relative_buckets, config.relative_max_distance
@@ -73,7 +70,7 @@ def relative_buckets(
 ) -> Int[np.ndarray, "..."]:
     """Buckets key − query: half of the buckets are exact distances, the rest grow by a factor."""
     if causal:
-        first, distance = 0, np.maximum(-offsets, 0)
+        first, distance = np.zeros_like(offsets), np.maximum(-offsets, 0)
     else:
         num_buckets //= 2
         first, distance = (offsets > 0) * num_buckets, np.abs(offsets)

@@ -1,6 +1,7 @@
 """Projections, norms and the feed-forward layer, in whichever style the config names."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -11,7 +12,7 @@ from isoflop.models.randomness import KeyStream, dropout
 
 States = Float[Array, "batch length width"]
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[States], States]] = {
     "relu": jax.nn.relu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),

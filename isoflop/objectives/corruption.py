@@ -25,7 +25,7 @@ class Framed(NamedTuple):
 class Slots(NamedTuple):
     """The chosen positions of each row, in order, in a fixed number of slots."""
 
-    index: Int[Array, "batch slots"]
+    positions: Int[Array, "batch slots"]
     filled: Mask
 
     @classmethod
@@ -35,10 +35,10 @@ class Slots(NamedTuple):
         return cls(jnp.minimum(index, chosen.shape[1] - 1), real_positions(rank[:, -1], slots))
 
     def take(self, x: Shaped[Array, "batch length *rest"]) -> Shaped[Array, "batch slots *rest"]:
-        return jax.vmap(lambda row, index: row[index])(x, self.index)
+        return jax.vmap(lambda row, index: row[index])(x, self.positions)
 
     def put(self, tokens: Tokens, values: Int[Array, "batch slots"]) -> Tokens:
-        index = jnp.where(self.filled, self.index, tokens.shape[1])
+        index = jnp.where(self.filled, self.positions, tokens.shape[1])
         return tokens.at[jnp.arange(len(tokens))[:, None], index].set(values, mode="drop")
 
 

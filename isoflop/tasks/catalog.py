@@ -26,6 +26,7 @@ BUILT_IN = {
         universal_dependencies.UdPos,
         movie_reviews.ImdbReviews,
         movie_reviews.RottenTomatoes,
+        movie_reviews.MissingWords,
         movie_reviews.SwappedWords,
     )
 }

@@ -28,6 +28,7 @@ class Declaration(Settings):
         prefix: T5's inputs start with it.
         fields: the names that T5's inputs give the texts.
         metrics: the first is the primary one.
+        remark: what a reader of its scores must know. A study prints it with its results.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Declaration(Settings):
     prefix: str = ""
     fields: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ("accuracy",)
+    remark: str = ""
 
     def as_text(self, example: Example) -> dict[str, str]:
         """For example {"inputs": "sst2 sentence: a warm film", "targets": "positive"}."""

@@ -20,6 +20,12 @@ from isoflop.tasks.text_files import Notes
 
 _WORD = re.compile(r"\w+(?:['-]\w+)*|\S")
 _TRAINING_SENTENCES = 6_500
+_SMALL_WORDS = {
+    "article": ("the", "a", "an"),
+    "preposition": ("of", "in", "to", "with", "for"),
+    "joint": (",", ".", "and"),
+    "verb": ("is", "are", "has"),
+}
 
 
 class _MovieReviews(FileDataset):
@@ -75,7 +81,12 @@ class SwappedWords(_MovieReviews):
     """Generated from the same sentences: has this word changed places with its neighbour?"""
 
     declaration = Declaration(
-        "swapped_words", "tagging", ("kept", "swapped"), "swapped", ("sentence",)
+        "swapped_words",
+        "tagging",
+        ("kept", "swapped"),
+        "swapped",
+        ("sentence",),
+        remark="swapped_words is a generated task: has this word changed places with a neighbour?",
     )
 
     def read(self, split: str, notes: Notes) -> Iterator[Example]:
@@ -84,6 +95,42 @@ class SwappedWords(_MovieReviews):
             example = swap_some_neighbours(row["text"].split(), chance)
             if any(example.labels):
                 yield example
+
+
+class MissingWords(_MovieReviews):
+    """Generated from the same sentences: what kind of small word was deleted before this one?"""
+
+    declaration = Declaration(
+        "missing_words",
+        "tagging",
+        tuple(_SMALL_WORDS),
+        "missing",
+        ("sentence",),
+        remark="missing_words is a generated task: what kind of word was deleted before this one?",
+    )
+
+    def read(self, split: str, notes: Notes) -> Iterator[Example]:
+        chance = random.Random(split)
+        for row in self.sentences(split):
+            example = delete_some_small_words(row["text"].split(), chance)
+            if any(example.labels):
+                yield example
+
+
+def delete_some_small_words(words: Sequence[str], chance: random.Random) -> Example:
+    """Deletes half of the listed words, never the first or two in a row. The next is scored."""
+    kinds = {word: kind for kind, listed in _SMALL_WORDS.items() for word in listed}
+    kept: list[str] = []
+    labels: list[str | None] = []
+    gap = None
+    for word in words:
+        if word in kinds and kept and not gap and chance.random() < 0.5:
+            gap = kinds[word]
+        else:
+            kept.append(word)
+            labels.append(gap)
+            gap = None
+    return Example(tuple(kept), tuple(labels))
 
 
 def swap_some_neighbours(words: Sequence[str], chance: random.Random) -> Example:

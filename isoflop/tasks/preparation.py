@@ -55,6 +55,7 @@ def store_of(dataset: Dataset, split: str, vocabulary: Vocabulary) -> TokenStore
             "kind": declaration.kind,
             "labels": declaration.labels,
             "metrics": declaration.metrics,
+            "remark": declaration.remark,
             "vocabulary": vocabulary.fingerprint,
         }
 

@@ -114,8 +114,8 @@ class SeqioDataset(Dataset):
             content.update(json.dumps(texts).encode())
         return content.hexdigest()
 
-    def _texts(self, split: str, seed: int = 0) -> Iterator[list[str]]:
-        examples = self._task.get_dataset(None, split, shuffle=False, seed=seed)
+    def _texts(self, split: str) -> Iterator[list[str]]:
+        examples = self._task.get_dataset(None, split, shuffle=False)
         for example in examples.as_numpy_iterator():
             yield [self._text(example, key) for key in self._keys]
 
@@ -130,12 +130,12 @@ class SeqioDataset(Dataset):
 
     def _refuse_randomness(self) -> None:
         first, second = (
-            list(itertools.islice(self._texts("train", seed), _EXAMPLES_CHECKED_FOR_RANDOMNESS))
-            for seed in (0, 1)
+            list(itertools.islice(self._texts("train"), _EXAMPLES_CHECKED_FOR_RANDOMNESS))
+            for _ in range(2)
         )
         if first != second:
             raise UserError(
-                f"{self._task.name} gives other examples for another seed, and a token store "
+                f"{self._task.name} gives other examples each time it is read, and a token store "
                 "would freeze one draw. Remove its random preprocessors."
             )
 

@@ -130,9 +130,10 @@ def _decay_by_depth(decay: float) -> optax.GradientTransformation:
                 return depths[path[1]][-1]
             return depths[path[1]][0] + 1 if path[1] in depths else below
 
-        return traverse_util.path_aware_map(
-            lambda path, update: update * np.float32(decay) ** np.float32(depth(path, update.ndim)),
-            updates,
-        )
+        scaled = {
+            path: update * np.float32(decay) ** np.float32(depth(path, update.ndim))
+            for path, update in traverse_util.flatten_dict(updates).items()
+        }
+        return traverse_util.unflatten_dict(scaled)
 
     return optax.identity() if decay == 1 else optax.stateless(scale)

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 from etils import epath
 
-import isoflop
 from isoflop import settings, storage
 from isoflop.errors import UserError
 from isoflop.training import checkpoints, logs
 from isoflop.training.run import Run
+from isoflop.version import __version__
 
 FORMAT_VERSION = 1
 RECORD_NAME = "run.json"
@@ -46,7 +46,7 @@ def _record(run: Run) -> dict[str, Any]:
         "step_flops": run.cost.total_flops,
         "train_flops": run.total_flops,
         "devices": [device.device_kind for device in jax.devices()],
-        "versions": {"isoflop": isoflop.__version__, "python": platform.python_version()}
+        "versions": {"isoflop": __version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _LIBRARIES},
     }
 

@@ -33,6 +33,10 @@ class Sums:
         means = [*outcome.losses.values(), *outcome.metrics.values()]
         return cls(jnp.array(means, jnp.float32), names, coefficients)
 
+    def is_ready(self) -> bool:
+        """Whether the device has finished, so that reading these would not wait."""
+        return self.values.is_ready()  # type: ignore[attr-defined]
+
     def adding(self, **means: Mean) -> "Sums":
         values = jnp.concatenate([self.values, jnp.array(list(means.values()), jnp.float32)])
         return Sums(values, (*self.names, *means), self.coefficients)

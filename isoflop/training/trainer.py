@@ -118,7 +118,7 @@ class _Books:
     def expect(self, sums: Sums, tokens: int, rate: float) -> None:
         waiting = self._in_flight
         waiting.append((sums, tokens, rate))
-        while waiting and (len(waiting) > _MOST_STEPS_IN_FLIGHT or waiting[0][0].values.is_ready()):
+        while waiting and (len(waiting) > _MOST_STEPS_IN_FLIGHT or waiting[0][0].is_ready()):
             self._enter(*waiting.popleft())
 
     def settle(self) -> None:

@@ -12,8 +12,9 @@ from isoflop.metrics import accuracy
 
 def rows(arm, values, error=0.0, budget=1e9, **more):
     return pd.DataFrame(
-        {"arm": arm, "budget": budget, "pretrain_flops": budget, "pretrain_seed": range(len(values)),
-         "finetune_seed": 0, "task": "t", "metric": "accuracy", "value": values, "examples": 400,
+        {"arm": arm, "budget": budget, "pretrain_flops": budget,
+         "pretrain_seed": range(len(values)), "finetune_seed": 0,
+         "task": "t", "metric": "accuracy", "value": values, "examples": 400,
          "example_error": error} | more
     )  # fmt: skip
 

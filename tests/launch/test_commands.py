@@ -1,9 +1,12 @@
+import collections
+import itertools
 import json
 import shutil
 
 import numpy as np
 import pytest
 from rich.console import Console
+from scipy import stats
 from tensorboardX.proto.event_pb2 import Event
 
 from isoflop.launch import cli, terminal
@@ -39,16 +42,22 @@ def evaluate(isoflop, tmp_path):
 def tuning_flags(checkpoint, task, data_dir, folder, run="finetune"):
     return [
         "train", f"--gin_file=runs/{run}.gin", f"--gin.INITIAL_CHECKPOINT_PATH={checkpoint}",
-        f"--gin.MIXTURE_OR_TASK_NAME={task}", f"--gin.DATA_DIR={data_dir}", f"--gin.MODEL_DIR={folder}",
+        f"--gin.MIXTURE_OR_TASK_NAME={task}", f"--gin.DATA_DIR={data_dir}",
+        f"--gin.MODEL_DIR={folder}",
     ]  # fmt: skip
 
 
 @pytest.mark.parametrize("objective", ["span_corruption", "mlm", "rtd"])
-def test_pretraining_learns_and_keeps_its_books(pretrained, objective):
+def test_pretraining_learns_and_keeps_its_books(pretrained, vocabulary, objective):
     folder = pretrained(objective)
     lines, record = tiny.logged(folder), json.loads((folder / "run.json").read_text())
     assert [line["step"] for line in lines] == [*range(40, 300, 40), 300]
-    assert lines[-1]["loss"] < 0.8 * lines[0]["loss"]
+    counts = collections.Counter(itertools.chain(*vocabulary.encode(made_up.documents(1500))))
+    token_loss = {"span_corruption": "span_loss", "mlm": "mlm_loss", "rtd": "generator_loss"}
+    assert lines[-1][token_loss[objective]] < stats.entropy(list(counts.values()))
+    if objective == "rtd":
+        share = lines[-1]["replaced_share"]
+        assert lines[-1]["discriminator_loss"] < stats.entropy([share, 1 - share])
     assert [line["flops"] for line in lines] == [
         line["step"] * record["step_flops"] for line in lines
     ]

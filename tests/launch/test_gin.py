@@ -23,7 +23,8 @@ def job(*files, flags=(), search_paths=()):
     [
         ("out", "out"), ('"out"', "out"), ("'my out'", "my out"), ("2024", "2024"),
         ("gs://bucket/a=1", "gs://bucket/a=1"), ("it's #1", "it's #1"), (r"C:\new", r"C:\new"),
-        ("50%", "50%"), ("2024-01-05", "2024-01-05"), ("a,b", "a,b"), ("1,2", "1,2"), ("1#2", "1#2"),
+        ("50%", "50%"), ("2024-01-05", "2024-01-05"), ("a,b", "a,b"), ("1,2", "1,2"),
+        ("1#2", "1#2"),
     ],
 )  # fmt: skip
 def test_strings_may_be_bare_or_quoted(value, meant):

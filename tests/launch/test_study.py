@@ -127,7 +127,8 @@ def test_the_example_objective_runs_and_an_edit_reruns_its_arm_alone(
 def test_what_the_users_module_imports_is_fingerprinted_too(tmp_path, own_modules):
     (tmp_path / "kit").mkdir()
     for name, text in {
-        "mine.py": "import dataclasses, jax\nfrom kit.rates import RATE\n@dataclasses.dataclass\nclass Mine: ...",
+        "mine.py": "import dataclasses, jax\nfrom kit.rates import RATE\n"
+        "@dataclasses.dataclass\nclass Mine: ...",
         "kit/__init__.py": "",
         "kit/rates.py": "RATE = 1\ndef later():\n    from . import lazy",
         "kit/lazy.py": "",
@@ -219,7 +220,8 @@ def test_the_quickstart_runs_on_other_data_by_macros_alone(isoflop, real, tmp_pa
     isoflop(
         "compare", "--gin_file=studies/quickstart.gin", f"--gin.MODEL_DIR={tmp_path}",
         f"--gin.CORPUS={real}/data/text/c4*", f"--gin.DATA_DIR={real}/data",
-        "--gin.TASKS=[glue_sst2, ud_pos]", f"--gin.ARMS={{{MLM}}}", "--gin.BUDGETS=[1e10]", "--gin.SEEDS=[0]",
+        "--gin.TASKS=[glue_sst2, ud_pos]", f"--gin.ARMS={{{MLM}}}",
+        "--gin.BUDGETS=[1e10]", "--gin.SEEDS=[0]",
     )  # fmt: skip
     results = pd.read_csv(tmp_path / "results.csv").query("arm == 'mlm'").set_index("task")
     assert results["examples"].to_dict() == {"glue_sst2": 872, "ud_pos": 2077}

@@ -3,7 +3,6 @@ import json
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
 from isoflop.data.token_ids import TokenIds
@@ -167,12 +166,7 @@ def test_logits_and_loss_equal_t5xs(real, version):
         gated_mlp=gated, activation="gelu_tanh" if gated else "relu", tie_output=not gated,
     )  # fmt: skip
     (state,) = (folder / "orbax").glob("*/state")
-    reader = ocp.PyTreeCheckpointer()
-    as_numpy = jax.tree.map(
-        lambda _: ocp.RestoreArgs(restore_type=np.ndarray),
-        reader.metadata(state).item_metadata.tree,
-    )
-    params = from_t5x(reader.restore(state, restore_args=as_numpy)["target"], gated)
+    params = from_t5x(tiny.read_orbax(state)["target"], gated)
 
     expected = np.load(folder / "expected.npz")
     inputs, targets = expected["encoder_input_tokens"], expected["decoder_target_tokens"]

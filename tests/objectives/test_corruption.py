@@ -152,7 +152,9 @@ def test_each_row_has_its_own_count_of_distinct_text_positions():
     assert not (chosen & ~original.text).any()
     assert (inputs == original.tokens)[~chosen].all()
     for row in range(6):
-        assert slots.index[row][slots.filled[row]].tolist() == np.flatnonzero(chosen[row]).tolist()
+        assert (
+            slots.positions[row][slots.filled[row]].tolist() == np.flatnonzero(chosen[row]).tolist()
+        )
 
 
 @pytest.mark.parametrize(

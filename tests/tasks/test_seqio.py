@@ -69,7 +69,7 @@ def test_a_random_task_is_not_frozen_into_a_store(bridge):
     def noisy(example, seed):
         return {"targets": bridge.tf.strings.as_string(seed[0])}
 
-    with pytest.raises(UserError, match="other examples for another seed"):
+    with pytest.raises(UserError, match="other examples each time it is read"):
         users_task(bridge, "users_noise", {"targets": ["a", "b"]}, noisy)
 
 

@@ -7,7 +7,7 @@ from isoflop.launch.commands import report
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.launch.progress import ProgressBars
 from isoflop.launch.study_folder import StudyFolder
-from isoflop.launch.study_plan import Plan, plan_study
+from isoflop.launch.study_plan import Cell, Plan, plan_study
 
 
 def run(flags: GinFlags, dry_run: bool) -> None:
@@ -29,12 +29,8 @@ def _print_plan(plan: Plan, folder: StudyFolder) -> None:
         f"Plan: seeds {', '.join(map(str, study.seeds))}; {study.readout.method} on "
         f"{', '.join(study.tasks)}",
         ("arm", "model", "budget", "FLOPs", "steps", "epochs"),
-        [
-            (c.arm, c.model, flops_text(c.budget), flops_text(run.total_flops), f"{run.steps:,}", f"{run.epochs:.2f}")
-            for c in plan.cells
-            if (run := c.pretraining).training.seed == study.seeds[0]
-        ],
-    )  # fmt: skip
+        [_row(cell) for cell in plan.cells if cell.pretraining.training.seed == study.seeds[0]],
+    )
     terminal.say()
     for note in plan.notes:
         terminal.say(note)
@@ -53,3 +49,9 @@ def _print_plan(plan: Plan, folder: StudyFolder) -> None:
         f"pretraining jobs and {sum(len(folder.unscored(cell)) for cell in left)} of "
         f"{len(readouts)} read-outs, in {folder.path}.\n"
     )
+
+
+def _row(cell: Cell) -> tuple[str, ...]:
+    run = cell.pretraining
+    flops = map(flops_text, (cell.budget, run.total_flops))
+    return cell.arm, cell.model, *flops, f"{run.steps:,}", f"{run.epochs:.2f}"

@@ -10,7 +10,7 @@ from isoflop.tasks.file_dataset import FileDataset
 
 def run(flags: GinFlags) -> None:
     catalog, _, _ = resolve_data(flags)
-    rows = [
+    rows: list[tuple[str, ...]] = [
         (name, kind.declaration.kind, _availability(kind(catalog.data_dir)), kind.__doc__ or "")
         for name, kind in BUILT_IN.items()
     ]

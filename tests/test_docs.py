@@ -1,0 +1,62 @@
+"""Runs each page's commands in order, on generated data and with the sizes turned down."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests import tiny
+
+PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
+SMALLER_STUDY = [
+    tiny.MODEL_GIN, "--gin.CORPUS=corpus", "--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]",
+    "--gin.FINETUNE_STEPS=2", "--gin.MAX_EXAMPLES=32",
+]  # fmt: skip
+
+
+def blocks(page):
+    return re.findall(r"```(sh|python|gin)\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def smaller(command):
+    words = shlex.split(re.sub(r"FLOPS=\S+", "FLOPS=1e8", command).replace("=1024", "=440"), True)[
+        1:
+    ]
+    if words[0] == "compare":
+        return words + SMALLER_STUDY
+    if "--gin_file=runs/finetune.gin" in words:
+        return [*words, "--gin.TRAIN_STEPS=2"]
+    pretrains = "--gin_file=runs/pretrain.gin" in words
+    return [*words, tiny.MODEL_GIN] if pretrains or words[0] == "show" else words
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
+def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatch):
+    shutil.copytree(corpus, tmp_path / "corpus")
+    shutil.copytree(data_dir, tmp_path / "data")
+    (tmp_path / "examples").symlink_to(tiny.ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    for language, text in blocks(page):
+        if language == "gin":
+            (tmp_path / text.split()[1]).write_text(text)
+        elif language == "python":
+            exec(text, {})
+        else:
+            for command in text.replace("\\\n", " ").splitlines():
+                if command.startswith("make "):  # CI is `make test`; the quickstart is a `compare`.
+                    assert f"\n{command.split()[1]}:" in (tiny.ROOT / "Makefile").read_text()
+                elif not command.startswith("pip install"):  # As in test_install.py.
+                    assert isoflop(*smaller(command)).out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((.+?)\)", page.read_text())
+    ):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -10,7 +10,7 @@ import jax
 from isoflop import storage
 from isoflop.launch import terminal
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def set_up() -> None:
@@ -39,6 +39,7 @@ def _cache_compiled_programs() -> None:
 def _keep_freed_memory() -> None:
     """On a CPU each step frees its activations, and glibc would hand them back to the kernel."""
     if platform.libc_ver()[0] == "glibc":
+        # M_ARENA_MAX is left alone: with one arena, threads queue for it and small steps slow down.
         libc = ctypes.CDLL(None)
-        for option, value in ((_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1), (_M_TRIM_THRESHOLD, 2**31 - 1)):
-            libc.mallopt(option, value)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,10 +1,11 @@
 """Orbax checkpoints that carry their architecture and their vocabulary."""
 
 import base64
+import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -81,9 +82,9 @@ class Checkpoint:
 
     def restore_params(self, shapes: Params) -> Params:
         """Reads the weights that `shapes` has, which may be fewer than were saved."""
-        with _ORBAX:
-            saved = self._read(lambda reader: reader.metadata(self.folder / "params"))
-        found = traverse_util.flatten_dict(saved.item_metadata.tree, sep="/")
+        with self._reading("params") as (reader, folder):
+            saved = reader.metadata(folder).item_metadata.tree
+        found = traverse_util.flatten_dict(saved, sep="/")
         for name, wanted in traverse_util.flatten_dict(shapes, sep="/").items():
             if name not in found or found[name].shape != wanted.shape:
                 raise UserError(f"{self.folder} has no {name} of shape {wanted.shape}.")
@@ -101,15 +102,14 @@ class Checkpoint:
             restore_args=ocp.checkpoint_utils.construct_restore_args(placed),
             partial_restore=item == "params",
         )
-        with _ORBAX:
-            return self._read(
-                lambda reader: reader.restore((self.folder / item).resolve(), request)
-            )
+        with self._reading(item) as (reader, folder):
+            return reader.restore(folder, request)
 
-    def _read(self, read: Any) -> Any:
+    @contextlib.contextmanager
+    def _reading(self, item: str) -> Iterator[tuple[Any, epath.Path]]:
         try:
-            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
-                return read(reader)
+            with _ORBAX, ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+                yield reader, (self.folder / item).resolve()  # It takes only absolute paths.
         except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
             raise UserError(f"The checkpoint {self.folder} cannot be read: {error}") from error
 

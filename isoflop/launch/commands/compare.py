@@ -54,4 +54,4 @@ def _print_plan(plan: Plan, folder: StudyFolder) -> None:
 def _row(cell: Cell) -> tuple[str, ...]:
     run = cell.pretraining
     flops = map(flops_text, (cell.budget, run.total_flops))
-    return cell.arm, cell.model, *flops, f"{run.steps:,}", f"{run.epochs:.2f}"
+    return cell.arm, cell.model, *flops, f"{run.steps:,}", f"{run.epochs:.3f}"

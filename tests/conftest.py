@@ -4,6 +4,7 @@ import socket
 import sys
 from typing import NamedTuple
 
+import gin
 import hypothesis
 import pytest
 
@@ -44,7 +45,8 @@ def own_modules(monkeypatch, tmp_path):
     """Forgets the Python modules that a test wrote into its folder."""
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    yield
+    with gin.config.interactive_mode():  # Another test may import the same example afresh.
+        yield
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]

@@ -32,7 +32,7 @@ def smaller(command):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
-def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatch):
+def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatch, own_modules):
     shutil.copytree(corpus, tmp_path / "corpus")
     shutil.copytree(data_dir, tmp_path / "data")
     (tmp_path / "examples").symlink_to(tiny.ROOT / "examples")

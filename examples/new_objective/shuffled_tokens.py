@@ -43,7 +43,7 @@ class ShuffledTokenDetection(PretrainingObjective):
         previous = (jnp.arange(slots.positions.shape[1]) - 1) % chosen.sum(axis=1, keepdims=True)
         inputs = slots.put(text.tokens, jax.vmap(jnp.take)(slots.take(text.tokens), previous))
 
-        states = model.encode(inputs, text.real).final
+        states = model.encode(inputs, text.length).final
         logits = TokenHead(model.config, name="shuffle_head")(states)
 
         moved = inputs != text.tokens

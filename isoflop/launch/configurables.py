@@ -7,7 +7,12 @@ import gin
 from isoflop.launch.jobs import Evaluation, FineTuning, Pretraining
 from isoflop.launch.study import Study
 from isoflop.models import TransformerConfig
-from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection, SpanCorruption
+from isoflop.objectives import (
+    CausalLanguageModel,
+    MaskedLanguageModel,
+    ReplacedTokenDetection,
+    SpanCorruption,
+)
 from isoflop.tasks.catalog import Catalog
 from isoflop.training.duration import Duration
 from isoflop.training.optimizers import Adafactor, AdamW
@@ -20,6 +25,7 @@ def register() -> None:
     for settings in (
         *(Study, Pretraining, FineTuning, Evaluation, Catalog),
         *(TransformerConfig, SpanCorruption, MaskedLanguageModel, ReplacedTokenDetection),
+        CausalLanguageModel,
         *(Training, Duration, AdamW, Adafactor, Constant, InverseSqrt, LinearDecay),
     ):
         gin.external_configurable(settings, module="isoflop")

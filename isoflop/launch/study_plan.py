@@ -134,8 +134,10 @@ class _Planner:
                     miss = run.total_flops / budget - 1
                 except UserError as error:
                     raise UserError(f"In the arm {name}: {error}") from None
-                own = f"# Set by the study:\nTRAIN_FLOPS = {budget!r}\nRANDOM_SEED = {seed}\n"
-                text = f"{arm.text}\n{own}"
+                text = (
+                    f"{arm.text}\n# Set by the study:\nJOB = %PRETRAINING\n"
+                    f"TRAIN_FLOPS = {budget!r}\nRANDOM_SEED = {seed}\n"
+                )
                 yield Cell(name, model, budget, run, self._readouts(run), text)
             if abs(miss) > _BUDGET_TOLERANCE:
                 logger.warning(

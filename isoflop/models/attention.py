@@ -1,80 +1,119 @@
-"""Multi-head attention and T5's relative position bias."""
+"""Multi-head attention: plain, or by cuDNN's fused kernel where that computes the same."""
+
+import dataclasses
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from isoflop.models.config import TransformerConfig
 from isoflop.models.layers import States, dense
 from isoflop.models.randomness import KeyStream, dropout
 
-Visible = Bool[Array, "batch #query key"]
-Bias = Float[Array, "heads query key"]
+Lengths = Int[Array, " batch"]
+Bias = Float[Array, "#batch heads query key"]
+Heads = Float[Array, "batch length heads width"]
 
-# Finite, so that a row with nothing to see gives numbers and not NaN.
 _HIDDEN = -1e30
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Which keys a query sees: its row's first `length`, and if `causal` those up to its own.
+
+    An encoder gives a length, a decoder is causal, and a prefix language model does both.
+    """
+
+    length: Lengths | None = None
+    causal: bool = False
+    bias: Bias | None = None
+
+    def visible(self, queries: int, keys: int) -> Bool[Array, "#batch 1 #query key"]:
+        visible = jnp.tri(queries, keys, dtype=bool)[None, None] if self.causal else False
+        if self.length is not None:
+            visible |= jnp.arange(keys) < self.length[:, None, None, None]
+        return jnp.asarray(visible)
+
+
+class KeysAndValues(NamedTuple):
+    key: Float[Array, "batch heads slots width"]
+    value: Float[Array, "batch heads slots width"]
+
+    def written(self, new: "KeysAndValues", slot: Lengths) -> "KeysAndValues":
+        """These, with one more token in each row."""
+        rows = jnp.arange(len(slot))
+        return jax.tree.map(lambda old, new: old.at[rows, :, slot].set(new[:, :, 0]), self, new)
 
 
 class Attention(nn.Module):
     config: TransformerConfig
 
-    @nn.compact
-    def __call__(
-        self, x: States, memory: States, visible: Visible, bias: Bias | None, random: KeyStream
-    ) -> States:
+    def setup(self) -> None:
         config = self.config
-        heads, width = config.num_heads, config.head_width
-
-        def project(name: str, source: States, initial_scale: float = 1.0) -> Array:
-            projected = dense(config, heads * width, name, initial_scale=initial_scale)(source)
-            return projected.reshape(*source.shape[:2], heads, width)
-
+        features = config.num_heads * config.head_width
         # T5 folds the 1/√width into the query's initial weights instead.
-        if config.scale_attention:
-            query = project("query", x) * width**-0.5
-        else:
-            query = project("query", x, initial_scale=width**-0.5)
-        key, value = project("key", memory), project("value", memory)
+        scale = 1.0 if config.scale_attention else config.head_width**-0.5
+        self.query = dense(config, features, "query", initial_scale=scale)
+        self.key = dense(config, features, "key")
+        self.value = dense(config, features, "value")
+        self.out = dense(config, config.hidden_size, "out")
 
-        logits = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32)
-        if bias is not None:
-            logits += bias
-        weights = jax.nn.softmax(jnp.where(visible[:, None], logits, _HIDDEN)).astype(value.dtype)
-        weights = dropout(weights, config.dropout_rate, random)
-        attended = jnp.einsum("bhqk,bkhd->bqhd", weights, value)
-        return dense(config, config.hidden_size, "out")(attended.reshape(*x.shape[:2], -1))
+    def remember(self, x: States) -> KeysAndValues:
+        key, value = (self._split(project(x), len(x)) for project in (self.key, self.value))
+        return KeysAndValues(key.swapaxes(1, 2), value.swapaxes(1, 2))
 
-
-class RelativeBias(nn.Module):
-    """A learned scalar for each head and each bucket of distances, shared by a stack's layers."""
-
-    config: TransformerConfig
-    causal: bool
-
-    @nn.compact
-    def __call__(self, length: int) -> Bias:
+    def __call__(self, x: States, seen: KeysAndValues, view: View, random: KeyStream) -> States:
         config = self.config
-        init = nn.initializers.variance_scaling(1.0, "fan_avg", "uniform")
-        table = self.param("embedding", init, (config.num_heads, config.relative_buckets))
-        offsets = np.arange(length)[None, :] - np.arange(length)[:, None]
-        buckets = relative_buckets(
-            offsets, self.causal, config.relative_buckets, config.relative_max_distance
-        )
-        return table[:, buckets] * config.relative_bias_scale
+        # Beams that share one row of the memory become that row's queries.
+        query = self._split(self.query(x), len(seen.key))
+        scale = config.head_width**-0.5 if config.scale_attention else 1.0
+        rate = config.dropout_rate if config.dropout_in_attention else 0
+        if config.fused_attention and rate == 0 and _can_fuse(query, seen):
+            attended = fused(query, seen, view, scale)
+        else:
+            attended = plain(query * scale, seen, view, rate, random)
+        return self.out(attended.reshape(*x.shape[:2], -1))
+
+    def _split(self, x: States, rows: int) -> Heads:
+        return x.reshape(rows, -1, self.config.num_heads, self.config.head_width)
 
 
-def relative_buckets(
-    offsets: Int[np.ndarray, "..."], causal: bool, num_buckets: int, max_distance: int
-) -> Int[np.ndarray, "..."]:
-    """Buckets key − query: half of the buckets are exact distances, the rest grow by a factor."""
-    if causal:
-        first, distance = np.zeros_like(offsets), np.maximum(-offsets, 0)
+def plain(query: Heads, seen: KeysAndValues, view: View, rate: float, random: KeyStream) -> Heads:
+    logits = jnp.einsum("bqhd,bhkd->bhqk", query, seen.key, preferred_element_type=jnp.float32)
+    if view.bias is not None:
+        logits += view.bias
+    weights = jax.nn.softmax(jnp.where(view.visible(*logits.shape[2:]), logits, _HIDDEN))
+    weights = dropout(weights.astype(query.dtype), rate, random)
+    return jnp.einsum("bhqk,bhkd->bqhd", weights, seen.value)
+
+
+def fused(
+    query: Heads, seen: KeysAndValues, view: View, scale: float, implementation: str = "cudnn"
+) -> Heads:
+    """Never holds the attention weights. A length or causality alone needs no mask either."""
+    key, value = (part.swapaxes(1, 2) for part in seen)
+    if view.length is None:
+        masking = {"is_causal": True}
+    elif view.causal:
+        masking = {"mask": view.visible(query.shape[1], key.shape[1])}
     else:
-        num_buckets //= 2
-        first, distance = (offsets > 0) * num_buckets, np.abs(offsets)
-    exact = num_buckets // 2
-    growth = np.log2(np.maximum(distance, exact) / exact) / np.log2(max_distance / exact)
-    far = np.minimum(exact + (growth * (num_buckets - exact)).astype(int), num_buckets - 1)
-    return first + np.where(distance < exact, distance, far)
+        masking = {"key_value_seq_lengths": jnp.maximum(view.length, 1).astype(jnp.int32)}
+    bias = None if view.bias is None else view.bias.astype(query.dtype)
+    return jax.nn.dot_product_attention(
+        query, key, value, bias, scale=scale, implementation=implementation, **masking
+    )
+
+
+def _can_fuse(query: Heads, seen: KeysAndValues) -> bool:
+    """cuDNN's limits. Its own dropout is not used: a resumed run could not repeat its masks."""
+    capability = str(getattr(jax.devices()[0], "compute_capability", ""))
+    (_, queries, _, width), keys = query.shape, seen.key.shape[2]
+    return (
+        capability.replace(".", "").isdigit()
+        and float(capability) >= 8
+        and query.dtype == jnp.bfloat16
+        and (width % 8, queries % 2, keys % 2) == (0, 0, 0)
+        and width <= 128
+    )

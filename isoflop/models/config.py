@@ -19,6 +19,11 @@ class TransformerConfig(Settings):
         num_layers: the depth of each stack, unless `num_decoder_layers` says otherwise.
         head_size: by default hidden_size / num_heads.
         embedding_size: by default hidden_size. Other sizes are projected to it.
+        always_project: project embeddings that are as wide as the layers too, as ALBERT does.
+        layer_sets: how many sets of weights a stack has, each for a run of layers. ALBERT has 1.
+        prefix_attention: a lone decoder's inputs all see each other: a prefix language model.
+        pooler: the activation of a layer between [CLS] and a classifier, or None for no layer.
+        skipped_positions: unused rows at the start of the position table. RoBERTa has 2.
         vocabulary_multiple: the embedding table is padded to a multiple of this.
         relative_bias_scale: multiplies the relative bias, which then moves further in a short run.
         num_segments: the number of segment embeddings. BERT has 2.
@@ -27,8 +32,10 @@ class TransformerConfig(Settings):
         scale_tied_output: divide logits from a tied output by √embedding_size. T5 1.0 does.
         weight_std: the deviation of initial weights, or None for T5's 1/√fan_in.
         dropout_in_mlp: also drop the feed-forward layer's hidden units, as T5 does.
+        dropout_in_attention: also drop attention weights, which rules out fused attention.
         dtype: of activations; "auto" is bfloat16 on accelerators. Weights stay float32.
         scan_layers: compile one layer and loop over it. Unrolled layers have the same weights.
+        fused_attention: use cuDNN's kernel where it applies.
     """
 
     hidden_size: int
@@ -38,10 +45,15 @@ class TransformerConfig(Settings):
     head_size: int | None = None
     embedding_size: int | None = None
     num_decoder_layers: int | None = None
+    always_project: bool = False
+    layer_sets: int | None = None
     stacks: Stacks = "encoder"
+    prefix_attention: bool = False
+    pooler: Literal["tanh", "gelu"] | None = None
 
     positions: Literal["relative", "learned"] = "relative"
     max_positions: int = 512
+    skipped_positions: int = 0
     relative_buckets: int = 32
     relative_max_distance: int = 128
     relative_bias_scale: float = 1.0
@@ -63,14 +75,27 @@ class TransformerConfig(Settings):
     embedding_std: float = 1.0
     dropout_rate: float = 0.0
     dropout_in_mlp: bool = True
+    dropout_in_attention: bool = True
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     scan_layers: bool = True
+    fused_attention: bool = True
 
     def check(self) -> None:
         self.require_positive(
             "hidden_size", "num_layers", "num_heads", "mlp_size", "head_size", "embedding_size",
             "num_decoder_layers", "max_positions", "vocabulary_multiple", "weight_std",
+            "layer_sets",
         )  # fmt: skip
+        self.require(
+            "layer_sets",
+            (self.layer_sets or 1) <= min(self.num_layers, self.decoder_depth),
+            "at most the number of layers",
+        )
+        self.require(
+            "prefix_attention",
+            self.stacks == "decoder" or not self.prefix_attention,
+            "False unless stacks is 'decoder'",
+        )
         self.require("dropout_rate", 0 <= self.dropout_rate < 1, "at least 0 and below 1")
         self.require(
             "num_heads",
@@ -93,6 +118,10 @@ class TransformerConfig(Settings):
     @property
     def embedding_width(self) -> int:
         return self.embedding_size or self.hidden_size
+
+    @property
+    def projects_embeddings(self) -> bool:
+        return self.always_project or self.embedding_width != self.hidden_size
 
     @property
     def decoder_depth(self) -> int:

@@ -1,35 +1,156 @@
-"""Generates targets from inputs."""
+"""Generates targets from inputs, a token at a time, with a key-value cache."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int, Key
 
+from isoflop.models.attention import Lengths
 from isoflop.models.embeddings import Tokens
-from isoflop.models.stack import Mask
-from isoflop.models.transformer import Transformer
+from isoflop.models.randomness import fold_in
+from isoflop.models.transformer import Cache, NextLogits, Transformer
+from isoflop.settings import Settings
 
-_Progress = tuple[Int[Array, ""], Tokens, Bool[Array, " batch"]]
+Keys = Key[Array, " batch"]
 
 
-def greedy_decode(model: Transformer, inputs: Tokens, mask: Mask, max_length: int) -> Tokens:
-    """Takes the likeliest token until every row has ended. Rows are filled up with EOS.
+class Decoded(NamedTuple):
+    """`length` counts the EOS if a row reached one, and the rest of the row is EOS."""
 
-    The inputs are encoded once, and the decoder rereads its whole output for each token, which
-    suits targets as short as labels.
+    tokens: Tokens
+    length: Lengths
+    log_probability: Float[Array, " batch"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Writer:
+    """One or more models that have read the inputs, as a strategy sees them."""
+
+    logits: NextLogits
+    caches: list[Cache]
+    extend: Callable[[Int[Array, " rows"], list[Cache]], tuple[NextLogits, list[Cache]]]
+    wanted: Bool[Array, " batch"]  # Rows that only fill the batch are not waited for.
+    eos: int
+    max_length: int
+
+    def blank(self) -> Decoded:
+        rows = len(self.wanted)
+        tokens = jnp.full((rows, self.max_length), self.eos, jnp.int32)
+        return Decoded(tokens, jnp.zeros(rows, jnp.int32), jnp.zeros(rows))
+
+
+@dataclasses.dataclass(frozen=True)
+class Strategy(Settings, abc.ABC):
+    @abc.abstractmethod
+    def search(self, writer: Writer, keys: Keys) -> Decoded: ...
+
+
+def generate(
+    models: Sequence[Transformer],
+    inputs: Tokens,
+    length: Lengths,
+    max_length: int,
+    strategy: Strategy,
+    keys: Keys,
+) -> Decoded:
+    """Stops when every row has ended. Several models vote by the mean of their logits."""
+    begun = [model.begin(inputs, length, max_length) for model in models]
+    unbound = [model.unbind() for model in models]  # A bound module cannot enter a loop.
+
+    def extend(token: Array, caches: list[Cache]) -> tuple[NextLogits, list[Cache]]:
+        steps = [
+            model.bind(variables).extend(token, context, cache)
+            for (model, variables), (_, context, _), cache in zip(
+                unbound, begun, caches, strict=True
+            )
+        ]
+        return mean_logits([logits for logits, _ in steps]), [cache for _, cache in steps]
+
+    logits, caches = mean_logits([logits for logits, _, _ in begun]), [cache for *_, cache in begun]
+    writer = Writer(logits, caches, extend, length > 0, models[0].ids.eos, max_length)
+    return strategy.search(writer, keys)
+
+
+def target_log_probabilities(
+    models: Sequence[Transformer], inputs: Tokens, length: Lengths, targets: Tokens
+) -> Float[Array, "batch targets"]:
+    logits = mean_logits([model.target_logits(inputs, length, targets) for model in models])
+    return jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], axis=-1)[..., 0]
+
+
+def mean_logits(each: Sequence[Float[Array, "... vocabulary"]]) -> Float[Array, "... vocabulary"]:
+    width = min(logits.shape[-1] for logits in each)  # Tables may be padded differently.
+    return jnp.stack([logits[..., :width] for logits in each]).mean(axis=0)
+
+
+class _Progress(NamedTuple):
+    position: Int[Array, ""]
+    decoded: Decoded
+    token: Int[Array, " batch"]
+    caches: list[Cache]
+
+
+@dataclasses.dataclass(frozen=True)
+class _TokenByToken(Strategy):
+    @abc.abstractmethod
+    def choose(self, logits: NextLogits, keys: Keys) -> Int[Array, " batch"]: ...
+
+    def search(self, writer: Writer, keys: Keys) -> Decoded:
+        def write(so_far: _Progress, open_: Array, logits: Array, caches: list[Cache]) -> _Progress:
+            position, (tokens, length, total) = so_far.position, so_far.decoded
+            token = jnp.where(open_, self.choose(logits, fold_in(keys, position)), writer.eos)
+            gained = jax.nn.log_softmax(logits)[jnp.arange(len(token)), token]
+            decoded = Decoded(
+                tokens.at[:, position].set(token),
+                length + open_,
+                total + jnp.where(open_, gained, 0),
+            )
+            return _Progress(position + 1, decoded, token, caches)
+
+        def unfinished(so_far: _Progress) -> Bool[Array, ""]:
+            return (so_far.position < writer.max_length) & (so_far.token != writer.eos).any()
+
+        def step(so_far: _Progress) -> _Progress:
+            logits, caches = writer.extend(so_far.token, so_far.caches)
+            return write(so_far, so_far.token != writer.eos, logits, caches)
+
+        nothing = _Progress(jnp.array(0), writer.blank(), jnp.array(0), [])
+        first = write(nothing, writer.wanted, writer.logits, writer.caches)
+        return jax.lax.while_loop(unfinished, step, first).decoded
+
+
+@dataclasses.dataclass(frozen=True)
+class Greedy(_TokenByToken):
+    def choose(self, logits: NextLogits, keys: Keys) -> Int[Array, " batch"]:
+        return logits.argmax(axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling(_TokenByToken):
+    """Divides the logits by the temperature, keeps the top k, then the top p of what is left.
+
+    Attributes:
+        top_p: the likeliest tokens are kept until their probabilities add up to this.
     """
-    eos = model.ids.eos
-    memory = model.remember(inputs, mask)
-    unbound, variables = model.unbind()
 
-    def unfinished(progress: _Progress) -> Bool[Array, ""]:
-        position, _, ended = progress
-        return (position < max_length) & ~ended.all()
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
 
-    def extend(progress: _Progress) -> _Progress:
-        position, targets, ended = progress
-        logits = unbound.bind(variables).decode(inputs, mask, memory, targets)
-        token = jnp.where(ended, eos, logits[:, position].argmax(axis=-1))
-        return position + 1, targets.at[:, position].set(token), token == eos
+    def check(self) -> None:
+        self.require_positive("temperature", "top_k")
+        self.require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
 
-    empty = jnp.full((len(inputs), max_length), eos)
-    return jax.lax.while_loop(unfinished, extend, (jnp.array(0), empty, ~mask.any(axis=1)))[1]
+    def choose(self, logits: NextLogits, keys: Keys) -> Int[Array, " batch"]:
+        logits /= self.temperature
+        if self.top_k is None and self.top_p == 1:
+            return jax.vmap(jax.random.categorical)(keys, logits)
+        width = logits.shape[-1]
+        best, tokens = jax.lax.top_k(logits, min(self.top_k or width, width))
+        shares = jax.nn.softmax(best)
+        kept = jnp.where(jnp.cumsum(shares, axis=-1) - shares < self.top_p, best, -jnp.inf)
+        return tokens[jnp.arange(len(tokens)), jax.vmap(jax.random.categorical)(keys, kept)]

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from isoflop.errors import UserError
+from isoflop.models.attention import Lengths
 from isoflop.models.config import TransformerConfig
 from isoflop.models.layers import States, dense, norm
-from isoflop.models.stack import Mask
 
 Tokens = Int[Array, "batch length"]
 Logits = Float[Array, "batch length vocabulary"]
@@ -27,28 +27,40 @@ class Embeddings(nn.Module):
             return nn.Embed(size, config.embedding_width, embedding_init=init(config.embedding_std))
 
         self.tokens = table(rows)
-        self.positions = table(config.max_positions)
+        self.positions = table(config.skipped_positions + config.max_positions)
         self.segments = table(config.num_segments)
         self.norm = norm(config, "norm")
         self.output = dense(config, rows, "output", use_bias=False)
         self.output_projection = dense(config, config.embedding_width, "output_projection")
 
-    def __call__(self, tokens: Tokens, mask: Mask, segments: Tokens | None = None) -> States:
+    def __call__(
+        self, tokens: Tokens, segments: Tokens | None = None, position: Lengths | None = None
+    ) -> States:
+        """`position` places a row of one token. Other rows start at 0."""
         config = self.config
         x = self.tokens(tokens)
         if config.positions == "learned":
-            if tokens.shape[1] > config.max_positions:
-                raise UserError(
-                    f"Rows are {tokens.shape[1]} tokens long, and the model has "
-                    f"{config.max_positions} positions. Lower TASK_FEATURE_LENGTHS, or raise "
-                    "TransformerConfig.max_positions before pretraining."
-                )
-            x += self.positions(jnp.cumsum(mask, axis=1) - mask)  # Padding takes no position.
+            self.require_positions(tokens.shape[1])
+            table = jnp.asarray(self.positions.embedding)[config.skipped_positions :]
+            x += table[: tokens.shape[1]] if position is None else table[position][:, None]
         if config.num_segments:
-            x += self.segments(jnp.zeros_like(tokens) if segments is None else segments)
+            # A gather's gradient would have every token of the batch queue for the same rows.
+            segment, *others = jnp.unstack(self.segments.embedding)
+            if segments is not None:
+                for number, row in enumerate(others, start=1):
+                    segment = jnp.where(segments[..., None] == number, row, segment)
+            x += segment
         if config.embedding_norm:
             x = self.norm(x)
         return x.astype(config.compute_dtype)
+
+    def require_positions(self, needed: int) -> None:
+        if self.config.positions == "learned" and needed > self.config.max_positions:
+            raise UserError(
+                f"Rows are {needed} tokens long, and the model has {self.config.max_positions} "
+                "positions. Lower TASK_FEATURE_LENGTHS, or raise TransformerConfig.max_positions "
+                "before pretraining."
+            )
 
     def logits(self, x: States) -> Logits:
         config = self.config

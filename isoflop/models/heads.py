@@ -35,6 +35,18 @@ class TokenHead(nn.Module):
         return dense(config, 1, "logit", use_bias=True)(x)[..., 0].astype(jnp.float32)
 
 
+class Pooler(nn.Module):
+    """A hidden layer between [CLS] and a classifier, as Transformers' models have."""
+
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch hidden"]) -> Float[Array, "batch hidden"]:
+        config = self.config
+        activate = jnp.tanh if config.pooler == "tanh" else ACTIVATIONS["gelu"]
+        return activate(dense(config, config.hidden_size, "transform", use_bias=True)(x))
+
+
 class LabelHead(nn.Module):
     """A linear classifier. It starts at zero, so its first gradients carry no noise of its own."""
 

@@ -1,11 +1,14 @@
 """Randomness that belongs to examples, so that how a batch is split changes nothing."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Key
+import numpy as np
+from jaxtyping import Array, Float, Int, Key, UInt32
 
 T = TypeVar("T")
 
@@ -33,7 +36,34 @@ def fold_in(keys: Key[Array, " batch"], number: int | Int[Array, ""]) -> Key[Arr
 def dropout(
     x: Float[Array, "batch ..."], rate: float, random: KeyStream
 ) -> Float[Array, "batch ..."]:
-    if rate == 0:
-        return x
-    kept = random.map(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))
-    return jnp.where(kept, x / (1 - rate), 0)
+    return x if rate == 0 else _dropped(x, jax.random.key_data(random.next()), rate)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _dropped(
+    x: Float[Array, "batch ..."], seeds: UInt32[Array, "batch words"], rate: float
+) -> Float[Array, "batch ..."]:
+    kept = cheap_bits(seeds, x.shape[1:]) >= np.uint32(rate * 2**32)
+    # In bfloat16, 1 − rate would itself be rounded, and bias every activation.
+    return jnp.where(kept, x.astype(jnp.float32) * (1 / (1 - rate)), 0).astype(x.dtype)
+
+
+# The backward pass makes the mask again, which is cheaper than keeping it.
+_dropped.defvjp(
+    lambda x, seeds, rate: (_dropped(x, seeds, rate), seeds),
+    lambda rate, seeds, gradient: (_dropped(gradient, seeds, rate), None),
+)
+
+
+def cheap_bits(
+    seeds: UInt32[Array, "batch words"], shape: tuple[int, ...]
+) -> UInt32[Array, "batch ..."]:
+    """Hashes each element's index with its row's seed, in a tenth of Threefry's operations.
+
+    The rounds are those of MurmurHash3's finaliser, with a word of the seed before each.
+    """
+    first, second = (seeds[:, word].reshape(-1, *[1] * len(shape)) for word in (0, 1))
+    x = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) * np.uint32(0x9E3779B9) + first
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B) + second
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

@@ -8,27 +8,36 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from isoflop.models.attention import Attention, Bias, RelativeBias, Visible
+from isoflop.models.attention import Attention, Bias, KeysAndValues, Lengths, View
 from isoflop.models.config import TransformerConfig
 from isoflop.models.layers import FeedForward, States, dense, norm
 from isoflop.models.randomness import KeyStream, dropout, fold_in
+from isoflop.models.relative_bias import RelativeBias
 
 Mask = Bool[Array, "batch length"]
 
-# Every array under this name holds one slice for each layer, along its first axis.
+# Every array under this name holds one slice for each set of weights, along its first axis.
 LAYERS = "layers"
 
 
 class Memory(NamedTuple):
-    """The encoder's output, as a decoder attends to it."""
+    """The encoder's output, or what one decoder layer has made of it."""
 
-    states: States
-    mask: Mask
+    states: States | KeysAndValues
+    length: Lengths
+
+
+class Seen(NamedTuple):
+    """What a layer attended to."""
+
+    own: KeysAndValues
+    memory: Memory | None
 
 
 class StackOutput(NamedTuple):
     final: States
     by_layer: Float[Array, "layers+1 batch length hidden"]  # The input first.
+    seen: Seen  # With the layers on the first axis.
 
 
 class Layer(nn.Module):
@@ -38,26 +47,37 @@ class Layer(nn.Module):
     def __call__(
         self,
         x: States,
-        visible: Visible,
-        bias: Bias | None,
+        view: View,
         memory: Memory | None,
         random: KeyStream,
-    ) -> States:
+        past: KeysAndValues | None = None,
+    ) -> tuple[States, Seen]:
+        """With a `past`, x is one token in each row: the last of those that `view` shows."""
         config = self.config
 
-        def residual(x: States, name: str, sublayer: Callable[[States], States]) -> States:
+        def sublayer(name: str, x: States) -> tuple[States, Callable[[States], States]]:
+            """What a sublayer reads, and how its output rejoins the stream."""
             normalise = norm(config, f"{name}_norm")
             if config.norm_position == "pre":
-                return x + dropout(sublayer(normalise(x)), config.dropout_rate, random)
-            return normalise(x + dropout(sublayer(x), config.dropout_rate, random))
+                return normalise(x), lambda y: x + dropout(y, config.dropout_rate, random)
+            return x, lambda y: normalise(x + dropout(y, config.dropout_rate, random))
 
-        attend = Attention(config, name="attention")
-        x = residual(x, "attention", lambda x: attend(x, x, visible, bias, random))
+        read, rejoin = sublayer("attention", x)
+        attention = Attention(config, name="attention")
+        own = attention.remember(read)
+        if past is not None and view.length is not None:
+            own = past.written(own, view.length - 1)
+        x = rejoin(attention(read, own, view, random))
+
         if memory is not None:
-            states, real = memory.states, memory.mask[:, None, :]
-            consult = Attention(config, name="cross_attention")
-            x = residual(x, "cross_attention", lambda x: consult(x, states, real, None, random))
-        return residual(x, "mlp", lambda x: FeedForward(config, name="mlp")(x, random))
+            read, rejoin = sublayer("cross_attention", x)
+            attention, theirs = Attention(config, name="cross_attention"), memory.states
+            theirs = theirs if isinstance(theirs, KeysAndValues) else attention.remember(theirs)
+            memory = Memory(theirs, memory.length)
+            x = rejoin(attention(read, theirs, View(memory.length), random))
+
+        read, rejoin = sublayer("mlp", x)
+        return rejoin(FeedForward(config, name="mlp")(read, random)), Seen(own, memory)
 
 
 class Stack(nn.Module):
@@ -68,49 +88,76 @@ class Stack(nn.Module):
     random: KeyStream
     causal: bool = False
 
+    def setup(self) -> None:
+        self.input_projection = dense(self.config, self.config.hidden_size, "input_projection")
+        self.relative_bias = RelativeBias(self.config, self.causal)
+        self.final_norm = norm(self.config, "final_norm")
+
     @nn.compact
-    def __call__(self, embedded: States, mask: Mask, memory: Memory | None = None) -> StackOutput:
-        config = self.config
-        length = embedded.shape[1]
-        x = dropout(embedded, config.dropout_rate, self.random)
-        if x.shape[-1] != config.hidden_size:
-            x = dense(config, config.hidden_size, "input_projection")(x)
-
-        visible = mask[:, None, :]
-        if self.causal:
-            visible &= jnp.tri(length, dtype=bool)
-        bias = None
-        if config.positions == "relative":
-            bias = RelativeBias(config, self.causal, name="relative_bias")(length)
-
-        final, outputs = self._through_layers(x, visible, bias, memory)
-        if config.norm_position == "pre":
-            final = dropout(norm(config, "final_norm")(final), config.dropout_rate, self.random)
-        return StackOutput(final, jnp.concatenate([x[None], outputs]))
-
-    def _through_layers(
-        self, x: States, visible: Visible, bias: Bias | None, memory: Memory | None
-    ) -> tuple[States, Float[Array, "layers batch length hidden"]]:
-        layer = Layer(self.config, parent=None)
-        keys = self.random.next()
+    def __call__(
+        self, embedded: States, length: Lengths | None, memory: Memory | None = None
+    ) -> StackOutput:
+        """Every token sees the first `length` of its row. A causal stack needs no length."""
+        x = self._enter(embedded)
+        view = View(length, self.causal, self._bias(x.shape[1]))
+        layer, keys = Layer(self.config, parent=None), self.random.next()
+        sets = self.config.layer_sets or self.depth
 
         def initialise() -> Any:
             def one(key: Array) -> Any:
-                return layer.init(key, x, visible, bias, memory, KeyStream(keys))["params"]
+                return layer.init(key, x, view, memory, KeyStream(keys))["params"]
 
-            return jax.vmap(one)(jax.random.split(self.make_rng("params"), self.depth))
+            return jax.vmap(one)(jax.random.split(self.make_rng("params"), sets))
 
-        def apply(x: States, numbered: tuple[Int[Array, ""], Any]) -> tuple[States, States]:
+        stacked = self.variable("params", LAYERS, initialise).value
+
+        def apply(x: States, numbered: tuple[Any, Any]) -> tuple[States, tuple[States, Seen]]:
             number, weights = numbered
-            random = KeyStream(fold_in(keys, number))
-            y: Any = layer.apply({"params": weights}, x, visible, bias, memory, random)
-            return y, y
+            params = {"params": weights or self._weights_of(number, stacked)}
+            result: Any = layer.apply(params, x, view, memory, KeyStream(fold_in(keys, number)))
+            return result[0], result
 
-        layers = jnp.arange(self.depth), self.variable("params", LAYERS, initialise).value
         if self.config.scan_layers:
-            return jax.lax.scan(apply, x, layers)
-        outputs = []
-        for number in range(self.depth):
-            x, _ = apply(x, jax.tree.map(lambda stacked, n=number: stacked[n], layers))
-            outputs.append(x)
-        return x, jnp.stack(outputs)
+            own_weights = stacked if sets == self.depth else None
+            last, outputs = jax.lax.scan(apply, x, (jnp.arange(self.depth), own_weights))
+        else:
+            last, each = x, []
+            for numbered in enumerate(self.layer_weights()):
+                last, output = apply(last, numbered)
+                each.append(output)
+            outputs = jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
+        states, seen = outputs
+        return StackOutput(self._leave(last), jnp.concatenate([x[None], states]), seen)
+
+    def layer_weights(self) -> list[Any]:
+        leaves, structure = jax.tree.flatten(self.variables["params"][LAYERS])
+        sets = [structure.unflatten(one) for one in zip(*map(jnp.unstack, leaves), strict=True)]
+        return [sets[number * len(sets) // self.depth] for number in range(self.depth)]
+
+    def extend(
+        self, embedded: States, position: Lengths, weights: list[Any], past: list[Seen]
+    ) -> tuple[States, list[Seen]]:
+        """Reads one more token in each row, without reading the earlier ones again."""
+        x = self._enter(embedded)
+        view = View(position + 1, bias=self._bias(past[0].own.key.shape[2], position))
+        layer, present = Layer(self.config, parent=None), []
+        for params, (own, memory) in zip(weights, past, strict=True):
+            result: Any = layer.apply({"params": params}, x, view, memory, self.random, own)
+            x = result[0]
+            present.append(result[1])
+        return self._leave(x), present
+
+    def _weights_of(self, number: Int[Array, ""], stacked: Any) -> Any:
+        return jax.tree.map(lambda w: jnp.asarray(w)[number * len(w) // self.depth], stacked)
+
+    def _enter(self, embedded: States) -> States:
+        x = dropout(embedded, self.config.dropout_rate, self.random)
+        return self.input_projection(x) if self.config.projects_embeddings else x
+
+    def _bias(self, keys: int, position: Lengths | None = None) -> Bias | None:
+        return self.relative_bias(keys, position) if self.config.positions == "relative" else None
+
+    def _leave(self, x: States) -> States:
+        if self.config.norm_position == "post":
+            return x
+        return dropout(self.final_norm(x), self.config.dropout_rate, self.random)

@@ -1,18 +1,39 @@
 """The backbone: embeddings with an encoder, a decoder or both."""
 
+from typing import Any, NamedTuple
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
 from isoflop.data.token_ids import TokenIds
+from isoflop.errors import UserError
+from isoflop.models.attention import Lengths
 from isoflop.models.config import TransformerConfig
 from isoflop.models.embeddings import Embeddings, Logits, Tokens
 from isoflop.models.randomness import KeyStream
-from isoflop.models.stack import Mask, Memory, Stack, StackOutput
+from isoflop.models.stack import Memory, Seen, Stack, StackOutput
+
+NextLogits = Float[Array, "batch vocabulary"]
+
+
+class Context(NamedTuple):
+    """What stays the same for each layer while a decoder writes."""
+
+    weights: list[Any]  # Cut from the stacked arrays once, where a loop would copy them each time.
+    memories: list[Memory | None]
+
+
+class Cache(NamedTuple):
+    """The keys and values of the `length` tokens that each layer has read. Rows come first."""
+
+    length: Lengths
+    layers: list[Any]
 
 
 class Transformer(nn.Module):
-    """What pretraining leaves behind. Masks say which positions are real; ids never do.
+    """What pretraining leaves behind. The first `length` tokens of a row are real, whatever ids.
 
     Attributes:
         ids: the vocabulary's size and special tokens.
@@ -31,26 +52,60 @@ class Transformer(nn.Module):
         if config.has_decoder:
             self.decoder = Stack(config, config.decoder_depth, self.random, causal=True)
 
-    def encode(self, tokens: Tokens, mask: Mask, segments: Tokens | None = None) -> StackOutput:
-        """Reads text with the encoder or, if there is none, from left to right with the decoder."""
-        stack = self.encoder if self.config.has_encoder else self.decoder
-        return stack(self.embeddings(tokens, mask, segments), mask)
+    def encode(
+        self, tokens: Tokens, length: Lengths, segments: Tokens | None = None
+    ) -> StackOutput:
+        """Reads text with the encoder or, if there is none, as the decoder reads its inputs."""
+        if length.shape != tokens.shape[:1]:
+            raise UserError(f"A length is one number for each row, not of shape {length.shape}.")
+        embedded = self.embeddings(tokens, segments)
+        if self.config.has_encoder:
+            return self.encoder(embedded, length)
+        return self.decoder(embedded, length if self.config.prefix_attention else None)
 
-    def target_logits(self, inputs: Tokens, mask: Mask, targets: Tokens) -> Logits:
-        """Predicts each target from the inputs and the targets before it."""
-        return self.decode(inputs, mask, self.remember(inputs, mask), targets)
+    def target_logits(self, inputs: Tokens, length: Lengths, targets: Tokens) -> Logits:
+        """Predicts each target from the inputs and the targets before it.
 
-    def remember(self, inputs: Tokens, mask: Mask) -> Memory | None:
-        return Memory(self.encode(inputs, mask).final, mask) if self.config.has_encoder else None
+        Padding among the targets needs no mask: it comes last, and nothing sees ahead.
+        """
+        if self.config.has_encoder:
+            shifted = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.ids.pad)
+            return self.embeddings.logits(self._decode(inputs, length, shifted).final)
+        # A lone decoder reads on from the last input.
+        places = jnp.maximum(length, 1)[:, None] - 1 + jnp.arange(targets.shape[1])
+        rows = jnp.arange(len(inputs))[:, None]
+        joined = jnp.pad(inputs, ((0, 0), (0, targets.shape[1] - 1)))
+        joined = joined.at[rows, places[:, 1:]].set(targets[:, :-1])
+        return self.embeddings.logits(self.encode(joined, length).final[rows, places])
 
-    def decode(self, inputs: Tokens, mask: Mask, memory: Memory | None, targets: Tokens) -> Logits:
-        # Padding among the targets needs no mask: it comes last, and nothing sees ahead.
-        tokens = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.ids.pad)
-        real = jnp.ones_like(tokens, bool)
-        if memory is None:
-            # A lone decoder reads the inputs first, moved right to end where the targets begin.
-            padding, roll = (~mask).sum(axis=1), jax.vmap(jnp.roll)
-            tokens = jnp.concatenate([roll(inputs, padding), tokens], axis=1)
-            real = jnp.concatenate([roll(mask, padding), real], axis=1)
-        states = self.decoder(self.embeddings(tokens, real), real, memory).final
-        return self.embeddings.logits(states[:, -targets.shape[1] :])
+    def begin(
+        self, inputs: Tokens, length: Lengths, max_length: int
+    ) -> tuple[NextLogits, Context, Cache]:
+        """Reads the inputs, and makes room for `max_length` targets."""
+        if self.config.has_encoder:
+            read = self._decode(inputs, length, jnp.full((len(inputs), 1), self.ids.pad))
+            length = jnp.ones_like(length)
+        else:
+            read, length = self.encode(inputs, length), jnp.maximum(length, 1)
+        self.embeddings.require_positions(read.final.shape[1] + max_length - 1)
+        logits = self.embeddings.logits(read.final[jnp.arange(len(inputs)), length - 1][:, None])
+
+        weights = self.decoder.layer_weights()
+        seen = [jax.tree.map(lambda x, n=n: x[n], read.seen) for n in range(len(weights))]
+        room = ((0, 0), (0, 0), (0, max_length - 1), (0, 0))
+        layers = [jax.tree.map(lambda x: jnp.pad(x, room), own) for own, _ in seen]
+        return logits[:, 0], Context(weights, [memory for _, memory in seen]), Cache(length, layers)
+
+    def extend(
+        self, token: Int[Array, " batch"], context: Context, cache: Cache
+    ) -> tuple[NextLogits, Cache]:
+        """Reads one more target. A context's row may serve several neighbouring rows of a cache."""
+        embedded = self.embeddings(token[:, None], position=cache.length)
+        past = list(map(Seen, cache.layers, context.memories))
+        states, present = self.decoder.extend(embedded, cache.length, context.weights, past)
+        logits = self.embeddings.logits(states)[:, 0]
+        return logits, Cache(cache.length + 1, [own for own, _ in present])
+
+    def _decode(self, inputs: Tokens, length: Lengths, tokens: Tokens) -> StackOutput:
+        memory = Memory(self.encode(inputs, length).final, length)
+        return self.decoder(self.embeddings(tokens), None, memory)

@@ -10,6 +10,7 @@ from isoflop.objectives.base import (
     Shown,
     real_positions,
 )
+from isoflop.objectives.causal_lm import CausalLanguageModel
 from isoflop.objectives.losses import accuracy, binary_cross_entropy, cross_entropy, mean
 from isoflop.objectives.mlm import MaskedLanguageModel
 from isoflop.objectives.rtd import ReplacedTokenDetection
@@ -17,6 +18,7 @@ from isoflop.objectives.span_corruption import SpanCorruption
 
 __all__ = [
     "Batch",
+    "CausalLanguageModel",
     "MaskedLanguageModel",
     "Mean",
     "Objective",

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from isoflop.data.token_ids import TokenIds
 from isoflop.models import KeyStream
+from isoflop.models.attention import Lengths
 from isoflop.models.embeddings import Tokens
 from isoflop.models.stack import Mask
 from isoflop.objectives.base import Batch, real_positions
@@ -20,6 +21,10 @@ class Framed(NamedTuple):
     real: Mask
     text: Mask
     segments: Tokens
+
+    @property
+    def length(self) -> Lengths:
+        return self.real.sum(axis=1)
 
 
 class Slots(NamedTuple):

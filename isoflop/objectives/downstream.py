@@ -15,12 +15,13 @@ from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.models import KeyStream, Transformer, TransformerConfig
-from isoflop.models.decoding import greedy_decode
-from isoflop.models.heads import LabelHead, LayerMix
+from isoflop.models.decoding import Greedy, generate
+from isoflop.models.heads import LabelHead, LayerMix, Pooler
 from isoflop.models.randomness import dropout
-from isoflop.models.stack import Mask
 from isoflop.objectives.base import Batch, Objective, Outcome, real_positions
 from isoflop.objectives.losses import accuracy, cross_entropy
+
+LABEL_HEAD = "label_head"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,7 @@ class LabelObjective(DownstreamObjective):
     per_word: bool = False
 
     @abc.abstractmethod
-    def features(self, model: Transformer, batch: Batch, real: Mask) -> Float[Array, "... hidden"]:
+    def features(self, model: Transformer, batch: Batch) -> Float[Array, "... hidden"]:
         """What the classifier reads."""
 
     def rows(self, store: TokenStore, model: TransformerConfig, ids: TokenIds) -> ExampleRows:
@@ -67,8 +68,7 @@ class LabelObjective(DownstreamObjective):
         return build(store, framing, self.input_length)
 
     def logits(self, model: Transformer, batch: Batch) -> Float[Array, "... labels"]:
-        real = real_positions(batch["length"], batch["tokens"].shape[1])
-        return LabelHead(len(self.labels), name="label_head")(self.features(model, batch, real))
+        return LabelHead(len(self.labels), name=LABEL_HEAD)(self.features(model, batch))
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         logits, labels = self.logits(model, batch), batch["labels"]
@@ -90,11 +90,13 @@ class LabelObjective(DownstreamObjective):
 
 @dataclasses.dataclass(frozen=True)
 class TunedHead(LabelObjective):
-    """A classifier on [CLS] or on each word, without a pooler, trained with the whole model."""
+    """A classifier on [CLS] or on each word, trained with the whole model."""
 
-    def features(self, model: Transformer, batch: Batch, real: Mask) -> Float[Array, "... hidden"]:
-        states = model.encode(batch["tokens"], real, batch.get("segments")).final
-        states = states if self.per_word else states[:, 0]
+    def features(self, model: Transformer, batch: Batch) -> Float[Array, "... hidden"]:
+        states = model.encode(batch["tokens"], batch["length"], batch.get("segments")).final
+        if not self.per_word:
+            states = states[:, 0]
+            states = Pooler(model.config, name="pooler")(states) if model.config.pooler else states
         return dropout(states, model.config.dropout_rate, model.random)
 
 
@@ -104,11 +106,12 @@ class Probe(LabelObjective):
 
     trains_backbone: ClassVar[bool] = False
 
-    def features(self, model: Transformer, batch: Batch, real: Mask) -> Float[Array, "... hidden"]:
-        by_layer = model.encode(batch["tokens"], real, batch.get("segments")).by_layer
+    def features(self, model: Transformer, batch: Batch) -> Float[Array, "... hidden"]:
+        by_layer = model.encode(batch["tokens"], batch["length"], batch.get("segments")).by_layer
         states = LayerMix(name="layer_mix")(jax.lax.stop_gradient(by_layer))
         if self.per_word:
             return states
+        real = real_positions(batch["length"], states.shape[1])
         return (states * real[..., None]).sum(axis=1) / jnp.maximum(batch["length"], 1)[:, None]
 
 
@@ -132,10 +135,9 @@ class LabelText(DownstreamObjective):
         return examples.text_rows(store, ids, self.input_length, self.target_length)
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
-        inputs, targets = batch["tokens"], batch["targets"]
-        real = real_positions(batch["length"], inputs.shape[1])
-        counted = real_positions(batch["target_length"], targets.shape[1]) & real[:, :1]
-        logits = model.target_logits(inputs, real, targets)
+        length, targets = batch["length"], batch["targets"]
+        counted = real_positions(batch["target_length"], targets.shape[1]) & (length > 0)[:, None]
+        logits = model.target_logits(batch["tokens"], length, targets)
         return Outcome(
             losses={"text_loss": cross_entropy(logits, targets, counted, self.z_loss)},
             metrics={"text_accuracy": accuracy(logits, targets, counted)},
@@ -144,8 +146,8 @@ class LabelText(DownstreamObjective):
     def predict(
         self, model: Transformer, batch: Batch, random: KeyStream
     ) -> Int[Array, "batch ..."]:
-        real = real_positions(batch["length"], batch["tokens"].shape[1])
-        return greedy_decode(model, batch["tokens"], real, self.target_length)
+        inputs, length = batch["tokens"], batch["length"]
+        return generate([model], inputs, length, self.target_length, Greedy(), random.next()).tokens
 
     def read(self, predicted: np.ndarray, row: Batch, vocabulary: Vocabulary) -> list[str]:
         text = vocabulary.decode(predicted[predicted != vocabulary.ids.eos])

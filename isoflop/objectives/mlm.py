@@ -73,7 +73,7 @@ class MaskedLanguageModel(Masking):
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         original, inputs, chosen, slots = self.corrupt(batch, model.ids, random)
 
-        states = model.encode(inputs, original.real, original.segments).final
+        states = model.encode(inputs, original.length, original.segments).final
         logits = VocabularyHead(model.config, name="mlm_head")(slots.take(states), model.embeddings)
 
         targets = slots.take(original.tokens)

@@ -12,12 +12,12 @@ class NoPretraining(PretrainingObjective):
     """Run for no steps: it only reaches every part of the backbone, so that all get weights."""
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
-        tokens = batch["tokens"]
-        real = real_positions(batch["length"], tokens.shape[1])
+        tokens, length = batch["tokens"], batch["length"]
+        real = real_positions(length, tokens.shape[1])
         if model.config.has_decoder:
-            logits = model.target_logits(tokens, real, tokens)
+            logits = model.target_logits(tokens, length, tokens)
         else:
-            logits = model.embeddings.logits(model.encode(tokens, real).final)
+            logits = model.embeddings.logits(model.encode(tokens, length).final)
         return Outcome(losses={"copy_loss": cross_entropy(logits, tokens, real)})
 
     def window(self, input_length: int) -> int:

@@ -55,11 +55,11 @@ class ReplacedTokenDetection(Masking):
 
         small = self.generator_config(model.config)
         generator = Stack(small, small.num_layers, model.random, name="generator")
-        states = generator(model.embeddings(masked, real, segments), real).final
+        states = generator(model.embeddings(masked, segments), original.length).final
         guesses = VocabularyHead(small, name="generator_head")(slots.take(states), model.embeddings)
         inputs = slots.put(original.tokens, corruption.sample(random, guesses))
 
-        states = model.encode(inputs, real, segments).final
+        states = model.encode(inputs, original.length, segments).final
         logits = TokenHead(model.config, name="discriminator_head")(states)
 
         targets = slots.take(original.tokens)

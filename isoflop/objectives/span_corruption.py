@@ -55,7 +55,7 @@ class SpanCorruption(PretrainingObjective):
         inputs, input_mask = corruption.spans_to_sentinels(tokens, real, noise, ids, input_length)
         targets, target_mask = corruption.spans_as_targets(tokens, noise, ids, target_length)
 
-        logits = model.target_logits(inputs, input_mask, targets)
+        logits = model.target_logits(inputs, input_mask.sum(axis=1), targets)
 
         return Outcome(
             losses={"span_loss": cross_entropy(logits, targets, target_mask, self.z_loss)},

@@ -111,7 +111,7 @@ class Catalog(Settings):
                     f"MIXTURE_OR_TASK_MODULE: {error}. Give a module's name, without .py, that "
                     "is in the current folder, beside a gin file or on PYTHONPATH."
                 ) from error
-        if "seqio" not in sys.modules:
+        if sys.modules.get("seqio") is None:
             return []
         from isoflop.tasks import seqio_bridge
 

@@ -95,7 +95,8 @@ def test_tasks_are_learned_and_scored(
 ):
     tuned = tmp_path / "tuned"
     flags = tuning_flags(pretrained(objective), task, data_dir, tuned, run)
-    isoflop(*flags, "--gin.TRAIN_STEPS=300", "--gin.LEARNING_RATE=0.02", "--gin.DROPOUT_RATE=0")
+    rate = f"--gin.LEARNING_RATE={0.005 if run == 'finetune' else 0.02}"
+    isoflop(*flags, rate, "--gin.TRAIN_STEPS=300", "--gin.DROPOUT_RATE=0")
     assert json.loads((tuned / "run.json").read_text())["config"]["objective"]["type"] == expected
 
     data = [f"--gin.MIXTURE_OR_TASK_NAME={task}", f"--gin.DATA_DIR={data_dir}"]

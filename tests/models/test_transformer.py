@@ -8,8 +8,7 @@ import pytest
 from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
 from isoflop.models import KeyStream, Transformer, TransformerConfig
-from isoflop.models.attention import relative_buckets
-from isoflop.models.decoding import greedy_decode
+from isoflop.models.relative_bias import relative_buckets
 from isoflop.objectives import cross_entropy
 from tests import tiny
 
@@ -18,7 +17,7 @@ WITH_DECODER = pytest.mark.parametrize("stacks", ["encoder_decoder", "decoder"])
 
 INPUTS = tiny.text_batch([7, 7], 7, seed=1)["tokens"]
 TARGETS = tiny.text_batch([5, 5], 5, seed=2)["tokens"]
-MASK = np.arange(7) < np.array([[7], [4]])
+LENGTH = np.array([7, 4])
 
 
 def call(config, params, method, *arguments, ids=tiny.IDS):
@@ -33,47 +32,34 @@ def call(config, params, method, *arguments, ids=tiny.IDS):
 
 def built(style, **changes):
     config = dataclasses.replace(style, **changes)
-    return config, call(config, None, "target_logits", INPUTS, MASK, TARGETS)
+    return config, call(config, None, "target_logits", INPUTS, LENGTH, TARGETS)
 
 
 @STYLES
 @WITH_DECODER
 def test_padding_and_later_targets_are_never_seen(style, stacks):
     config, params = built(style, stacks=stacks)
-    logits = call(config, params, "target_logits", INPUTS, MASK, TARGETS)
+    logits = call(config, params, "target_logits", INPUTS, LENGTH, TARGETS)
 
     other_future = np.where(np.arange(5) < 2, TARGETS, 9)
-    unpadded = call(config, params, "target_logits", INPUTS[1:, :4], MASK[1:, :4], other_future[1:])
+    unpadded = call(config, params, "target_logits", INPUTS[1:, :4], LENGTH[1:], other_future[1:])
     np.testing.assert_allclose(unpadded[0, :3], logits[1, :3], atol=1e-5)
     assert not np.allclose(unpadded[0, 3], logits[1, 3], atol=1e-3)
 
 
-def test_id_zero_is_a_token_where_the_mask_says_so():
+def test_id_zero_is_a_token_where_the_length_says_so():
     config, params = built(tiny.T5, stacks="encoder_decoder")
-    inputs = np.where(MASK, INPUTS, 0)[[1, 1]]
-    states = call(config, params, "encode", inputs, MASK).final
+    inputs = np.where(np.arange(7) < 4, INPUTS, 0)[[1, 1]]
+    states = call(config, params, "encode", inputs, LENGTH).final
     assert not np.allclose(states[0, :4], states[1, :4], atol=1e-3)
-
-
-@WITH_DECODER
-def test_greedy_decoding_takes_the_likeliest_token_until_eos(stacks):
-    config, params = built(tiny.T5, stacks=stacks, tie_output=False)
-
-    def decode(ids):
-        return np.asarray(
-            call(config, params, lambda m, *a: greedy_decode(m, *a, 5), INPUTS, MASK, ids=ids)
-        )
-
-    output = decode(tiny.IDS)
-    assert (call(config, params, "target_logits", INPUTS, MASK, output).argmax(-1) == output).all()
-    early = decode(dataclasses.replace(tiny.IDS, eos=int(output[0, 1])))
-    assert early[0].tolist() == [output[0, 0], *[output[0, 1]] * 4]
 
 
 def test_unrolled_layers_equal_scanned_ones_with_dropout_on():
     config, params = built(tiny.BERT, stacks="encoder_decoder", dropout_rate=0.2)
     scanned, unrolled, undropped = (
-        call(dataclasses.replace(config, **change), params, "target_logits", INPUTS, MASK, TARGETS)
+        call(
+            dataclasses.replace(config, **change), params, "target_logits", INPUTS, LENGTH, TARGETS
+        )
         for change in ({}, {"scan_layers": False}, {"dropout_rate": 0})
     )
     np.testing.assert_allclose(scanned, unrolled, atol=1e-5)
@@ -85,7 +71,12 @@ def test_bfloat16_stays_close_and_gives_float32_logits(style):
     config, params = built(style, stacks="encoder_decoder")
     exact, rough = (
         call(
-            dataclasses.replace(config, dtype=dtype), params, "target_logits", INPUTS, MASK, TARGETS
+            dataclasses.replace(config, dtype=dtype),
+            params,
+            "target_logits",
+            INPUTS,
+            LENGTH,
+            TARGETS,
         )
         for dtype in ("float32", "bfloat16")
     )
@@ -171,7 +162,13 @@ def test_logits_and_loss_equal_t5xs(real, version):
     expected = np.load(folder / "expected.npz")
     inputs, targets = expected["encoder_input_tokens"], expected["decoder_target_tokens"]
     logits = call(
-        config, params, "target_logits", inputs, inputs > 0, targets, ids=TokenIds.of_size(128)
+        config,
+        params,
+        "target_logits",
+        inputs,
+        (inputs > 0).sum(1),
+        targets,
+        ids=TokenIds.of_size(128),
     )
     np.testing.assert_allclose(logits[targets > 0], expected["logits"][targets > 0], atol=2e-5)
     loss = cross_entropy(logits, targets, targets > 0, z_loss=1e-4)

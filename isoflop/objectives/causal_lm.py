@@ -1,0 +1,41 @@
+"""Language modelling from left to right, as in GPT."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from isoflop.models import KeyStream, Transformer
+from isoflop.objectives.base import Batch, Outcome, PretrainingObjective, Shown, real_positions
+from isoflop.objectives.losses import accuracy, cross_entropy
+
+
+@dataclasses.dataclass(frozen=True)
+class CausalLanguageModel(PretrainingObjective):
+    """Has a lone decoder predict each token from those before it.
+
+    inputs   the  cook   salted the
+    targets  cook salted the    soup
+    """
+
+    stacks = ("decoder",)
+
+    z_loss: float = 0.0
+
+    def window(self, input_length: int) -> int:
+        return input_length + 1
+
+    def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
+        inputs, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
+        real = real_positions(batch["length"] - 1, inputs.shape[1])
+
+        no_prefix = jnp.zeros_like(batch["length"])
+        logits = model.embeddings.logits(model.encode(inputs, no_prefix).final)
+
+        return Outcome(
+            losses={"lm_loss": cross_entropy(logits, targets, real, self.z_loss)},
+            metrics={"lm_accuracy": accuracy(logits, targets, real)},
+            shown={
+                "inputs": Shown(inputs, real, jnp.zeros_like(real)),
+                "targets": Shown(targets, real, jnp.zeros_like(real)),
+            },
+        )

@@ -1,0 +1,52 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from isoflop.models import KeyStream, attention
+from isoflop.models.attention import KeysAndValues, View
+from isoflop.models.randomness import dropout
+from tests import tiny
+
+
+@pytest.mark.parametrize(("lengths", "causal"), [(True, False), (False, True), (True, True)])
+def test_the_fused_call_means_what_plain_attention_does(lengths, causal):
+    """Through XLA's implementation of the call. benchmarks/ checks cuDNN's on a GPU."""
+    chance = np.random.default_rng(0)
+    query, key, value = chance.normal(size=(3, 2, 6, 6, 8)).astype(np.float32)
+    bias = chance.normal(size=(1, 6, 6, 6)).astype(np.float32)
+    seen, view = (
+        KeysAndValues(key, value),
+        View(jnp.array([6, 3]) if lengths else None, causal, bias),
+    )
+    np.testing.assert_allclose(
+        attention.fused(query, seen, view, 0.5, "xla"),
+        attention.plain(query * 0.5, seen, view, 0, None),
+        atol=1e-5,
+    )
+
+
+def test_dropout_masks_are_independent_coins():
+    random = KeyStream(tiny.keys(64))
+    first, second = (np.asarray(dropout(jnp.ones((64, 128, 128)), 0.1, random)) for _ in range(2))
+    assert np.unique(first).tolist() == pytest.approx([0, 1 / 0.9])
+    dropped = first == 0
+    assert stats.binomtest(dropped.sum(), dropped.size, 0.1).pvalue > 1e-3
+    for axis in range(3):
+        counts = dropped.sum(axis).ravel()
+        assert counts.var() == pytest.approx(dropped.shape[axis] * 0.09, rel=0.06)
+    neighbours = [np.roll(dropped, by, axis) for by in (1, 2, 16) for axis in range(3)]
+    for other in [second == 0, *neighbours]:
+        assert stats.binomtest((dropped & other).sum(), dropped.size, 0.01).pvalue > 1e-4
+
+
+def test_dropouts_gradient_passes_through_the_same_mask():
+    output, backward = jax.vjp(lambda x: dropout(x, 0.3, KeyStream(tiny.keys(4))), jnp.ones((4, 9)))
+    np.testing.assert_array_equal(backward(jnp.ones((4, 9)))[0], output)
+
+
+def test_dropout_in_bfloat16_keeps_the_mean():
+    x = np.random.default_rng(0).uniform(1, 2, (4, 20_000)).astype(jnp.bfloat16)
+    output = np.float64(dropout(jnp.asarray(x), 0.1, KeyStream(tiny.keys(4))))
+    assert (output / np.float64(x))[output > 0].mean() == pytest.approx(1 / 0.9, rel=3e-4)

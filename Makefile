@@ -1,4 +1,5 @@
-# Every target sets up what it needs in .venv. Only that set-up uses the network.
+# Every target sets up what it needs in .venv. Only that set-up uses the network, and
+# test-peers, which downloads 2 GB of released models.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -8,13 +9,16 @@ BIN := .venv/bin
 install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt $(1) \
 	|| $(BIN)/python -m pip install --quiet -c constraints.txt $(1)
 
-.PHONY: quickstart test lint constraints
+.PHONY: quickstart test test-peers lint constraints
 
 quickstart: .venv/.quickstart
 	$(BIN)/isoflop compare --gin_file=studies/quickstart.gin --gin.MODEL_DIR=out/quickstart
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not peers'
+
+test-peers: .venv/.peers
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m peers
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -40,4 +44,9 @@ constraints: .venv/.dev
 .venv/.dev: .venv/.quickstart
 	$(call install,-e '.[dev]')
 	$(call install,--no-deps t5==0.9.4)
+	@touch $@
+
+# pip, unlike uv, finds a build of PyTorch for the CPU where one is configured.
+.venv/.peers: .venv/.dev
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts -c constraints.txt -e '.[peers]'
 	@touch $@

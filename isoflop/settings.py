@@ -163,6 +163,8 @@ def _in_words(annotation: Any) -> str:
         return " or ".join(map(_in_words, arguments))
     if origin is Literal:
         return " or ".join(map(repr, arguments))
+    if origin is tuple and arguments[-1] is not ...:
+        return f"({', '.join(map(_in_words, arguments))})"
     if origin is tuple:
         return f"a list in which each item is {_in_words(arguments[0])}"
     if origin is dict:

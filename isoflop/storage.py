@@ -33,10 +33,24 @@ def cache_dir() -> epath.Path:
 
 
 def write_atomically(path: epath.Path, content: str | bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
-    partial.write_bytes(content.encode() if isinstance(content, str) else content)
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def replacing(file: epath.Path) -> Iterator[epath.Path]:
+    """Gives a file to write, which takes the place of `file` only if all goes well."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = _partial(file)
+    try:
+        yield partial
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _partial(path: epath.Path) -> epath.Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
 
 
 def write_json(path: epath.Path, content: Mapping[str, Any]) -> None:
@@ -87,6 +101,23 @@ def build_once(folder: epath.Path, build: Callable[[epath.Path], None]) -> epath
         partial.rmtree(missing_ok=True)
         lock.release()
     return folder
+
+
+@contextlib.contextmanager
+def new_folder(folder: epath.Path) -> Iterator[epath.Path]:
+    """Gives a place to write, which becomes `folder` if all goes well and is otherwise removed."""
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UserError(f"{folder} exists, and was left as it is. Choose another --output.")
+    folder = folder.resolve()
+    partial = _partial(folder)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if folder.exists():
+            folder.rmdir()
+        partial.rename(folder)
+    finally:
+        partial.rmtree(missing_ok=True)
 
 
 @contextlib.contextmanager

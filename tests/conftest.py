@@ -30,7 +30,9 @@ def shared_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def no_network(monkeypatch):
+def no_network(monkeypatch, request):
+    if request.node.get_closest_marker("peers"):  # These ask for downloads by name.
+        return
     connect = socket.socket.connect
 
     def loopback_only(self, address):

@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -13,6 +15,9 @@ SMALLER_STUDY = [
     tiny.MODEL_GIN, "--gin.CORPUS=corpus", "--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]",
     "--gin.FINETUNE_STEPS=2", "--gin.MAX_EXAMPLES=32",
 ]  # fmt: skip
+SMALLER_BENCHMARK = [
+    "--gin.TransformerConfig.num_layers=1", "--gin.BATCH_SIZE=2", "--gin.VOCABULARY_SIZE=256",
+]  # fmt: skip
 
 
 def blocks(page):
@@ -20,22 +25,28 @@ def blocks(page):
 
 
 def smaller(command):
-    words = shlex.split(re.sub(r"FLOPS=\S+", "FLOPS=1e8", command).replace("=1024", "=440"), True)[
-        1:
-    ]
+    command = re.sub(r"STEPS=\S+", "STEPS=2", re.sub(r"FLOPS=\S+", "FLOPS=1e8", command))
+    words = shlex.split(command.replace("=1024", "=440"), comments=True)[1:]
     if words[0] == "compare":
         return words + SMALLER_STUDY
-    if "--gin_file=runs/finetune.gin" in words:
-        return [*words, "--gin.TRAIN_STEPS=2"]
+    if "INITIAL_CHECKPOINT_PATH" in command:
+        return [*words, "--gin.TRAIN_STEPS=2", "--gin.BATCH_SIZE=4"]
     pretrains = "--gin_file=runs/pretrain.gin" in words
     return [*words, tiny.MODEL_GIN] if pretrains or words[0] == "show" else words
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
+def with_commands():
+    for page in filter(blocks, PAGES):
+        downloads = any(re.search("isoflop import|benchmarks", text) for _, text in blocks(page))
+        yield pytest.param(page, id=page.name, marks=[pytest.mark.peers] * downloads)
+
+
+@pytest.mark.parametrize("page", list(with_commands()))
 def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatch, own_modules):
     shutil.copytree(corpus, tmp_path / "corpus")
     shutil.copytree(data_dir, tmp_path / "data")
     (tmp_path / "examples").symlink_to(tiny.ROOT / "examples")
+    (tmp_path / "prompts.txt").write_text("translate English to German: Good morning.\n")
     monkeypatch.chdir(tmp_path)
     for language, text in blocks(page):
         if language == "gin":
@@ -46,8 +57,12 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
             for command in text.replace("\\\n", " ").splitlines():
                 if command.startswith("make "):  # CI is `make test`; the quickstart is a `compare`.
                     assert f"\n{command.split()[1]}:" in (tiny.ROOT / "Makefile").read_text()
+                elif command.startswith("python -m benchmarks"):
+                    words = [sys.executable, *command.split()[1:], *SMALLER_BENCHMARK]
+                    subprocess.run(words, check=True, cwd=tiny.ROOT)
                 elif not command.startswith("pip install"):  # As in test_install.py.
-                    assert isoflop(*smaller(command)).out
+                    ran = isoflop(*smaller(command))
+                    assert ran.out or "Wrote" in ran.err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -59,6 +59,24 @@ def pretrain_flags(corpus, folder, objective="mlm", steps=6):
     ]  # fmt: skip
 
 
+def trained(isoflop, corpus, data_dir, folder, style, objective, task=None, steps=6):
+    """Pretrains a tiny model in a block style, and tunes it if there is a task."""
+    flags = pretrain_flags(corpus, folder / "pretrained", objective, steps)
+    if style != "t5_1_0":
+        flags += [f"--gin_file=models/styles/{style}.gin", "--gin.VOCABULARY_SIZE=440"]
+    isoflop(*flags)
+    if task is None:
+        return folder / "pretrained"
+    isoflop(
+        "train", "--gin_file=runs/finetune.gin",
+        f"--gin.INITIAL_CHECKPOINT_PATH={folder}/pretrained",
+        f"--gin.MIXTURE_OR_TASK_NAME={task}", f"--gin.DATA_DIR={data_dir}",
+        f"--gin.MODEL_DIR={folder}/tuned", f"--gin.TRAIN_STEPS={3 * steps}",
+        "--gin.LEARNING_RATE=0.005", "--gin.DROPOUT_RATE=0",
+    )  # fmt: skip
+    return folder / "tuned"
+
+
 def study_flags(corpus, data_dir, folder):
     return [
         "compare", STUDY_GIN, f"--gin.CORPUS={corpus}", f"--gin.DATA_DIR={data_dir}",
@@ -70,18 +88,13 @@ def logged(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def read_orbax(folder):
-    reader = ocp.PyTreeCheckpointer()
-    saved = reader.metadata(folder).item_metadata.tree
-    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), saved)
-    return reader.restore(folder, restore_args=as_numpy)
-
-
 def saved_weights(run_folder):
     """The newest checkpoint's weights, read by Orbax alone."""
     steps = [int(f.name) for f in (run_folder / "checkpoints").iterdir() if f.name.isdigit()]
-    tree = read_orbax(run_folder / f"checkpoints/{max(steps)}/params")
-    return traverse_util.flatten_dict(tree, sep="/")
+    folder, reader = run_folder / f"checkpoints/{max(steps)}/params", ocp.PyTreeCheckpointer()
+    saved = reader.metadata(folder).item_metadata.tree
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), saved)
+    return traverse_util.flatten_dict(reader.restore(folder, restore_args=as_numpy), sep="/")
 
 
 def contents(folder):

@@ -5,39 +5,43 @@ each word, with `word_starts`), and `inputs` and `targets` (T5's text).
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Int
 
 from isoflop.data.batching import Table
-from isoflop.data.store import TokenStore
+from isoflop.data.store import Field, TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
 
 UNLABELLED = -1
 
 Ids = Int[np.ndarray, " length"]
+Fields = TokenStore | Mapping[str, Field]
 
 
 @dataclasses.dataclass(frozen=True)
 class Framing:
-    """The special tokens around segments: one `opening`, if any, and a `closing` after each."""
+    """The special tokens around segments: an `opening`, a `closing` after each, more `between`."""
 
     opening: tuple[int, ...]
     closing: int
     pad: int
+    between: tuple[int, ...] = ()
 
     @classmethod
     def bert(cls, ids: TokenIds) -> "Framing":
-        return cls((ids.cls,), ids.sep, ids.pad)
+        return cls((ids.cls,), ids.sep, ids.pad, (ids.sep,) * ids.doubled_sep)
 
     @classmethod
     def t5(cls, ids: TokenIds) -> "Framing":
         return cls((), ids.eos, ids.pad)
 
     def room(self, max_length: int, num_segments: int = 1) -> int:
-        room = max_length - len(self.opening) - num_segments
+        room = (
+            max_length - len(self.opening) - num_segments - len(self.between) * (num_segments - 1)
+        )
         if room < num_segments:
             raise UserError(f"A length of {max_length} in TASK_FEATURE_LENGTHS leaves no room.")
         return room
@@ -47,37 +51,37 @@ class ExampleRows(Table):
     """Rows in the order of their examples. The column `example` says whose each row is.
 
     Attributes:
-        truncated: how many examples lost tokens to the length limit.
+        tokens_cut: how many tokens each example lost to the length limit.
     """
 
-    def __init__(self, columns: dict[str, np.ndarray], truncated: int) -> None:
+    def __init__(self, columns: dict[str, np.ndarray], tokens_cut: Ids) -> None:
         super().__init__(columns)
-        self.truncated = truncated
+        self.tokens_cut = tokens_cut
 
 
-def segment_rows(store: TokenStore, framing: Framing, max_length: int) -> ExampleRows:
+def segment_rows(store: Fields, framing: Framing, max_length: int) -> ExampleRows:
     """One row and one label for each example. The longer segment is cut first, as in BERT."""
     fields = [store[name] for name in ("first", "second") if name in store]
     room = framing.room(max_length, len(fields))
-    tokens, segments, truncated = [], [], 0
+    tokens, segments, cut = [], [], []
     for parts in zip(*fields, strict=True):
         lengths = [len(part) for part in parts]
-        truncated += sum(lengths) > room
+        cut.append(max(sum(lengths) - room, 0))
         while sum(lengths) > room:
             lengths[int(lengths[-1] >= lengths[0]) * (len(parts) - 1)] -= 1
-        closed = [[*part[:n], framing.closing] for part, n in zip(parts, lengths, strict=True)]
-        tokens.append([*framing.opening, *(token for part in closed for token in part)])
-        segments.append([0] * (len(framing.opening) + len(closed[0])) + [1] * len(closed[-1]))
-        del segments[-1][len(tokens[-1]) :]
+        first = [*framing.opening, *parts[0][: lengths[0]], framing.closing]
+        second = [*framing.between, *parts[1][: lengths[1]], framing.closing] if parts[1:] else []
+        tokens.append(first + second)
+        segments.append([0] * len(first) + [1] * len(second))
     columns = _token_columns(tokens, framing.pad, max_length) | {
         "segments": _padded(segments, 0, max_length),
         "labels": np.concatenate(list(store["labels"])),
-        "example": np.arange(len(store), dtype=np.int32),
+        "example": np.arange(len(tokens), dtype=np.int32),
     }
-    return ExampleRows(columns, truncated)
+    return ExampleRows(columns, np.array(cut))
 
 
-def word_rows(store: TokenStore, framing: Framing, max_length: int) -> ExampleRows:
+def word_rows(store: Fields, framing: Framing, max_length: int) -> ExampleRows:
     """A label on each word's first piece. A long example takes several rows, and loses no word."""
     room, shift = framing.room(max_length), len(framing.opening)
     tokens, labels, examples = [], [], []
@@ -93,10 +97,10 @@ def word_rows(store: TokenStore, framing: Framing, max_length: int) -> ExampleRo
         "labels": _padded(labels, UNLABELLED, max_length),
         "example": np.array(examples, np.int32),
     }
-    return ExampleRows(columns, truncated=0)
+    return ExampleRows(columns, np.zeros(len(fields[0]), int))
 
 
-def text_rows(store: TokenStore, ids: TokenIds, max_inputs: int, max_targets: int) -> ExampleRows:
+def text_rows(store: Fields, ids: TokenIds, max_inputs: int, max_targets: int) -> ExampleRows:
     """T5's inputs and targets, each ending in EOS."""
     longest_target = int(store["targets"].lengths().max()) + 1
     if longest_target > max_targets:
@@ -110,9 +114,9 @@ def text_rows(store: TokenStore, ids: TokenIds, max_inputs: int, max_targets: in
     columns = _token_columns(inputs, ids.pad, max_inputs) | {
         "targets": _padded(targets, ids.pad, max_targets),
         "target_length": np.array([len(text) for text in targets], np.int32),
-        "example": np.arange(len(store), dtype=np.int32),
+        "example": np.arange(len(inputs), dtype=np.int32),
     }
-    return ExampleRows(columns, truncated=int((store["inputs"].lengths() > room).sum()))
+    return ExampleRows(columns, np.maximum(store["inputs"].lengths() - room, 0))
 
 
 def _cuts(word_starts: Ids, length: int, room: int) -> Iterator[tuple[int, int]]:

@@ -31,6 +31,12 @@ class Field:
         self._first_value = np.cumsum([0] + [len(values) for values, _ in shards])
         self.total = int(self._first_value[-1])
 
+    @classmethod
+    def of(cls, records: Sequence[Sequence[int]]) -> "Field":
+        """A field held in memory."""
+        values = np.array([value for record in records for value in record], np.int32)
+        return cls([(values, np.cumsum([0, *map(len, records)]))])
+
     def __len__(self) -> int:
         return int(self._first_record[-1])
 

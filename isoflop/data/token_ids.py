@@ -6,6 +6,12 @@ from isoflop.errors import UserError
 from isoflop.settings import Settings
 
 NUM_SENTINELS = 100
+_MASK = 5
+_NOT_ADDED = "The imported vocabulary has none, and its model has no rows to add them in."
+
+
+def sentinel_name(number: int) -> str:
+    return f"<extra_id_{number}>"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +23,7 @@ class TokenIds(Settings):
         ordinary: the half-open range of ids that text is made of.
         first_sentinel: the id of `<extra_id_0>`. The others count down from it.
         pad: fills unused positions and starts a decoder. Masks never depend on it.
+        doubled_sep: two [SEP] stand between a pair of texts, as in RoBERTa.
     """
 
     size: int
@@ -28,14 +35,22 @@ class TokenIds(Settings):
     unk: int = 2
     cls: int = 3
     sep: int = 4
-    mask: int = 5
+    mask: int | None = _MASK
+    doubled_sep: bool = False
 
     @classmethod
     def of_size(owner, size: int) -> "TokenIds":  # `cls` is taken by the field above.
         """The layout of a vocabulary of `size` ids, before it is trained."""
-        return owner(size, ordinary=(owner.mask + 1, size - NUM_SENTINELS), first_sentinel=size - 1)
+        return owner(size, ordinary=(_MASK + 1, size - NUM_SENTINELS), first_sentinel=size - 1)
+
+    def require_mask(self) -> int:
+        if self.mask is None:
+            raise UserError(f"This corruption needs a mask token. {_NOT_ADDED}")
+        return self.mask
 
     def require_sentinels(self, needed: int) -> None:
+        if not self.num_sentinels:
+            raise UserError(f"This corruption needs sentinels. {_NOT_ADDED}")
         if needed > self.num_sentinels:
             raise UserError(
                 f"This corruption needs {needed} sentinels and the vocabulary has "

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
 
 from isoflop.data.token_ids import NUM_SENTINELS, TokenIds
 from isoflop.data.vocabulary import Vocabulary
@@ -46,7 +47,18 @@ def train_vocabulary(documents: Iterable[str], size: int) -> Vocabulary:
         )
     except (RuntimeError, ValueError) as error:
         raise UserError(_explain(str(error), size)) from error
-    return Vocabulary(model.getvalue())
+    return Vocabulary(_with_round_scores(model.getvalue()))
+
+
+def _with_round_scores(model: bytes) -> bytes:
+    """Makes sums of scores exact, so that "o oo" or "oo o" is not left to rounding.
+
+    SentencePiece adds in 32 bits and Transformers in 64, and they would choose differently.
+    """
+    proto = sentencepiece_model_pb2.ModelProto.FromString(model)
+    for piece in proto.pieces:
+        piece.score = round(piece.score * 256) / 256
+    return proto.SerializeToString()
 
 
 def _passages(documents: Iterable[str]) -> Iterator[str]:

@@ -59,12 +59,12 @@ def plot(results: pd.DataFrame) -> Figure:
         baselines = [point for point in mine if point.arm == BASELINE]
         for point, dashes in zip(baselines, itertools.cycle(_DASHES)):
             legend[_label(point)] = _draw_baseline(axes, point, dashes)
-        _dress(axes, mine, ", ".join(results.get("convention", pd.Series(["executed"])).unique()))
+        _dress(axes, mine)
 
     figure.legend(
         legend.values(), legend, loc="outside lower center", ncols=2, frameon=False, fontsize=9
     )
-    if max(point.budget for point in points) < verdicts.TOY_SCALE_BELOW:
+    if verdicts.toy_scale(points):
         figure.suptitle("Toy scale. Bands are 95% intervals.", fontsize=9, color="0.35")
     return figure
 
@@ -92,13 +92,14 @@ def _draw_baseline(axes: Axes, point: Point, dashes: str) -> object:
     return band, axes.axhline(mean, color="0.35", linestyle=dashes, linewidth=1)
 
 
-def _dress(axes: Axes, points: Sequence[Point], convention: str) -> None:
+def _dress(axes: Axes, points: Sequence[Point]) -> None:
     axes.set_xscale("log")
     budgets = sorted({point.budget for point in points if point.budget > 0})
-    if 0 < len(budgets) <= 6:
+    if 0 < len(budgets) <= 6 and budgets[-1] <= 1000 * budgets[0]:
         axes.set_xticks(budgets, [verdicts.flops_text(budget) for budget in budgets])
         axes.xaxis.set_minor_formatter(ticker.NullFormatter())
     axes.set_title(_literal(verdicts.task_title(points[0])), fontsize=11)
+    convention = " or ".join(dict.fromkeys(point.convention for point in points))
     axes.set_xlabel(_literal(f"Pretraining FLOPs ({convention})"))
     axes.set_ylabel(_literal(points[0].metric))
     axes.grid(alpha=0.25, linewidth=0.5)

@@ -15,6 +15,8 @@ from isoflop.errors import UserError
 FORMAT_VERSION = 1
 FILE_NAME = "results.csv"
 BASELINE = "no_pretraining"
+# The convention of FLOPs that were not counted here.
+PUBLISHED = "published"
 
 REQUIRED = (
     "arm", "budget", "pretrain_flops", "pretrain_seed", "finetune_seed", "task", "metric", "value",

@@ -75,6 +75,25 @@ def score(
     objective = learner.objective
     assert isinstance(objective, DownstreamObjective)
     count = min(len(store), max_examples or len(store))
+    predictions, loss = predict(learner, params, vocabulary, rows, batch_size, count)
+    targets = [
+        [objective.labels[label] for label in store["labels"][index] if label != UNLABELLED]
+        for index in range(count)
+    ]
+    return Scores(targets, predictions, store.about["kind"] == "tagging", loss)
+
+
+def predict(
+    learner: Learner,
+    params: Params,
+    vocabulary: Vocabulary,
+    rows: ExampleRows,
+    batch_size: int,
+    count: int,
+) -> tuple[list[list[str]], float]:
+    """The label names of each of the first `count` examples, and their loss."""
+    objective = learner.objective
+    assert isinstance(objective, DownstreamObjective)
     predictions: list[list[str]] = [[] for _ in range(count)]
     tally = Tally()
     num_rows = int(np.searchsorted(rows.columns["example"], count))
@@ -83,11 +102,7 @@ def score(
         for index in np.flatnonzero(batch["length"]):
             row = {name: column[index] for name, column in batch.items()}
             predictions[row["example"]] += objective.read(predicted[index], row, vocabulary)
-    targets = [
-        [objective.labels[label] for label in store["labels"][index] if label != UNLABELLED]
-        for index in range(count)
-    ]
-    return Scores(targets, predictions, store.about["kind"] == "tagging", tally.figures()["loss"])
+    return predictions, tally.figures()["loss"]
 
 
 def held_out_figures(

@@ -49,6 +49,7 @@ class Point:
     seeds: int
     diverged: int
     partial: bool
+    convention: str
 
 
 def summarise(results: pd.DataFrame) -> list[Point]:
@@ -85,6 +86,7 @@ def _point(rows: pd.DataFrame) -> Point:
         seeds=seeds,
         diverged=int(pd.isna(by_seed).sum()),
         partial=bool(rows["partial"].any()),
+        convention=str(first["convention"]),
     )
 
 

@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from isoflop.evaluation.results import BASELINE
+from isoflop.evaluation.results import BASELINE, PUBLISHED
 from isoflop.evaluation.statistics import Estimate, Point, baseline_of
 
 # BERT-Small, the smallest model in the papers, took over a hundred times as much.
-TOY_SCALE_BELOW = 1e16
+_TOY_SCALE_BELOW = 1e16
 
 
 def flops_text(flops: float) -> str:
@@ -67,11 +67,17 @@ def caveats(points: Sequence[Point]) -> Iterator[str]:
         yield "Where there is only one seed, the interval leaves out the variation between seeds."
     if any(baseline_of(point, points) is None for point in points):
         yield f"Some arms have no {BASELINE} rows, so nothing shows that their pretraining helped."
-    if (largest := max(point.budget for point in points)) < TOY_SCALE_BELOW:
+    if largest := toy_scale(points):
         yield (
             f"This is toy scale: at most {flops_text(largest)} FLOPs, where ELECTRA-Small took "
             "about 1e18. The order of the arms here does not predict their order there."
         )
+
+
+def toy_scale(points: Sequence[Point]) -> float | None:
+    """The largest budget that the study ran itself, if that is too small to generalise from."""
+    largest = max((point.budget for point in points if point.convention != PUBLISHED), default=0)
+    return largest if largest < _TOY_SCALE_BELOW else None
 
 
 def _compared(first: Point, second: Point) -> str:

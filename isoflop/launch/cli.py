@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import keyword
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -34,7 +35,8 @@ def run(argv: Sequence[str]) -> int:
         elif bindings:
             raise UserError(f"`isoflop {command}` takes no gin flags.")
         importlib.import_module("isoflop.launch.runtime").set_up()
-        importlib.import_module(f"isoflop.launch.commands.{command}").run(**arguments)
+        module = command + "_" * keyword.iskeyword(command)
+        importlib.import_module(f"isoflop.launch.commands.{module}").run(**arguments)
     except (UserError, DivergedError) as error:
         print(f"isoflop: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -76,6 +78,31 @@ def _parser() -> argparse.ArgumentParser:
 
     add("train", "Pretrain, fine-tune or probe one model.")
     add("eval", "Score a checkpoint on a task, or on held-out text.")
+
+    infer = add("infer", "Run a checkpoint on lines of text, JSON Lines or a task.")
+    infer.add_argument("file", nargs="?", help="the inputs; by default standard input")
+    infer.add_argument("--checkpoint", action="append", help="repeat it for an ensemble")
+    infer.add_argument("--output", help="a file for the JSON Lines; by default standard output")
+    infer.add_argument("--input_format", choices=("lines", "jsonl"), help="by default, guessed")
+    infer.add_argument("--score", action="store_true", help='score "targets"; generate nothing')
+    infer.add_argument(
+        "--special_tokens", action="store_true", help="read <extra_id_0> and the like as tokens"
+    )
+
+    import_ = add("import", "Make a checkpoint of a Transformers or T5X model.", gin=False)
+    import_.add_argument("source", help="a folder, or a Hugging Face name: google-t5/t5-small")
+    import_.add_argument("--output", required=True, help="the folder to write")
+    import_.add_argument("--generator", help="ELECTRA's generator, to go with its discriminator")
+    import_.add_argument("--vocabulary", help="a SentencePiece model, if the source has none")
+    import_.add_argument("--revision", help="a branch, tag or commit on Hugging Face")
+
+    export = add("export", "Write a checkpoint for Transformers or T5X.", gin=False)
+    export.add_argument("checkpoint", help="a MODEL_DIR, or one step's folder")
+    export.add_argument(
+        "--format", choices=("transformers", "t5x"), default="transformers", dest="library"
+    )
+    export.add_argument("--output", required=True, help="the folder to write")
+    export.add_argument("--backbone_only", action="store_true", help="leave the head out")
 
     flops = add("flops", "Count a pretraining run's FLOPs, without data or weights.")
     flops.add_argument("--convention", choices=("executed", "electra", "6nd"), default="executed")

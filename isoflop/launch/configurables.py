@@ -4,9 +4,12 @@ import functools
 
 import gin
 
+from isoflop.launch.inference import Inference
 from isoflop.launch.jobs import Evaluation, FineTuning, Pretraining
 from isoflop.launch.study import Study
 from isoflop.models import TransformerConfig
+from isoflop.models.beam_search import BeamSearch
+from isoflop.models.decoding import Greedy, Sampling
 from isoflop.objectives import (
     CausalLanguageModel,
     MaskedLanguageModel,
@@ -23,7 +26,8 @@ from isoflop.training.schedules import Constant, InverseSqrt, LinearDecay
 @functools.cache
 def register() -> None:
     for settings in (
-        *(Study, Pretraining, FineTuning, Evaluation, Catalog),
+        *(Study, Pretraining, FineTuning, Evaluation, Inference, Catalog),
+        *(Greedy, BeamSearch, Sampling),
         *(TransformerConfig, SpanCorruption, MaskedLanguageModel, ReplacedTokenDetection),
         CausalLanguageModel,
         *(Training, Duration, AdamW, Adafactor, Constant, InverseSqrt, LinearDecay),

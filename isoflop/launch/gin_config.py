@@ -33,7 +33,6 @@ _ALTERNATIVES = (
 _HOW_TO_SET = {
     "JOB": "Add --gin_file=runs/pretrain.gin, runs/finetune.gin or a recipe.",
     "OBJECTIVE": "Add a file such as --gin_file=objectives/mlm.gin.",
-    "MODEL": "Add a file such as --gin_file=models/tiny.gin.",
     "ARMS": "Name a study, as in --gin_file=studies/quickstart.gin.",
 }
 

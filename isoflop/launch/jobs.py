@@ -18,6 +18,7 @@ from isoflop.models import TransformerConfig
 from isoflop.objectives import PretrainingObjective
 from isoflop.objectives.downstream import DownstreamObjective, LabelText, Probe, TunedHead
 from isoflop.objectives.learner import Learner, Params
+from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.settings import Settings
 from isoflop.tasks.catalog import Catalog, open_store
 from isoflop.training.checkpoints import Checkpoint
@@ -36,12 +37,17 @@ class _TrainingJob(Settings):
     model_dir: str = ""
 
     def check(self) -> None:
-        for name in self.feature_lengths.keys() - {"inputs", "targets"}:
-            raise UserError(
-                f"TASK_FEATURE_LENGTHS has no key {name!r}.{suggest(name, ['inputs', 'targets'])}"
-            )
-        self.require(
-            "feature_lengths", self.feature_lengths.get("inputs", 0) >= 4, "at least {'inputs': 4}"
+        check_feature_lengths(self.feature_lengths)
+
+
+def check_feature_lengths(lengths: dict[str, int]) -> None:
+    for name in lengths.keys() - {"inputs", "targets"}:
+        raise UserError(
+            f"TASK_FEATURE_LENGTHS has no key {name!r}.{suggest(name, ['inputs', 'targets'])}"
+        )
+    if lengths.get("inputs", 0) < 4 or lengths.get("targets", 1) < 1:
+        raise UserError(
+            f"TASK_FEATURE_LENGTHS must be at least {{'inputs': 4, 'targets': 1}}, not {lengths}."
         )
 
 
@@ -52,24 +58,55 @@ class Pretraining(_TrainingJob):
     Attributes:
         corpus: paths, folders or globs. `task` may name a Task instead.
         join_documents: let rows run on from one document into the next.
+        checkpoint: pretraining goes on from its weights, with its architecture and vocabulary.
     """
 
-    model: TransformerConfig
+    model: TransformerConfig | None
     objective: PretrainingObjective
     corpus: tuple[str, ...] | None = None
     task: str | None = None
     join_documents: bool = True
+    checkpoint: str | None = None
+    dropout_rate: float = 0.0
+
+    def check(self) -> None:
+        super().check()
+        if self.model is None and self.checkpoint is None:
+            raise UserError("MODEL is not set. Add a file such as --gin_file=models/tiny.gin.")
+
+    @functools.cached_property
+    def start(self) -> Checkpoint | None:
+        return None if self.checkpoint is None else Checkpoint.find(self.checkpoint)
+
+    @functools.cached_property
+    def architecture(self) -> TransformerConfig:
+        if self.start is None:
+            assert self.model
+            return self.model
+        saved = self.start.model
+        if self.model is None:
+            return dataclasses.replace(saved, dropout_rate=self.dropout_rate)
+        if differences := self.model.differences(saved):
+            raise UserError(
+                f"The model is not that of {self.start.folder}: {'; '.join(differences)}. Leave "
+                "the model's gin file out: the checkpoint carries its architecture."
+            )
+        stored = ("pooler", "relative_bias_scale", "vocabulary_multiple")
+        return dataclasses.replace(self.model, **{name: getattr(saved, name) for name in stored})
 
     @property
     def window(self) -> int:
         return self.objective.window(self.feature_lengths["inputs"])
 
     def learner(self, ids: TokenIds) -> Learner:
-        return Learner(self.model, ids, self.objective)
+        return Learner(self.architecture, ids, self.objective)
 
     def open_corpus(self) -> tuple[TokenStore, Vocabulary]:
         source = self.catalog.named_or_corpus(self.task, self.corpus)
-        vocabulary = self.catalog.vocabulary_for(source)
+        if self.start:
+            vocabulary = vocabulary_of(self.start, self.catalog)
+        else:
+            vocabulary = self.catalog.vocabulary_for(source)
         return open_store(source, "train", vocabulary, labelled=False), vocabulary
 
     def plan(self, store: TokenStore, vocabulary: Vocabulary) -> Run:
@@ -82,7 +119,9 @@ class Pretraining(_TrainingJob):
             provenance={
                 "data": {"tokens": store.fingerprint, **rows},
                 "code": user_code.fingerprints(self.model, self.objective, self.training),
+                **({"initial_checkpoint": self.start.identity} if self.start else {}),
             },
+            start=self.start,
         )
 
 
@@ -167,8 +206,8 @@ def params_of(checkpoint: Checkpoint, learner: Learner, rows: Rows) -> Params:
 
 def windows_as_trained(checkpoint: Checkpoint, store: TokenStore) -> Windows:
     cut = checkpoint.about["provenance"].get("data", {})
-    if "window" not in cut:
-        raise UserError(f"{checkpoint.folder} does not come straight from pretraining.")
+    if "window" not in cut or isinstance(checkpoint.learner().objective, NoPretraining):
+        raise UserError(f"{checkpoint.folder} has no pretraining head to read text with.")
     return Windows(store["tokens"], cut["window"], cut["join_documents"])
 
 
@@ -177,11 +216,11 @@ def example_rows(learner: Learner, store: TokenStore) -> ExampleRows:
     objective = learner.objective
     assert isinstance(objective, DownstreamObjective)
     rows = objective.rows(store, learner.model, learner.ids)
-    if rows.truncated:
+    if cut := np.count_nonzero(rows.tokens_cut):
         logger.warning(
             "%s (%s): %d of %d examples are cut to %d tokens for the %s. TASK_FEATURE_LENGTHS "
             "sets the length.",
-            store.about["name"], store.about["split"], rows.truncated, len(store),
+            store.about["name"], store.about["split"], cut, len(store),
             objective.input_length, learner.model.summary(),
         )  # fmt: skip
     return rows

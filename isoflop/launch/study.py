@@ -14,6 +14,7 @@ class Study(Settings):
 
     Attributes:
         arms: for each name, the gin files and lines of gin that make the arm.
+        fixed_points: for each name, a checkpoint and the FLOPs that are published for it.
         budgets: in executed pretraining FLOPs.
         readout: how every checkpoint learns every task.
         parallel_jobs: how many jobs share the device at once. Only tiny models gain.
@@ -26,6 +27,7 @@ class Study(Settings):
     tasks: tuple[str, ...]
     readout: FineTuning
     model_dir: str
+    fixed_points: dict[str, tuple[str, float]] | None = None
     split: str = "validation"
     max_examples: int | None = None
     parallel_jobs: int = 1
@@ -37,5 +39,8 @@ class Study(Settings):
         self.require("budgets", min(self.budgets) > 0, "above 0")
         self.require("arms", all(name and name == name.strip() for name in self.arms), "named")
         self.require_positive("max_examples", "parallel_jobs")
+        for name, (_, flops) in (self.fixed_points or {}).items():
+            free = name.strip() == name and name not in ("", BASELINE, *self.arms)
+            self.require("fixed_points", free and flops > 0, "named unlike any arm, with FLOPs")
         if BASELINE in self.arms:
             raise UserError(f"Every study has the arm {BASELINE} already. Remove it from ARMS.")

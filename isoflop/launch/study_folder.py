@@ -38,7 +38,7 @@ class StudyFolder:
         }
 
     def pretraining(self, cell: Cell) -> epath.Path:
-        return self._place("pretrain", _label(cell), cell.pretraining.key)
+        return self._place("pretrain", _label(cell), cell.key)
 
     def readout(self, cell: Cell, readout: Readout) -> epath.Path:
         label = f"{_label(cell)}-{readout.task[-40:]}-seed{readout.run.training.seed}"
@@ -46,6 +46,8 @@ class StudyFolder:
 
     def pretrained(self, cell: Cell) -> Checkpoint | None:
         """The cell's last checkpoint, if its pretraining has reached it."""
+        if isinstance(cell.pretraining, Checkpoint):
+            return cell.pretraining
         newest = Checkpoint.newest(self.pretraining(cell))
         return newest if newest and newest.folder.name == str(cell.pretraining.steps) else None
 
@@ -82,17 +84,20 @@ class StudyFolder:
                     yield results.OPTIONAL | {
                         "arm": cell.arm,
                         "budget": cell.budget,
-                        "pretrain_flops": float(cell.pretraining.total_flops),
-                        "pretrain_seed": cell.pretraining.training.seed,
+                        "pretrain_flops": float(cell.flops),
+                        "pretrain_seed": cell.seed,
                         "finetune_seed": readout.run.training.seed,
                         "task": readout.task,
                         "metric": metric,
                         "examples": readout.examples,
                         "model": cell.model,
+                        "convention": "executed" if cell.run else results.PUBLISHED,
                         "protocol": self._plan.study.readout.method,
                         "status": finished["status"],
                         "partial": readout.examples < len(readout.scored),
-                        "pretrain_run": f"pretrain/{self.pretraining(cell).name}",
+                        "pretrain_run": f"pretrain/{self.pretraining(cell).name}"
+                        if cell.run
+                        else "",
                         "finetune_run": f"finetune/{folder.name}",
                         **finished["scores"].get(metric, {"value": float("nan")}),
                     }
@@ -105,4 +110,4 @@ def read_notes(folder: epath.Path) -> list[str]:
 
 def _label(cell: Cell) -> str:
     budget = f"-{flops_text(cell.budget)}" if cell.budget else ""
-    return f"{cell.arm[:40]}{budget}-seed{cell.pretraining.training.seed}"
+    return f"{cell.arm[:40]}{budget}-seed{cell.seed}"

@@ -2,9 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from isoflop import settings
+from isoflop.data.batching import Table
 from isoflop.data.examples import ExampleRows
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
@@ -16,9 +20,12 @@ from isoflop.launch.gin_config import Resolved
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.launch.jobs import Pretraining, example_rows
 from isoflop.launch.study import Study
+from isoflop.models import TransformerConfig
+from isoflop.objectives.learner import Learner
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.tasks.catalog import open_store
 from isoflop.training import sharding
+from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
 from isoflop.training.optimizers import Adafactor
 from isoflop.training.run import Run, Training
@@ -52,14 +59,33 @@ class Readout:
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """One arm at one budget and seed: a pretraining run and all its read-outs."""
+    """One arm at one budget and seed: its pretraining and all its read-outs.
+
+    A fixed point has a checkpoint in place of a run.
+    """
 
     arm: str
     model: str
     budget: float
-    pretraining: Run
+    pretraining: Run | Checkpoint
     readouts: tuple[Readout, ...]
-    gin_text: str | None
+    gin_text: str | None = None
+
+    @property
+    def run(self) -> Run | None:
+        return self.pretraining if isinstance(self.pretraining, Run) else None
+
+    @property
+    def key(self) -> str:
+        return settings.fingerprint(self.pretraining.identity)
+
+    @property
+    def seed(self) -> int:
+        return self.run.training.seed if self.run else 0
+
+    @property
+    def flops(self) -> float:
+        return self.run.total_flops if self.run else self.budget
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,16 +102,16 @@ def plan_study(flags: GinFlags) -> Plan:
     planner = _Planner(study)
     cells = [cell for name, arm in arms.items() for cell in planner.arm_cells(name, arm)]
     first = study.budgets[0], study.seeds[0]
-    samples = {
-        c.arm: c.pretraining for c in cells if (c.budget, c.pretraining.training.seed) == first
-    }
+    samples = {c.arm: c.run for c in cells if c.run and (c.budget, c.seed) == first}
+    cells += planner.fixed_cells()
     cells += planner.baseline_cells()
     remarks = dict.fromkeys(readout.scored.about["remark"] for readout in cells[0].readouts)
-    return Plan(study, tuple(cells), (*_differences(samples), *filter(None, remarks)))
+    notes = *_differences(samples), *_head_starts(samples, study), *filter(None, remarks)
+    return Plan(study, tuple(cells), notes)
 
 
 def _resolve(flags: GinFlags) -> tuple[Study, dict[str, Resolved]]:
-    shared = gin_config.resolve(gin_sources.collect(flags, _BASE), unneeded=("MODEL", "OBJECTIVE"))
+    shared = gin_config.resolve(gin_sources.collect(flags, _BASE), unneeded=["OBJECTIVE"])
     study = shared.value
     if not isinstance(study, Study):
         raise UserError("This config is not a study. Use `isoflop train` or `isoflop eval`.")
@@ -114,15 +140,15 @@ class _Planner:
         self._tasks = {name: study.readout.catalog.task(name) for name in study.tasks}
         self._corpora: dict[object, tuple[TokenStore, Vocabulary]] = {}
         self._stores: dict[tuple[str, str, str], TokenStore] = {}
-        self._baselines: dict[str, tuple[Pretraining, TokenStore, Vocabulary]] = {}
+        self._baselines: dict[str, tuple[TransformerConfig, Vocabulary]] = {}
 
     def arm_cells(self, name: str, arm: Resolved) -> Iterator[Cell]:
         job: Pretraining = arm.value
-        which = job.catalog, job.task, job.corpus
+        which = job.catalog, job.task, job.corpus, job.checkpoint
         if which not in self._corpora:
             self._corpora[which] = job.open_corpus()
         corpus = self._corpora[which]
-        model = self._name_architecture(job, *corpus)
+        model = self._name_architecture(job.architecture, corpus[1])
         for budget in sorted(self._study.budgets):
             for seed in self._study.seeds:
                 training = dataclasses.replace(
@@ -138,15 +164,26 @@ class _Planner:
                     f"{arm.text}\n# Set by the study:\nJOB = %PRETRAINING\n"
                     f"TRAIN_FLOPS = {budget!r}\nRANDOM_SEED = {seed}\n"
                 )
-                yield Cell(name, model, budget, run, self._readouts(run), text)
+                yield Cell(name, model, budget, run, self._readouts_after(run), text)
             if abs(miss) > _BUDGET_TOLERANCE:
                 logger.warning(
                     "%s misses the budget %s by %+.0f%%: its steps are coarse. Lower BATCH_SIZE.",
                     name, flops_text(budget), 100 * miss,
                 )  # fmt: skip
 
+    def fixed_cells(self) -> Iterator[Cell]:
+        study = self._study
+        # With one pretraining, the study's seeds go to fine-tuning.
+        seeds = sorted({*study.seeds, *study.finetune_seeds})
+        for name, (path, flops) in (study.fixed_points or {}).items():
+            given = Checkpoint.find(path)
+            model = self._name_architecture(given.model, given.vocabulary)
+            readouts = self._readouts(given.model, given.vocabulary, given.identity, seeds)
+            yield Cell(name, model, flops, given, readouts)
+
     def baseline_cells(self) -> Iterator[Cell]:
-        for model, (job, store, vocabulary) in self._baselines.items():
+        one_token = Table({"tokens": np.zeros((1, 1), np.int32), "length": np.ones(1, np.int32)})
+        for name, (model, vocabulary) in self._baselines.items():
             for seed in self._study.seeds:
                 # Nothing but the seed may matter to a run of no steps, so the rest is fixed.
                 training = Training(
@@ -156,38 +193,43 @@ class _Planner:
                     schedule=Constant(1),
                     seed=seed,
                 )
-                run = dataclasses.replace(job, training=training).plan(store, vocabulary)
-                run = dataclasses.replace(run, provenance={})
-                yield Cell(BASELINE, model, 0.0, run, self._readouts(run), None)
+                run = Run(
+                    learner=Learner(model, vocabulary.ids, NoPretraining()),
+                    training=training,
+                    rows=one_token,
+                    vocabulary=vocabulary,
+                    provenance={},
+                )
+                yield Cell(BASELINE, name, 0.0, run, self._readouts_after(run))
 
-    def _name_architecture(
-        self, job: Pretraining, store: TokenStore, vocabulary: Vocabulary
-    ) -> str:
+    def _name_architecture(self, model: TransformerConfig, vocabulary: Vocabulary) -> str:
         """Arms get one name, and so one baseline, if their untrained models are the same."""
-        model = dataclasses.replace(job.model, dropout_rate=0)
-        untrained = dataclasses.replace(job, model=model, objective=NoPretraining())
+        model = dataclasses.replace(model, dropout_rate=0)
         name, number = model.summary(), 1
         while True:
-            other, _, its_vocabulary = self._baselines.setdefault(
-                name, (untrained, store, vocabulary)
-            )
-            if (other.model, its_vocabulary.fingerprint) == (model, vocabulary.fingerprint):
+            other, its_vocabulary = self._baselines.setdefault(name, (model, vocabulary))
+            if (other, its_vocabulary.fingerprint) == (model, vocabulary.fingerprint):
                 return name
             number += 1
             name = f"{model.summary()} #{number}"
 
-    def _readouts(self, pretraining: Run) -> tuple[Readout, ...]:
-        study, vocabulary = self._study, pretraining.vocabulary
-        start = {"run": pretraining.key, "step": pretraining.steps}
+    def _readouts_after(self, run: Run) -> tuple[Readout, ...]:
+        start = {"run": run.key, "step": run.steps}
+        return self._readouts(run.learner.model, run.vocabulary, start, self._study.finetune_seeds)
+
+    def _readouts(
+        self, model: TransformerConfig, vocabulary: Vocabulary, start: Any, seeds: Sequence[int]
+    ) -> tuple[Readout, ...]:
+        study = self._study
         readouts = []
         for task in study.tasks:
             train, scored = (
                 self._store(task, split, vocabulary) for split in ("train", study.split)
             )
-            for seed in study.finetune_seeds:
+            for seed in seeds:
                 training = dataclasses.replace(study.readout.training, seed=seed)
                 job = dataclasses.replace(study.readout, training=training)
-                run = job.plan(train, pretraining.learner.model, vocabulary, start)
+                run = job.plan(train, model, vocabulary, start)
                 examples = min(len(scored), study.max_examples or len(scored))
                 readouts.append(
                     Readout(task, run, scored, example_rows(run.learner, scored), examples)
@@ -200,6 +242,17 @@ class _Planner:
         if which not in self._stores:
             self._stores[which] = open_store(self._tasks[task], split, vocabulary, labelled=True)
         return self._stores[which]
+
+
+def _head_starts(runs: Mapping[str, Run], study: Study) -> Iterator[str]:
+    for arm, run in runs.items():
+        if run.start:
+            yield f"{arm} goes on from {run.start.folder}, whose own FLOPs are not counted."
+    for name in study.fixed_points or {}:
+        yield (
+            f"{name} is a fixed point, with a corpus and a vocabulary of its own. Its FLOPs are as "
+            "published, and its interval leaves out the variation of pretraining."
+        )
 
 
 def _differences(runs: Mapping[str, Run]) -> Iterator[str]:

@@ -23,10 +23,8 @@ logger = logging.getLogger(__name__)
 
 def unfinished(plan: Plan, folder: StudyFolder) -> list[Cell]:
     """Baselines first, as they try every task at no cost; then the longest, for even workers."""
-    distinct = {cell.pretraining.key: cell for cell in plan.cells if folder.unscored(cell)}
-    return sorted(
-        distinct.values(), key=lambda c: (c.budget > 0, -c.budget, c.pretraining.training.seed)
-    )
+    distinct = {cell.key: cell for cell in plan.cells if folder.unscored(cell)}
+    return sorted(distinct.values(), key=lambda c: (c.budget > 0, -c.budget, c.seed))
 
 
 class StudyRunner:
@@ -50,17 +48,17 @@ class StudyRunner:
             pool.shutdown(cancel_futures=True)
 
     def _flops_left(self, cell: Cell) -> int:
-        pretraining = 0 if self._folder.pretrained(cell) else cell.pretraining.total_flops
+        pretraining = 0 if self._folder.pretrained(cell) else int(cell.flops)
         return pretraining + sum(readout.run.total_flops for readout in self._folder.unscored(cell))
 
     def _run_cell(self, cell: Cell) -> str:
         """Returns a line that says how it went."""
         size = f"at {flops_text(cell.budget)}" if cell.budget else f"({cell.model})"
-        title = f"{cell.arm} {size}, seed {cell.pretraining.training.seed}"
+        title = f"{cell.arm} {size}, seed {cell.seed}"
         readouts = self._folder.unscored(cell)
         try:
-            if not self._folder.pretrained(cell):
-                self._train(title, cell.pretraining, self._folder.pretraining(cell), cell.gin_text)
+            if cell.run and not self._folder.pretrained(cell):
+                self._train(title, cell.run, self._folder.pretraining(cell), cell.gin_text)
         except DivergedError as error:
             for readout in readouts:
                 self._folder.record_scores(cell, readout, "diverged", {})
@@ -73,7 +71,7 @@ class StudyRunner:
     def _read_out(
         self, cell: Cell, readout: Readout, pretrained: Checkpoint | None, title: str
     ) -> str:
-        run = dataclasses.replace(readout.run, backbone=pretrained)
+        run = dataclasses.replace(readout.run, start=pretrained)
         folder = self._folder.readout(cell, readout)
         try:
             params = self._train(f"{title}: {readout.task}", run, folder, save_last=False)

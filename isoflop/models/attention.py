@@ -1,7 +1,7 @@
 """Multi-head attention: plain, or by cuDNN's fused kernel where that computes the same."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -90,10 +90,15 @@ def plain(query: Heads, seen: KeysAndValues, view: View, rate: float, random: Ke
 
 
 def fused(
-    query: Heads, seen: KeysAndValues, view: View, scale: float, implementation: str = "cudnn"
+    query: Heads,
+    seen: KeysAndValues,
+    view: View,
+    scale: float,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Heads:
     """Never holds the attention weights. A length or causality alone needs no mask either."""
     key, value = (part.swapaxes(1, 2) for part in seen)
+    masking: dict[str, Any]
     if view.length is None:
         masking = {"is_causal": True}
     elif view.causal:

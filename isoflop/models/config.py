@@ -10,6 +10,13 @@ from isoflop.settings import Settings
 
 Stacks = Literal["encoder", "decoder", "encoder_decoder"]
 
+# These say how a network starts, trains or is stored, or which head it gets.
+_NOT_ARCHITECTURE = frozenset({
+    "pooler", "relative_bias_scale", "vocabulary_multiple", "weight_std", "embedding_std",
+    "dropout_rate", "dropout_in_mlp", "dropout_in_attention", "dtype", "scan_layers",
+    "fused_attention",
+})  # fmt: skip
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TransformerConfig(Settings):
@@ -135,6 +142,37 @@ class TransformerConfig(Settings):
 
     def embedding_rows(self, vocabulary_size: int) -> int:
         return -(-vocabulary_size // self.vocabulary_multiple) * self.vocabulary_multiple
+
+    def differences(self, other: "TransformerConfig") -> list[str]:
+        """The settings by which the same weights would compute something else in `other`."""
+        mine, theirs = self._architecture(), other._architecture()
+        return [
+            f"TransformerConfig.{name} is {value!r}, not {theirs[name]!r}"
+            for name, value in mine.items()
+            if theirs.get(name, value) != value
+        ]
+
+    def _architecture(self) -> dict[str, object]:
+        settled = dataclasses.asdict(self) | {
+            "head_size": self.head_width,
+            "embedding_size": self.embedding_width,
+            "always_project": self.projects_embeddings,
+            "layer_sets": None if self.layer_sets == self.num_layers else self.layer_sets,
+            "num_layers": self.num_layers if self.has_encoder else self.decoder_depth,
+            "num_decoder_layers": self.decoder_depth,
+        }
+        unread = {
+            "relative_buckets": self.positions != "relative",
+            "relative_max_distance": self.positions != "relative",
+            "max_positions": self.positions != "learned",
+            "scale_tied_output": not self.tie_output,
+            "num_decoder_layers": self.stacks != "encoder_decoder",
+        }
+        return {
+            name: value
+            for name, value in settled.items()
+            if name not in _NOT_ARCHITECTURE and not unread.get(name)
+        }
 
     def summary(self) -> str:
         """For example "encoder-decoder 6+6×512": the stacks, their depths and the width."""

@@ -131,7 +131,10 @@ class Stack(nn.Module):
 
     def layer_weights(self) -> list[Any]:
         leaves, structure = jax.tree.flatten(self.variables["params"][LAYERS])
-        sets = [structure.unflatten(one) for one in zip(*map(jnp.unstack, leaves), strict=True)]
+        sets = [
+            jax.tree.unflatten(structure, one)
+            for one in zip(*map(jnp.unstack, leaves), strict=True)
+        ]
         return [sets[number * len(sets) // self.depth] for number in range(self.depth)]
 
     def extend(

@@ -18,6 +18,7 @@ class CausalLanguageModel(PretrainingObjective):
     """
 
     stacks = ("decoder",)
+    continues_text = True
 
     z_loss: float = 0.0
 

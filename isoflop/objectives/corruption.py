@@ -73,7 +73,7 @@ def mask(
     shape = tokens.shape[1:]
     draw = random.map(lambda key: jax.random.uniform(key, shape))
     anything = random.map(lambda key: jax.random.randint(key, shape, *ids.ordinary))
-    replacement = jnp.where(draw < kept_share + random_share, anything, ids.mask)
+    replacement = jnp.where(draw < kept_share + random_share, anything, ids.require_mask())
     return jnp.where(chosen & (draw >= kept_share), replacement, tokens)
 
 

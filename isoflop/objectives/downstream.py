@@ -10,8 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from isoflop.data import examples
-from isoflop.data.examples import UNLABELLED, ExampleRows, Framing
-from isoflop.data.store import TokenStore
+from isoflop.data.examples import UNLABELLED, ExampleRows, Fields, Framing
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.models import KeyStream, Transformer, TransformerConfig
@@ -37,7 +36,7 @@ class DownstreamObjective(Objective):
     input_length: int
 
     @abc.abstractmethod
-    def rows(self, store: TokenStore, model: TransformerConfig, ids: TokenIds) -> ExampleRows:
+    def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> ExampleRows:
         """The store's examples as this objective reads them."""
 
     @abc.abstractmethod
@@ -61,7 +60,7 @@ class LabelObjective(DownstreamObjective):
     def features(self, model: Transformer, batch: Batch) -> Float[Array, "... hidden"]:
         """What the classifier reads."""
 
-    def rows(self, store: TokenStore, model: TransformerConfig, ids: TokenIds) -> ExampleRows:
+    def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> ExampleRows:
         # Text is framed as the architecture's pretraining framed it.
         framing = Framing.t5(ids) if model.has_decoder else Framing.bert(ids)
         build = examples.word_rows if self.per_word else examples.segment_rows
@@ -131,7 +130,7 @@ class LabelText(DownstreamObjective):
     target_length: int = 8
     z_loss: float = 1e-4
 
-    def rows(self, store: TokenStore, model: TransformerConfig, ids: TokenIds) -> ExampleRows:
+    def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> ExampleRows:
         return examples.text_rows(store, ids, self.input_length, self.target_length)
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:

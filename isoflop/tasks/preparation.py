@@ -20,7 +20,7 @@ from isoflop.tasks.text_files import Notes
 logger = logging.getLogger(__name__)
 
 # Raise this with any change that makes the same examples give other vocabularies or records.
-_REVISION = 1
+_REVISION = 2
 _CHARACTERS_AT_ONCE = 2**22
 
 
@@ -107,8 +107,7 @@ def _records(
         *parts, inputs, targets = vocabulary.encode([*example.texts, *text.values()])
         labels = [numbers[label] for label in example.labels]
         if declaration.kind == "tagging":
-            # A word of invisible characters has no pieces, but still needs a place for its tag.
-            words = [pieces or [vocabulary.ids.unk] for pieces in parts]
+            words = vocabulary.encode_words(example.texts)
             starts = list(itertools.accumulate(map(len, words[:-1]), initial=0))
             segments = {"first": list(itertools.chain(*words)), "word_starts": starts}
         else:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from isoflop import storage
+from isoflop.data.sentence_pieces import SentencePieces
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.errors import UserError
 from isoflop.tasks.dataset import Dataset, Declaration, Example
@@ -33,6 +34,8 @@ class SeqioVocabulary(seqio.SentencePieceVocabulary):
     """isoflop's ids. seqio's own `extra_ids` would turn "<extra_id_0>" in text into a sentinel."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        if not isinstance(vocabulary.pieces, SentencePieces):
+            raise UserError("A seqio Task needs a SentencePiece vocabulary.")
         folder = storage.cache_dir() / "vocabularies" / vocabulary.fingerprint
         storage.build_once(folder, vocabulary.save)
         super().__init__(str(folder / FILE_NAME))

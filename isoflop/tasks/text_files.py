@@ -10,6 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from etils import epath
 
@@ -67,10 +68,15 @@ def files_under(folder: epath.Path) -> Iterator[epath.Path]:
             yield from files_under(entry) if entry.is_dir() else [entry]
 
 
-def read_lines(file: epath.Path, notes: Notes) -> Iterator[tuple[int, str]]:
-    """Numbered lines without their endings, from UTF-8, UTF-16 or Windows-1252, gzipped or not."""
+def read_lines(
+    file: epath.Path, notes: Notes, stream: BinaryIO | None = None
+) -> Iterator[tuple[int, str]]:
+    """Numbered lines without their endings, from UTF-8, UTF-16 or Windows-1252, gzipped or not.
+
+    A `stream` is read in place of the file, which then only names it.
+    """
     try:
-        with file.open("rb") as stored:
+        with stream or file.open("rb") as stored:
             zipped = stored.read(2) == b"\x1f\x8b"
             stored.seek(0)
             raw = gzip.GzipFile(fileobj=stored) if zipped else stored

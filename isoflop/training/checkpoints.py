@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from flax import traverse_util
@@ -17,7 +18,8 @@ from isoflop import settings, storage
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.models import TransformerConfig
-from isoflop.objectives.learner import Learner, Params
+from isoflop.objectives.downstream import LABEL_HEAD
+from isoflop.objectives.learner import BACKBONE, Learner, Params
 from isoflop.training import sharding
 from isoflop.training.step import State
 
@@ -30,7 +32,7 @@ _ORBAX = threading.Lock()
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """One step's folder, with the items `params`, `optimizer` and `about`."""
+    """One step's folder, with the items `params`, `about` and, unless imported, `optimizer`."""
 
     folder: epath.Path
 
@@ -65,6 +67,10 @@ class Checkpoint:
         return self.about["step"]
 
     @property
+    def identity(self) -> dict[str, Any]:
+        return {"run": self.about["run"], "step": self.step}
+
+    @property
     def model(self) -> TransformerConfig:
         return settings.rebuild(self.about["model"])
 
@@ -80,11 +86,40 @@ class Checkpoint:
             self._restore("params", shapes.params), self._restore("optimizer", shapes.optimizer)
         )
 
+    @functools.cached_property
+    def shapes(self) -> Params:
+        with self._reading("params") as (reader, folder):
+            return reader.metadata(folder).item_metadata.tree
+
+    def all_params(self) -> Params:
+        """Every weight, in the host's memory."""
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), self.shapes)
+        with self._reading("params") as (reader, folder):
+            return reader.restore(folder, ocp.args.PyTreeRestore(restore_args=as_numpy))
+
+    def inheritance(self, learner: Learner, shapes: Params) -> Params:
+        """The part of `shapes` that a run starting here takes over.
+
+        That is the backbone and each head that was saved, but a classifier only for its own task.
+        """
+        before, now = self.about["objective"], settings.describe(learner.objective)
+        same_task = all(before.get(key) == now.get(key) for key in ("type", "labels"))
+        taken = {
+            name: part
+            for name, part in shapes.items()
+            if name in self.shapes and (same_task or name != LABEL_HEAD)
+        }
+        saved = self.shapes[BACKBONE]["embeddings"]
+        embeddings = {
+            name: part
+            for name, part in taken[BACKBONE]["embeddings"].items()
+            if name in saved or not name.startswith("output")
+        }
+        return taken | {BACKBONE: taken[BACKBONE] | {"embeddings": embeddings}}
+
     def restore_params(self, shapes: Params) -> Params:
         """Reads the weights that `shapes` has, which may be fewer than were saved."""
-        with self._reading("params") as (reader, folder):
-            saved = reader.metadata(folder).item_metadata.tree
-        found = traverse_util.flatten_dict(saved, sep="/")
+        found = traverse_util.flatten_dict(self.shapes, sep="/")
         for name, wanted in traverse_util.flatten_dict(shapes, sep="/").items():
             if name not in found or found[name].shape != wanted.shape:
                 raise UserError(f"{self.folder} has no {name} of shape {wanted.shape}.")
@@ -117,7 +152,7 @@ class Checkpoint:
 def save(
     run_folder: epath.Path,
     step: int,
-    state: State,
+    trees: Mapping[str, Any],
     learner: Learner,
     vocabulary: Vocabulary,
     progress: Mapping[str, Any],
@@ -133,8 +168,7 @@ def save(
         "vocabulary": base64.b64encode(vocabulary.model).decode(),
     }
     items = ocp.args.Composite(
-        params=ocp.args.PyTreeSave(state.params),
-        optimizer=ocp.args.PyTreeSave(state.optimizer),
+        **{name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()},
         about=ocp.args.JsonSave(about),
     )
     options = ocp.CheckpointManagerOptions(

@@ -112,7 +112,8 @@ def _layer_by_layer(rule: optax.GradientTransformation) -> optax.GradientTransfo
 
 def _decay_by_depth(decay: float) -> optax.GradientTransformation:
     def scale(updates: Params, params: Params | None) -> Params:
-        # Depths count down from the heads: the decoder's layers, then the encoder's.
+        # Depths count down from the heads: the decoder's layers, then the encoder's. A set of
+        # weights that several layers share counts once.
         depths: dict[str, np.ndarray] = {}
         below = 1
         for stack in ("decoder", "encoder"):

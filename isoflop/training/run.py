@@ -44,7 +44,7 @@ class Run:
 
     Attributes:
         provenance: fingerprints of all else that decides the result: data, code, first weights.
-        backbone: where the backbone's first weights come from, if they are not fresh.
+        start: where the first weights come from, if they are not fresh.
     """
 
     learner: Learner
@@ -52,7 +52,7 @@ class Run:
     rows: Rows
     vocabulary: Vocabulary
     provenance: Mapping[str, Any]
-    backbone: Checkpoint | None = None
+    start: Checkpoint | None = None
 
     @functools.cached_property
     def batch_shape(self) -> flops.BatchShape:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from etils import epath
+from flax import traverse_util
 
 from isoflop.data.batching import prefetch, training_batches
 from isoflop.errors import DivergedError
 from isoflop.objectives.base import Batch
-from isoflop.objectives.learner import BACKBONE, Params
+from isoflop.objectives.learner import Params
 from isoflop.training import checkpoints, run_folder, sharding
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.logs import Logs
@@ -61,7 +62,7 @@ def train(
         def save() -> None:
             books.settle()  # Raises if a step diverged, so that only good states are saved.
             checkpoints.save(
-                folder, books.step, state, run.learner, run.vocabulary, books.carried(),
+                folder, books.step, state._asdict(), run.learner, run.vocabulary, books.carried(),
                 training.checkpoints_kept,
             )  # fmt: skip
 
@@ -85,10 +86,11 @@ def _starting_state(run: Run, resumed: Checkpoint | None) -> State:
         return resumed.restore_state(jax.eval_shape(initialise, 0, run.batch_shape))
     blank = {name: np.zeros(part.shape, part.dtype) for name, part in run.batch_shape.items()}
     state = initialise(run.training.seed, blank)
-    if run.backbone is None:
+    if run.start is None:
         return state
-    pretrained = run.backbone.restore_params({BACKBONE: state.params[BACKBONE]})
-    return state._replace(params=state.params | pretrained)
+    inherited = run.start.restore_params(run.start.inheritance(run.learner, state.params))
+    weights = traverse_util.flatten_dict(state.params) | traverse_util.flatten_dict(inherited)
+    return state._replace(params=traverse_util.unflatten_dict(weights))
 
 
 def _batches(run: Run, start: int) -> Iterator[tuple[Batch, int]]:

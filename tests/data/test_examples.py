@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from etils import epath
 
@@ -29,7 +30,7 @@ def test_the_longer_segment_is_cut_and_the_cut_is_counted(stored):
         [CLS, 10, SEP, 20, SEP, 0, 0, 0],
     ]
     assert rows.columns["segments"].tolist() == [[0, 0, 0, 0, 0, 1, 1, 1], [0, 0, 0, 1, 1, 0, 0, 0]]
-    assert rows.truncated == 1
+    assert np.count_nonzero(rows.tokens_cut) == 1
 
 
 def test_a_long_sentence_is_split_between_words_and_loses_none(stored):
@@ -50,6 +51,9 @@ def test_inputs_keep_their_eos_and_labels_are_never_cut(stored):
     store = stored({"inputs": [10, 11, 12, 13, 14], "targets": [20, 21]})
     rows = text_rows(store, IDS, 4, 3)
     assert rows.columns["tokens"].tolist() == [[10, 11, 12, EOS]]
-    assert (rows.columns["targets"].tolist(), rows.truncated) == ([[20, 21, EOS]], 1)
+    assert (rows.columns["targets"].tolist(), np.count_nonzero(rows.tokens_cut)) == (
+        [[20, 21, EOS]],
+        1,
+    )
     with pytest.raises(UserError, match="A label takes 3 tokens"):
         text_rows(store, IDS, 4, 2)

@@ -128,6 +128,22 @@ def test_a_lone_decoder_pretrains_and_is_probed(isoflop, evaluate, corpus, data_
     assert scores["ud_pos"]["accuracy"] > 50
 
 
+def test_pretraining_goes_on_from_a_checkpoint_with_the_heads_it_has(
+    isoflop, pretrained, corpus, tmp_path
+):
+    def go_on(objective):
+        flags = tiny.pretrain_flags(corpus, tmp_path / objective, objective, steps=1)
+        start = f"--gin.INITIAL_CHECKPOINT_PATH={pretrained('mlm')}"
+        out = isoflop(*flags, start, "--gin.LEARNING_RATE=1e-12").out
+        before, after = (tiny.saved_weights(f) for f in (pretrained("mlm"), tmp_path / objective))
+        shared = before.keys() & after.keys()
+        assert all(np.allclose(before[name], after[name], atol=1e-8) for name in shared)
+        return out, {name.split("/")[0] for name in shared}
+
+    assert go_on("mlm")[1] == {"backbone", "mlm_head"}
+    assert "with discriminator_head, generator, generator_head untrained" in go_on("rtd")[0]
+
+
 def test_held_out_loss_does_not_depend_on_the_batch_size(evaluate, pretrained, corpus):
     figures = [
         evaluate(pretrained("rtd"), f"--gin.CORPUS={corpus}", f"--gin.BATCH_SIZE={n}")["corpus"]

@@ -183,6 +183,21 @@ def test_a_mistake_stops_a_study_before_it_changes_anything(
     assert tiny.contents(tmp_path / "out") == before
 
 
+def test_a_fixed_point_is_read_out_like_an_arm_at_its_published_flops(isoflop, study, tmp_path):
+    before = package.load_results(tmp_path / "out")
+    twin = before.query("arm == 'mlm'").iloc[0]
+    point = f"--gin.FIXED_POINTS={{'given': ('{tmp_path}/out/{twin.pretrain_run}', 6.4e19)}}"
+    out = isoflop(*study, point).out
+    assert to_run(out) == (0, 1)  # Its first fine-tuning seed is the twin's own job.
+    assert "given is a fixed point" in out
+    assert "toy scale: at most 2e8" in out
+    given = package.load_results(tmp_path / "out").query("arm == 'given'")
+    assert (list(given["finetune_seed"]), given["value"].iloc[0]) == ([0, 1], twin.value)
+    assert set(zip(given["pretrain_flops"], given["convention"], strict=True)) == {
+        (6.4e19, "published")
+    }
+
+
 def test_someone_elses_results_are_not_overwritten(isoflop, corpus, data_dir, tmp_path):
     (tmp_path / "results.csv").write_text("mine")
     assert (
@@ -211,9 +226,7 @@ def test_the_quickstart_meets_its_budgets_within_two_percent():
     plan = plan_study(GinFlags(("studies/quickstart.gin",), bindings=("MODEL_DIR = 'unused'",)))
     cells = [cell for cell in plan.cells if cell.budget]
     assert len({(cell.arm, cell.budget) for cell in cells}) == 9
-    assert all(
-        cell.pretraining.total_flops == pytest.approx(cell.budget, rel=0.02) for cell in cells
-    )
+    assert all(cell.flops == pytest.approx(cell.budget, rel=0.02) for cell in cells)
 
 
 def test_the_quickstart_runs_on_other_data_by_macros_alone(isoflop, real, tmp_path):

@@ -1,15 +1,12 @@
 import dataclasses
-import json
 
 import jax
 import numpy as np
 import pytest
 
-from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
-from isoflop.models import KeyStream, Transformer, TransformerConfig
+from isoflop.models import KeyStream, Transformer
 from isoflop.models.relative_bias import relative_buckets
-from isoflop.objectives import cross_entropy
 from tests import tiny
 
 STYLES = pytest.mark.parametrize("style", [tiny.T5, tiny.BERT], ids=["t5", "bert"])
@@ -109,67 +106,3 @@ def test_relative_buckets_by_hand():
         16,
         31,
     ]
-
-
-def from_t5x(target, gated):
-    def stack(name, attentions):
-        source = target[name]
-        mlp = {"gate": "wi_0", "up": "wi_1", "down": "wo"} if gated else {"up": "wi", "down": "wo"}
-        layers = [
-            {ours: layer[theirs] for ours, (theirs, _) in attentions.items()}
-            | {
-                f"{ours}_norm": layer[f"pre_{norm}_layer_norm"]
-                for ours, (_, norm) in attentions.items()
-            }
-            | {"mlp": {ours: layer["mlp"][theirs] for ours, theirs in mlp.items()}}
-            | {"mlp_norm": layer["pre_mlp_layer_norm"]}
-            for key, layer in sorted(source.items())
-            if key.startswith("layers_")
-        ]
-        return {
-            "layers": jax.tree.map(lambda *arrays: np.stack(arrays), *layers),
-            "final_norm": source[f"{name}_norm"],
-            "relative_bias": {"embedding": source["relpos_bias"]["rel_embedding"]},
-        }
-
-    output = {"output": target["decoder"]["logits_dense"]} if gated else {}
-    return {
-        "embeddings": {"tokens": target["token_embedder"], **output},
-        "encoder": stack("encoder", {"attention": ("attention", "attention")}),
-        "decoder": stack(
-            "decoder",
-            {
-                "attention": ("self_attention", "self_attention"),
-                "cross_attention": ("encoder_decoder_attention", "cross_attention"),
-            },
-        ),
-    }
-
-
-@pytest.mark.parametrize("version", ["t5_1_0", "t5_1_1"])
-def test_logits_and_loss_equal_t5xs(real, version):
-    folder, gated = real / "reference/t5x" / version, version == "t5_1_1"
-    theirs = json.loads((folder / "model.json").read_text())["config"]
-    config = TransformerConfig(
-        stacks="encoder_decoder", hidden_size=theirs["emb_dim"], num_heads=theirs["num_heads"],
-        head_size=theirs["head_dim"], mlp_size=theirs["mlp_dim"],
-        num_layers=theirs["num_encoder_layers"], num_decoder_layers=theirs["num_decoder_layers"],
-        gated_mlp=gated, activation="gelu_tanh" if gated else "relu", tie_output=not gated,
-    )  # fmt: skip
-    (state,) = (folder / "orbax").glob("*/state")
-    params = from_t5x(tiny.read_orbax(state)["target"], gated)
-
-    expected = np.load(folder / "expected.npz")
-    inputs, targets = expected["encoder_input_tokens"], expected["decoder_target_tokens"]
-    logits = call(
-        config,
-        params,
-        "target_logits",
-        inputs,
-        (inputs > 0).sum(1),
-        targets,
-        ids=TokenIds.of_size(128),
-    )
-    np.testing.assert_allclose(logits[targets > 0], expected["logits"][targets > 0], atol=2e-5)
-    loss = cross_entropy(logits, targets, targets > 0, z_loss=1e-4)
-    np.testing.assert_allclose(loss.total, expected["summed_loss_with_z_loss"], rtol=1e-5)

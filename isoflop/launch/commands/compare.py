@@ -29,14 +29,14 @@ def _print_plan(plan: Plan, folder: StudyFolder) -> None:
         f"Plan: seeds {', '.join(map(str, study.seeds))}; {study.readout.method} on "
         f"{', '.join(study.tasks)}",
         ("arm", "model", "budget", "FLOPs", "steps", "epochs"),
-        [_row(cell) for cell in plan.cells if cell.pretraining.training.seed == study.seeds[0]],
+        [_row(cell) for cell in plan.cells if cell.seed == study.seeds[0] or not cell.run],
     )
     terminal.say()
     for note in plan.notes:
         terminal.say(note)
 
-    distinct = {cell.pretraining.key: cell for cell in plan.cells}.values()
-    pretraining = sum(cell.pretraining.total_flops for cell in distinct)
+    distinct = {cell.key: cell for cell in plan.cells}.values()
+    pretraining = sum(cell.flops for cell in distinct if cell.run)
     readouts = [readout for cell in distinct for readout in cell.readouts]
     learning_tasks = sum(readout.run.total_flops for readout in readouts)
     terminal.say(
@@ -45,13 +45,13 @@ def _print_plan(plan: Plan, folder: StudyFolder) -> None:
     )
     left = study_runner.unfinished(plan, folder)
     terminal.say(
-        f"To run: {sum(not folder.pretrained(cell) for cell in left)} of {len(distinct)} "
+        f"To run: {sum(not folder.pretrained(cell) for cell in left)} of "
+        f"{sum(cell.run is not None for cell in distinct)} "
         f"pretraining jobs and {sum(len(folder.unscored(cell)) for cell in left)} of "
         f"{len(readouts)} read-outs, in {folder.path}.\n"
     )
 
 
 def _row(cell: Cell) -> tuple[str, ...]:
-    run = cell.pretraining
-    flops = map(flops_text, (cell.budget, run.total_flops))
-    return cell.arm, cell.model, *flops, f"{run.steps:,}", f"{run.epochs:.3f}"
+    length = (f"{cell.run.steps:,}", f"{cell.run.epochs:.3f}") if cell.run else ("published", "")
+    return cell.arm, cell.model, flops_text(cell.budget), flops_text(cell.flops), *length

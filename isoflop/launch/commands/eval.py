@@ -1,5 +1,6 @@
 """isoflop eval"""
 
+import dataclasses
 from typing import Any
 
 from etils import epath
@@ -30,7 +31,7 @@ def run(flags: GinFlags) -> None:
     learner = checkpoint.learner()
     store = open_store(source, job.split, vocabulary)
     output = storage.path_of(job.output_dir)
-    _check_fit(checkpoint, learner, store)
+    learner = _fitted(checkpoint, learner, store)
     if isinstance(learner.objective, DownstreamObjective):
         figures = _on_task(job, checkpoint, learner, store, output)
     else:
@@ -43,7 +44,8 @@ def run(flags: GinFlags) -> None:
     terminal.say(f"\nWrote {output / 'metrics.json'}.")
 
 
-def _check_fit(checkpoint: Checkpoint, learner: Learner, store: TokenStore) -> None:
+def _fitted(checkpoint: Checkpoint, learner: Learner, store: TokenStore) -> Learner:
+    """The learner, with its labels spelt as the task spells them."""
     objective, name = learner.objective, store.about["name"]
     if not isinstance(objective, DownstreamObjective):
         if store.about["kind"] != "corpus":
@@ -51,16 +53,18 @@ def _check_fit(checkpoint: Checkpoint, learner: Learner, store: TokenStore) -> N
                 f"{checkpoint.folder} is only pretrained, so it cannot answer {name}. Train it "
                 "with runs/finetune.gin or runs/probe.gin first."
             )
-        return
+        return learner
     per_word = isinstance(objective, LabelObjective) and objective.per_word
-    if (list(objective.labels), per_word) != (
-        store.about["labels"],
-        store.about["kind"] == "tagging",
-    ):
+    ours, theirs = (
+        list(map(str.lower, names)) for names in (objective.labels, store.about["labels"])
+    )
+    if (ours, per_word) != (theirs, store.about["kind"] == "tagging"):
         raise UserError(
             f"{checkpoint.folder} was trained on the labels {', '.join(objective.labels)}, which "
             f"are not those of {name}."
         )
+    objective = dataclasses.replace(objective, labels=store.about["labels"])
+    return dataclasses.replace(learner, objective=objective)
 
 
 def _on_task(

@@ -25,11 +25,12 @@ def run(flags: GinFlags, convention: str, as_json: bool) -> None:
     job: jobs.Pretraining = resolved.value
 
     catalog, training = job.catalog, job.training
-    ids = (
-        Vocabulary.load(catalog.vocabulary).ids
-        if catalog.vocabulary
-        else TokenIds.of_size(catalog.vocabulary_size)
-    )
+    if job.start:
+        ids = jobs.vocabulary_of(job.start, catalog).ids
+    elif catalog.vocabulary:
+        ids = Vocabulary.load(catalog.vocabulary).ids
+    else:
+        ids = TokenIds.of_size(catalog.vocabulary_size)
     learner = job.learner(ids)
     batch = {
         "tokens": jax.ShapeDtypeStruct((training.batch_size, job.window), np.int32),
@@ -69,7 +70,7 @@ def run(flags: GinFlags, convention: str, as_json: bool) -> None:
         return
     length = "no training length set" if steps is None else f"{steps:,} steps"
     terminal.print_table(
-        f"{type(job.objective).__name__} on the {job.model.summary()}: "
+        f"{type(job.objective).__name__} on the {learner.model.summary()}: "
         f"{cost.total_parameters:,} weights, {length}",
         ("convention", "FLOPs a step", "FLOPs in all"),
         [

@@ -32,6 +32,8 @@ def run(flags: GinFlags) -> None:
         f"weights): {planned.steps:,} steps, {flops_text(planned.total_flops)} FLOPs, "
         f"{planned.epochs:.3g} epochs."
     )
+    if planned.start:
+        _say_what_is_new(planned, planned.start)
     if resumed := Checkpoint.newest(folder):
         logger.info("Found the checkpoint %s", resumed.folder)
     with ProgressBars() as bars, bars.following(title, planned) as show:
@@ -39,11 +41,16 @@ def run(flags: GinFlags) -> None:
     terminal.say(f"Finished. The last checkpoint is {Checkpoint.find(folder).folder}.")
 
 
+def _say_what_is_new(planned: Run, start: Checkpoint) -> None:
+    shapes = planned.learner.shapes(planned.batch_shape)
+    new = sorted(shapes.keys() - start.inheritance(planned.learner, shapes).keys())
+    terminal.say(f"It starts from {start.folder}, with {', '.join(new) or 'nothing'} untrained.")
+
+
 def _tuning(job: jobs.FineTuning) -> Run:
     source = job.catalog.task(job.task)
     checkpoint = Checkpoint.find(job.checkpoint)
     vocabulary = jobs.vocabulary_of(checkpoint, job.catalog)
     store = open_store(source, "train", vocabulary, labelled=True)
-    start = {"run": checkpoint.about["run"], "step": checkpoint.step}
-    planned = job.plan(store, checkpoint.model, vocabulary, start)
-    return dataclasses.replace(planned, backbone=checkpoint)
+    planned = job.plan(store, checkpoint.model, vocabulary, checkpoint.identity)
+    return dataclasses.replace(planned, start=checkpoint)

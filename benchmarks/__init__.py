@@ -1,0 +1,1 @@
+"""Measures isoflop beside its peers. docs/performance.md has the figures."""

@@ -1,0 +1,98 @@
+"""The same pretraining steps, written for Transformers as its users write them."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import transformers
+from torch.nn import functional
+
+from benchmarks.timing import Work
+from isoflop.data.token_ids import TokenIds
+from isoflop.interop.families import ELECTRA, T5
+from isoflop.models import TransformerConfig
+from isoflop.objectives import ReplacedTokenDetection, SpanCorruption
+from isoflop.objectives.learner import Learner
+
+
+class Masked(torch.nn.Module):
+    """MLM, or ELECTRA. Stock Transformers computes logits at every position; `sparse` does not."""
+
+    def __init__(self, learner: Learner, sparse: bool) -> None:
+        super().__init__()
+        self.ids, self.sparse, self.discriminator = learner.ids, sparse, None
+        model, objective = learner.model, learner.objective
+        if isinstance(objective, ReplacedTokenDetection):
+            self.discriminator = transformers.ElectraForPreTraining(_electra(model, self.ids))
+            model = objective.generator_config(model)
+        self.generator = transformers.ElectraForMaskedLM(_electra(model, self.ids))
+        if self.discriminator:
+            self.discriminator.electra.embeddings = self.generator.electra.embeddings
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        count = round(0.15 * tokens.shape[1])
+        chosen = torch.rand(tokens.shape, device=tokens.device).topk(count).indices
+        rows = torch.arange(len(tokens), device=tokens.device)[:, None]
+        masked = tokens.scatter(1, chosen, self.ids.mask)
+        if self.sparse:
+            states = self.generator.electra(masked).last_hidden_state[rows, chosen]
+            logits = self.generator.generator_lm_head(self.generator.generator_predictions(states))
+            loss = functional.cross_entropy(logits.flatten(0, 1), tokens[rows, chosen].flatten())
+        else:
+            labels = torch.full_like(tokens, -100).scatter(1, chosen, tokens[rows, chosen])
+            output = self.generator(masked, labels=labels)
+            logits, loss = output.logits[rows, chosen], output.loss
+        if self.discriminator is None:
+            return loss
+        noise = torch.rand_like(logits, dtype=torch.float32).log().neg().log()
+        inputs = tokens.scatter(1, chosen, (logits.detach() - noise).argmax(-1))
+        return loss + 50 * self.discriminator(inputs, labels=inputs != tokens).loss
+
+
+class Spans(torch.nn.Module):
+    """T5 on rows of the right lengths. Its collator's work is left out, in its favour."""
+
+    def __init__(self, learner: Learner, window: int) -> None:
+        super().__init__()
+        assert isinstance(learner.objective, SpanCorruption)
+        self.inputs, self.targets, _ = learner.objective.lengths(window)
+        settings = T5.write_config(learner.model, learner.ids.pad)
+        rows = learner.model.embedding_rows(learner.ids.size)
+        config = transformers.T5Config(**settings, vocab_size=rows, decoder_start_token_id=0)
+        self.model = transformers.T5ForConditionalGeneration(config)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        labels = tokens[:, -self.targets :].contiguous()
+        return self.model(tokens[:, : self.inputs], labels=labels, use_cache=False).loss
+
+
+def training(learner: Learner, tokens: np.ndarray, sparse: bool) -> Work:
+    """With fused AdamW. On a GPU, in bfloat16 under torch.compile."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    batch = torch.as_tensor(tokens, dtype=torch.long, device=device)
+    if isinstance(learner.objective, SpanCorruption):
+        module: torch.nn.Module = Spans(learner, tokens.shape[1])
+    else:
+        module, batch = Masked(learner, sparse), functional.pad(batch, (1, 2), value=3)
+    module.to(device).train()
+    optimizer = torch.optim.AdamW(module.parameters(), 1e-4, fused=True)
+    forward: Callable = torch.compile(module) if device == "cuda" else module
+
+    def steps(count: int) -> float:
+        for _ in range(count):
+            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+                loss = forward(batch)
+            loss.backward()
+            if isinstance(module, Masked):
+                torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
+
+    return steps
+
+
+def _electra(model: TransformerConfig, ids: TokenIds) -> transformers.ElectraConfig:
+    settings = ELECTRA.write_config(dataclasses.replace(model, pooler=None), ids.pad)
+    return transformers.ElectraConfig(**settings, vocab_size=ids.size)

@@ -1,0 +1,1 @@
+"""Transformers and T5X checkpoints, in and out."""

@@ -1,0 +1,267 @@
+"""BERT, ELECTRA, RoBERTa, ALBERT and GPT-2, in Transformers' names. T5 has a file of its own."""
+
+import dataclasses
+
+from isoflop.interop.family import Family, Head
+from isoflop.interop.t5_family import T5
+from isoflop.interop.tensor_names import within
+
+_ACTIVATIONS = {
+    "relu": {"activation": "relu"},
+    "gelu": {"activation": "gelu"},
+    "gelu_new": {"activation": "gelu_tanh"},
+    "gelu_pytorch_tanh": {"activation": "gelu_tanh"},
+}
+_EMBEDDINGS = {
+    "tokens": "word_embeddings",
+    "positions": "position_embeddings",
+    "segments": "token_type_embeddings",
+    "norm": "LayerNorm",
+}
+_BERT_LAYER = {
+    "attention/query": "attention.self.query",
+    "attention/key": "attention.self.key",
+    "attention/value": "attention.self.value",
+    "attention/out": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "mlp/up": "intermediate.dense",
+    "mlp/down": "output.dense",
+    "mlp_norm": "output.LayerNorm",
+}
+_ALBERT_LAYER = {
+    "attention/query": "attention.query",
+    "attention/key": "attention.key",
+    "attention/value": "attention.value",
+    "attention/out": "attention.dense",
+    "attention_norm": "attention.LayerNorm",
+    "mlp/up": "ffn",
+    "mlp/down": "ffn_output",
+    "mlp_norm": "full_layer_layer_norm",
+}
+_GPT2_LAYER = {
+    "attention_norm": "ln_1",
+    "attention/query": "attn.c_attn",
+    "attention/key": "attn.c_attn",
+    "attention/value": "attn.c_attn",
+    "attention/out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "mlp/up": "mlp.c_fc",
+    "mlp/down": "mlp.c_proj",
+}
+_CLASSIFIER = {"label_head/logits": "classifier"}
+_TWO_LAYER_CLASSIFIER = {
+    "pooler/transform": "classifier.dense",
+    "label_head/logits": "classifier.out_proj",
+}
+
+
+def _encoder(base: str, layers: str = "layer.{n}.", layer: dict = _BERT_LAYER) -> dict[str, str]:
+    return within("backbone/embeddings/", f"{base}.embeddings.", _EMBEDDINGS) | within(
+        "backbone/encoder/layers/", f"{base}.encoder.{layers}", layer
+    )
+
+
+def _aliases(base: str, output: str, bias: str) -> dict[str, str]:
+    """A bare backbone's names, TensorFlow's for a norm, and the tied output's copies."""
+    return {
+        r"^(?=embeddings|encoder\.|pooler\.)": f"{base}.",
+        r"\.gamma$": ".weight",
+        r"\.beta$": ".bias",
+        rf"^{output}\.weight$": f"{base}.embeddings.word_embeddings.weight",
+        rf"^{output}\.bias$": bias,
+    }
+
+
+def _mlm_head(transform: str, norm: str, bias: str) -> dict[str, str]:
+    return {"mlm_head/transform": transform, "mlm_head/norm": norm, "mlm_head/bias": bias}
+
+
+BERT = Family(
+    model_type="bert",
+    stacks=("encoder",),
+    style={
+        "positions": "learned", "embedding_norm": True, "norm": "layer", "norm_position": "post",
+        "use_bias": True, "scale_attention": True, "scale_tied_output": False,
+        "embedding_std": 0.02, "dropout_in_mlp": False, "pooler": "tanh",
+    },
+    settings={
+        "hidden_size": "hidden_size",
+        "num_layers": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "mlp_size": "intermediate_size",
+        "max_positions": "max_position_embeddings",
+        "num_segments": "type_vocab_size",
+        "norm_epsilon": "layer_norm_eps",
+        "weight_std": "initializer_range",
+    },
+    choices={"hidden_act": _ACTIVATIONS},
+    defaults={
+        "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
+        "intermediate_size": 3072, "max_position_embeddings": 512, "type_vocab_size": 2,
+        "layer_norm_eps": 1e-12, "initializer_range": 0.02, "hidden_act": "gelu",
+        "position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True,
+    },
+    dropouts=("hidden_dropout_prob", "attention_probs_dropout_prob"),
+    modules=_encoder("bert") | {"pooler/transform": "bert.pooler.dense"},
+    heads={
+        "sequence": Head("BertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
+        "token": Head("BertForTokenClassification", _CLASSIFIER),
+        "mlm": Head(
+            "BertForMaskedLM",
+            _mlm_head(
+                "cls.predictions.transform.dense",
+                "cls.predictions.transform.LayerNorm",
+                "cls.predictions.bias",
+            ),
+        ),
+        None: Head("BertModel"),
+    },
+    aliases=_aliases("bert", "cls.predictions.decoder", "cls.predictions.bias"),
+    unused=r"\.(position|token_type)_ids$",
+    tokenizer="wordpiece",
+    tokens={"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"},
+)  # fmt: skip
+
+ELECTRA = dataclasses.replace(
+    BERT,
+    model_type="electra",
+    style={**BERT.style, "pooler": None},
+    settings={**BERT.settings, "embedding_size": "embedding_size"},
+    defaults={
+        **BERT.defaults,
+        "embedding_size": 128, "hidden_size": 256, "num_attention_heads": 4,
+        "intermediate_size": 1024,
+    },
+    modules=_encoder("electra")
+    | {"backbone/encoder/input_projection": "electra.embeddings_project"},
+    heads={
+        "sequence": Head(
+            "ElectraForSequenceClassification", _TWO_LAYER_CLASSIFIER, {"pooler": "gelu"}
+        ),
+        "token": Head("ElectraForTokenClassification", _CLASSIFIER),
+        "rtd": Head(
+            "ElectraForPreTraining",
+            {
+                "discriminator_head/transform": "discriminator_predictions.dense",
+                "discriminator_head/logit": "discriminator_predictions.dense_prediction",
+            },
+        ),
+        "mlm": Head(
+            "ElectraForMaskedLM",
+            _mlm_head(
+                "generator_predictions.dense",
+                "generator_predictions.LayerNorm",
+                "generator_lm_head.bias",
+            ),
+            {"activation": "gelu"},
+        ),
+        None: Head("ElectraModel"),
+    },
+    aliases=_aliases("electra", "generator_lm_head", "generator_lm_head.bias"),
+    # The released files hold a projection even where the widths are equal.
+    unused=rf"{BERT.unused}|embeddings_project",
+)  # fmt: skip
+
+ROBERTA = dataclasses.replace(
+    BERT,
+    model_type="roberta",
+    modules=_encoder("roberta"),
+    heads={
+        "sequence": Head(
+            "RobertaForSequenceClassification", _TWO_LAYER_CLASSIFIER, {"pooler": "tanh"}
+        ),
+        "token": Head("RobertaForTokenClassification", _CLASSIFIER),
+        "mlm": Head(
+            "RobertaForMaskedLM",
+            _mlm_head("lm_head.dense", "lm_head.layer_norm", "lm_head.bias"),
+            {"activation": "gelu"},
+        ),
+        None: Head("RobertaModel"),
+    },
+    aliases=_aliases("roberta", "lm_head.decoder", "lm_head.bias"),
+    unused=rf"{BERT.unused}|\.pooler\.",
+    tokenizer="byte_bpe",
+    tokens={
+        "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "cls": "<s>", "sep": "</s>",
+        "mask": "<mask>",
+    },
+    positions_follow_pad=True,
+)  # fmt: skip
+
+ALBERT = dataclasses.replace(
+    BERT,
+    model_type="albert",
+    style={**BERT.style, "always_project": True},
+    settings={**ELECTRA.settings, "layer_sets": "num_hidden_groups"},
+    defaults={
+        **BERT.defaults,
+        "embedding_size": 128, "hidden_size": 4096, "num_attention_heads": 64,
+        "intermediate_size": 16384, "num_hidden_groups": 1, "inner_group_num": 1,
+        "hidden_act": "gelu_new",
+    },
+    modules=_encoder("albert", "albert_layer_groups.{n}.albert_layers.0.", _ALBERT_LAYER)
+    | {
+        "backbone/encoder/input_projection": "albert.encoder.embedding_hidden_mapping_in",
+        "pooler/transform": "albert.pooler",
+    },
+    heads={
+        "sequence": Head("AlbertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
+        "token": Head("AlbertForTokenClassification", _CLASSIFIER),
+        "mlm": Head(
+            "AlbertForMaskedLM",
+            _mlm_head("predictions.dense", "predictions.LayerNorm", "predictions.bias"),
+        ),
+        None: Head("AlbertModel"),
+    },
+    aliases=_aliases("albert", "predictions.decoder", "predictions.bias"),
+    tokenizer="sentencepiece",
+    tokens={**BERT.tokens, "pad": "<pad>", "unk": "<unk>"},
+)  # fmt: skip
+
+GPT2 = Family(
+    model_type="gpt2",
+    stacks=("decoder",),
+    style={
+        "positions": "learned", "norm": "layer", "use_bias": True, "scale_attention": True,
+        "scale_tied_output": False, "embedding_std": 0.02, "dropout_in_mlp": False,
+    },
+    settings={
+        "hidden_size": "n_embd",
+        "num_layers": "n_layer",
+        "num_heads": "n_head",
+        "mlp_size": "n_inner",
+        "max_positions": "n_positions",
+        "norm_epsilon": "layer_norm_epsilon",
+        "weight_std": "initializer_range",
+    },
+    choices={
+        "activation_function": _ACTIVATIONS,
+        "tie_word_embeddings": {True: {"tie_output": True}, False: {"tie_output": False}},
+    },
+    defaults={
+        "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024,
+        "layer_norm_epsilon": 1e-5, "initializer_range": 0.02, "activation_function": "gelu_new",
+        "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    },
+    dropouts=("resid_pdrop", "embd_pdrop", "attn_pdrop"),
+    modules={
+        "backbone/embeddings/tokens": "transformer.wte",
+        "backbone/embeddings/positions": "transformer.wpe",
+        "backbone/embeddings/output": "lm_head",
+        "backbone/decoder/final_norm": "transformer.ln_f",
+    }
+    | within("backbone/decoder/layers/", "transformer.h.{n}.", _GPT2_LAYER),
+    heads={
+        "token": Head("GPT2ForTokenClassification", _CLASSIFIER),
+        "text": Head("GPT2LMHeadModel"),
+        None: Head("GPT2Model"),
+    },
+    transposed="(output|logits)/kernel$",
+    aliases={r"^(?=(h|wte|wpe|ln_f)\.)": "transformer."},
+    unused=r"\.attn\.(masked_)?bias$",
+    tokenizer="byte_bpe",
+    tokens={"eos": "<|endoftext|>"},
+)  # fmt: skip
+
+FAMILIES = {family.model_type: family for family in (T5, BERT, ELECTRA, ROBERTA, ALBERT, GPT2)}

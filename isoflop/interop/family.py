@@ -1,0 +1,125 @@
+"""What a table says of one of Transformers' model types, and how its config.json is read."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from isoflop.errors import UserError
+from isoflop.interop.tensor_names import Naming
+from isoflop.models import TransformerConfig
+from isoflop.models.config import Stacks
+
+# "text" is a decoder's own output, and None a bare backbone.
+HeadKind = Literal["text", "mlm", "rtd", "sequence", "token"] | None
+
+# Under this key, an exported config.json keeps settings for which Transformers has no word.
+OWN_KEY = "isoflop"
+_OWN_SETTINGS = (
+    "stacks", "pooler", "relative_bias_scale", "weight_std", "embedding_std", "scan_layers",
+)  # fmt: skip
+_TORCH_LEAVES = {"kernel": ".weight", "scale": ".weight", "embedding": ".weight", "bias": ".bias"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """One of a family's classes. `needs` are settings that its head has built in."""
+
+    architecture: str
+    modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    needs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """One `model_type`.
+
+    Attributes:
+        style: the settings that all its models have.
+        settings: from our setting to its key in config.json.
+        choices: for a key of config.json, the settings that each of its values stands for.
+        defaults: what a config.json without a key means. A key that is in no other table must
+            keep this value.
+        dropouts: the keys that an export sets to the dropout rate. An import reads the first.
+        gated_modules: replace entries of `modules` in a gated model.
+        aliases: patterns for other names that its files use. Two copies must be equal.
+        unused: a pattern for tensors that Transformers does not use either.
+        tokenizer: how to build one from `vocab.txt`, or from `vocab.json` and `merges.txt`.
+        tokens: its usual special tokens.
+    """
+
+    model_type: str
+    stacks: tuple[Stacks, ...]
+    style: Mapping[str, Any]
+    settings: Mapping[str, str]
+    choices: Mapping[str, Mapping[Any, Mapping[str, Any]]]
+    defaults: Mapping[str, Any]
+    dropouts: tuple[str, ...]
+    modules: Mapping[str, str]
+    gated_modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    heads: Mapping[HeadKind, Head]
+    transposed: str = "kernel$"
+    aliases: Mapping[str, str]
+    unused: str
+    tokenizer: Literal["wordpiece", "byte_bpe", "sentencepiece"]
+    tokens: Mapping[str, str]
+    positions_follow_pad: bool = False
+
+    def naming(self, model: TransformerConfig, kind: HeadKind) -> Naming:
+        gated = self.gated_modules if model.gated_mlp else {}
+        modules = {**self.modules, **gated, **self.heads[kind].modules}
+        return Naming(modules, _TORCH_LEAVES, self.transposed)
+
+    def read_config(self, written: Mapping[str, Any], source: str) -> TransformerConfig:
+        config = {**self.defaults, **{k: v for k, v in written.items() if v is not None}}
+        found = dict(self.style)
+        found.update({ours: config.get(key) for ours, key in self.settings.items()})
+        for key, value in config.items():
+            if key in self.choices:
+                known = list(self.choices[key])
+            elif key in self.defaults and key not in self.settings.values():
+                known = [self.defaults[key]]
+            else:
+                continue
+            if value not in known:
+                raise UserError(
+                    f"{source}: {key} is {value!r}, and isoflop's transformer has only "
+                    f"{' or '.join(map(repr, known))}."
+                )
+            found |= self.choices.get(key, {}).get(value, {})
+        own = config.get(OWN_KEY, {})
+        found |= {name: own[name] for name in _OWN_SETTINGS if name in own}
+        if found.get("stacks") not in self.stacks:
+            found["stacks"] = self.stacks[0]
+        try:
+            found["mlp_size"] = found["mlp_size"] or 4 * found["hidden_size"]
+            if self.positions_follow_pad:
+                found["skipped_positions"] = config.get("pad_token_id", 1) + 1
+                found["max_positions"] -= found["skipped_positions"]
+            return TransformerConfig(**found, dropout_rate=config.get(self.dropouts[0], 0.1))
+        except (UserError, TypeError) as error:
+            raise UserError(f"{source} describes no model: {error}") from None
+
+    def write_config(self, model: TransformerConfig, pad: int) -> dict[str, Any]:
+        """The nearest config.json. Reading it back shows whether it is the same model."""
+        values = dataclasses.asdict(model) | {
+            "head_size": model.head_width,
+            "embedding_size": model.embedding_width,
+            "num_decoder_layers": model.decoder_depth,
+            "layer_sets": model.layer_sets or model.num_layers,
+            "max_positions": model.max_positions + self.positions_follow_pad * (pad + 1),
+            "weight_std": model.weight_std or 0.02,
+        }
+        config = {key: values[ours] for ours, key in self.settings.items()}
+        for key, options in self.choices.items():
+            agreement = {
+                name: len(meant.items() & values.items()) for name, meant in options.items()
+            }
+            config[key] = max(agreement, key=agreement.__getitem__)
+        own = {name: getattr(model, name) for name in _OWN_SETTINGS}
+        return {
+            "model_type": self.model_type,
+            **config,
+            "pad_token_id": pad,
+            **dict.fromkeys(self.dropouts, model.dropout_rate),
+            OWN_KEY: own,
+        }

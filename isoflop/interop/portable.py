@@ -1,0 +1,88 @@
+"""A whole model in memory, on its way between a checkpoint and another library's files."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from flax import traverse_util
+
+from isoflop import settings
+from isoflop.data.token_ids import TokenIds
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.models import TransformerConfig
+from isoflop.objectives import Objective, PretrainingObjective
+from isoflop.objectives.learner import Learner, Params
+from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.training import checkpoints
+from isoflop.training.checkpoints import Checkpoint
+
+# The files do not say what a model was trained on. This is the length at which it is scored.
+USUAL_LENGTH = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Portable:
+    """`objective` says what the layers beside the backbone are for."""
+
+    model: TransformerConfig
+    vocabulary: Vocabulary
+    objective: Objective
+    params: Params
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, backbone_only: bool = False) -> "Portable":
+        objective = NoPretraining() if backbone_only else checkpoint.learner().objective
+        return cls(checkpoint.model, checkpoint.vocabulary, objective, checkpoint.all_params())
+
+    @property
+    def rows(self) -> int:
+        return self.model.embedding_rows(self.vocabulary.ids.size)
+
+    @property
+    def size(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.params))
+
+    def save(self, folder: epath.Path, source: str) -> None:
+        """Writes a checkpoint of step 0, which its weights identify as a key does a run."""
+        content = hashlib.sha256()
+        for leaf in jax.tree.leaves(self.params):
+            content.update(np.ascontiguousarray(leaf).data)
+        key = settings.fingerprint([content.hexdigest(), self.model, self.vocabulary.fingerprint])
+        learner = Learner(self.model, self.vocabulary.ids, self.objective)
+        length = min(self.model.max_positions, USUAL_LENGTH)
+        provenance: dict[str, Any] = {"imported_from": source}
+        if isinstance(self.objective, PretrainingObjective):
+            provenance["data"] = {"window": self.objective.window(length), "join_documents": True}
+        about = {"run": key, "provenance": provenance}
+        checkpoints.save(folder, 0, {"params": self.params}, learner, self.vocabulary, about, 1)
+        self.vocabulary.save(folder)
+
+
+def shapes_under(objective: Objective, model: TransformerConfig, ids: TokenIds) -> Params:
+    """The weights that `objective` would train."""
+    one = np.ones(1, np.int32)
+    labels = one[:, None] if getattr(objective, "per_word", False) else one
+    batch = {"tokens": np.zeros((1, 4), np.int32), "length": one, "labels": labels}
+    with_all_tokens = dataclasses.replace(ids, mask=0, num_sentinels=1)
+    return Learner(model, with_all_tokens, objective).shapes(batch)
+
+
+def with_rows(model: TransformerConfig, rows: int, ids: TokenIds, source: str) -> TransformerConfig:
+    """The model whose embedding table, padded, has `rows` rows."""
+    if rows < ids.size:
+        raise UserError(
+            f"{source} has {rows:,} rows, too few for its vocabulary of {ids.size:,} ids."
+        )
+    padded = (dataclasses.replace(model, vocabulary_multiple=n) for n in (1, 128, rows))
+    return next(option for option in padded if option.embedding_rows(ids.size) == rows)
+
+
+def relative_bias_times(factor: float, params: Params) -> Params:
+    """Other libraries have no `relative_bias_scale`, so it is folded into the table."""
+    flat = traverse_util.flatten_dict(params)
+    tables = {path: flat[path] * np.float32(factor) for path in flat if "relative_bias" in path}
+    return traverse_util.unflatten_dict(flat | tables)

@@ -1,0 +1,162 @@
+"""Writes a model as a folder that Transformers opens."""
+
+import dataclasses
+import logging
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.errors import UserError
+from isoflop.interop import linear_head, portable, tokenizer_export, transformers_files
+from isoflop.interop.families import FAMILIES
+from isoflop.interop.family import Family, HeadKind
+from isoflop.interop.portable import Portable
+from isoflop.interop.transformers_import import GENERATOR_FOLDER
+from isoflop.models import TransformerConfig
+from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection
+from isoflop.objectives.downstream import LabelObjective, TunedHead
+from isoflop.objectives.learner import BACKBONE
+from isoflop.objectives.no_pretraining import NoPretraining
+
+logger = logging.getLogger(__name__)
+
+_OWN_LAYERS: dict[HeadKind, str] = {
+    "mlm": "mlm_head", "rtd": "discriminator_head", "sequence": "label_head", "token": "label_head",
+}  # fmt: skip
+
+
+class _Counterpart(NamedTuple):
+    family: Family
+    kind: HeadKind
+
+
+def write_model(folder: epath.Path, source: Portable) -> str:
+    """Returns the name of the class that opens the folder."""
+    family, kind = _counterpart(source)
+    model, params = source.model, source.params
+    if kind == "sequence" and model.pooler is None:
+        params = linear_head.with_hidden_layer(params)
+    naming = family.naming(model, kind)
+    heads = {ours.partition("/")[0] for ours in naming.modules}
+    exported = {name: part for name, part in params.items() if name in heads}
+    embeddings = dict(exported[BACKBONE]["embeddings"])
+    if model.tie_output and family.model_type == "t5" and not model.scale_tied_output:
+        # T5 scales exactly those outputs that are tied, so this one travels as a copy.
+        embeddings["output"] = {"kernel": embeddings["tokens"]["embedding"].T}
+    embeddings.pop("output_projection", None)  # No counterpart gets here if it is in use.
+    exported[BACKBONE] = exported[BACKBONE] | {"embeddings": embeddings}
+
+    weights = portable.relative_bias_times(model.relative_bias_scale, exported)
+    transformers_files.write_tensors(folder, naming.write(weights))
+    architecture = family.heads[kind].architecture
+    config = {"architectures": [architecture], **_config(family, source), **_labels(source, kind)}
+    storage.write_json(folder / transformers_files.CONFIG_NAME, config)
+    tokenizer_export.write_tokenizer(folder, source)
+
+    if kind == "rtd" and "generator" in params:
+        (folder / GENERATOR_FOLDER).mkdir()
+        write_model(folder / GENERATOR_FOLDER, _generator(source))
+    elif left := sorted(params.keys() - heads):
+        logger.warning("%s has no place for these, which are left out: %s", architecture, left)
+    return architecture
+
+
+def _config(family: Family, source: Portable) -> dict[str, Any]:
+    ids = source.vocabulary.ids
+    start = {"decoder_start_token_id": ids.pad} if source.model.has_encoder else {}
+    return family.write_config(source.model, ids.pad) | {
+        "vocab_size": source.rows,
+        "bos_token_id": ids.cls if source.model.has_encoder else ids.eos,
+        "eos_token_id": ids.eos,
+        **(start if source.model.has_decoder else {}),
+    }
+
+
+def _labels(source: Portable, kind: HeadKind) -> dict[str, Any]:
+    if kind not in ("sequence", "token") or not isinstance(source.objective, LabelObjective):
+        return {}
+    names = dict(enumerate(source.objective.labels))
+    return {"id2label": names, "label2id": {name: number for number, name in names.items()}}
+
+
+def _generator(source: Portable) -> Portable:
+    assert isinstance(source.objective, ReplacedTokenDetection)
+    params = source.params
+    backbone = {"embeddings": params[BACKBONE]["embeddings"], "encoder": params["generator"]}
+    return Portable(
+        source.objective.generator_config(source.model),
+        source.vocabulary,
+        MaskedLanguageModel(),
+        {BACKBONE: backbone, "mlm_head": params["generator_head"]},
+    )
+
+
+def _counterpart(source: Portable) -> _Counterpart:
+    """The first family that is the same network and has its head, or else the bare backbone."""
+    differences = {
+        name: source.model.differences(_nearest(family, source))
+        for name, family in FAMILIES.items()
+    }
+    nearest = min(differences, key=lambda name: len(differences[name]))
+    if differences[nearest]:
+        raise UserError(
+            f"Transformers has no such architecture. The nearest is {nearest}, but "
+            f"{'; '.join(differences[nearest])}."
+        )
+    same = [FAMILIES[name] for name, differing in differences.items() if not differing]
+    kind = _head_kind(source)
+    for family in same:
+        if kind in family.heads and not _unmet(family, kind, source):
+            return _Counterpart(family, kind)
+    if isinstance(source.objective, LabelObjective):
+        unmet = [f" (it needs {_unmet(f, kind, source)})" for f in same if kind in f.heads]
+        raise _no_such_head(source, f" on {same[0].model_type}{''.join(unmet[:1])}")
+    return _Counterpart(same[0], None)
+
+
+def _nearest(family: Family, source: Portable) -> TransformerConfig:
+    model, config = source.model, _config(family, source)
+    try:
+        found = family.read_config(config, family.model_type)
+    except UserError:  # Its heads cannot split the width as this model's do.
+        config[family.settings["num_heads"]] = 1
+        found = family.read_config(config, family.model_type)
+    if model.tie_output and not found.tie_output:
+        return dataclasses.replace(found, tie_output=True)
+    return found
+
+
+def _head_kind(source: Portable) -> HeadKind:
+    objective = source.objective
+    if isinstance(objective, TunedHead):
+        return "token" if objective.per_word else "sequence"
+    if isinstance(objective, LabelObjective):
+        raise _no_such_head(source, "")
+    if source.model.has_decoder and "decoder" in source.params[BACKBONE]:
+        return "text"
+    if isinstance(objective, NoPretraining):
+        return None
+    return next((kind for kind in ("mlm", "rtd") if _OWN_LAYERS[kind] in source.params), None)
+
+
+def _unmet(family: Family, kind: HeadKind, source: Portable) -> str:
+    needs = dict(family.heads[kind].needs)
+    if (
+        needs.get("pooler") == "gelu"
+        and not source.model.pooler
+        and linear_head.fits(source.params)
+    ):
+        del needs["pooler"]
+    return ", ".join(
+        f"TransformerConfig.{name} = {value!r}"
+        for name, value in needs.items()
+        if getattr(source.model, name) != value
+    )
+
+
+def _no_such_head(source: Portable, where: str) -> UserError:
+    return UserError(
+        f"Transformers has no head like this {type(source.objective).__name__}{where}. "
+        "--backbone_only exports the model without it."
+    )

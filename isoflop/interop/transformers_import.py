@@ -1,0 +1,193 @@
+"""Reads a model from Transformers' files, without PyTorch."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.interop import linear_head, portable, tokenizer_import, transformers_files
+from isoflop.interop.families import FAMILIES
+from isoflop.interop.family import Family, HeadKind
+from isoflop.interop.portable import Portable
+from isoflop.interop.tensor_names import Naming, Tensor
+from isoflop.models import TransformerConfig
+from isoflop.objectives import (
+    CausalLanguageModel,
+    MaskedLanguageModel,
+    Objective,
+    ReplacedTokenDetection,
+    SpanCorruption,
+)
+from isoflop.objectives.downstream import TunedHead
+from isoflop.objectives.learner import BACKBONE, Params
+from isoflop.objectives.no_pretraining import NoPretraining
+
+logger = logging.getLogger(__name__)
+
+GENERATOR_FOLDER = "generator"
+
+_OUTPUT = "lm_head.weight"
+_ANY_HEAD = TunedHead(("a", "b"), input_length=4)
+
+
+def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Portable:
+    file = folder / transformers_files.CONFIG_NAME
+    config = transformers_files.read_json(file)
+    if (family := FAMILIES.get(str(config.get("model_type")))) is None:
+        raise UserError(
+            f"{file}: model_type is {config.get('model_type')!r}, and isoflop imports "
+            f"{', '.join(FAMILIES)}."
+        )
+    model = family.read_config(config, str(file))
+    tensors = _by_usual_name(family, folder)
+    kind = _head_kind(family, config, model, tensors)
+    naming = family.naming(model, kind)
+
+    table = family.modules["backbone/embeddings/tokens"] + ".weight"
+    if table not in tensors:
+        raise UserError(f"{folder} lacks the tensor {table}.")
+    rows = config.get("vocab_size") or len(tensors[table].read())
+    vocabulary = vocabulary or tokenizer_import.read_vocabulary(folder, family, rows)
+    model = portable.with_rows(model, rows, vocabulary.ids, f"{folder}: {table}")
+    model = _settle_tying(model, config, tensors, table)
+    linear = kind == "sequence" and model.pooler is None
+    model = dataclasses.replace(model, **family.heads[kind].needs)
+
+    objective = _objective(kind, model, config)
+    shapes = _shapes(objective, model, vocabulary, naming, tensors)
+    params = naming.read(tensors, shapes, str(folder))
+    _account_for(sorted(tensors.keys() - naming.names(shapes)), tensors, family, file)
+
+    if linear and (unfolded := linear_head.without_hidden_layer(params)):
+        model, params = dataclasses.replace(model, pooler=None), unfolded
+    params = portable.relative_bias_times(1 / model.relative_bias_scale, params)
+    return Portable(model, vocabulary, objective, params)
+
+
+def with_generator(discriminator: Portable, folder: epath.Path) -> Portable:
+    """Joins ELECTRA's two released halves, so that pretraining can go on where it stopped."""
+    generator = read_model(folder, discriminator.vocabulary)
+    if "discriminator_head" not in discriminator.params or "mlm_head" not in generator.params:
+        raise UserError(
+            f"A generator goes with an ElectraForPreTraining, and {folder} must hold an "
+            "ElectraForMaskedLM."
+        )
+    share = generator.model.hidden_size / discriminator.model.hidden_size
+    objective = ReplacedTokenDetection(generator_width=share)
+    if differences := objective.generator_config(discriminator.model).differences(generator.model):
+        raise UserError(f"{folder} is not the discriminator, made narrower: {differences[0]}.")
+    own, shared = generator.params[BACKBONE], discriminator.params[BACKBONE]["embeddings"]
+    for name, weights in own["embeddings"].items():
+        if not jax.tree.all(jax.tree.map(np.array_equal, weights, shared[name])):
+            raise UserError(f"{folder} does not share the discriminator's embeddings ({name}).")
+    layers = {"generator": own["encoder"], "generator_head": generator.params["mlm_head"]}
+    return dataclasses.replace(
+        discriminator, objective=objective, params=discriminator.params | layers
+    )
+
+
+def _by_usual_name(family: Family, folder: epath.Path) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for tensor in transformers_files.read_tensors(folder):
+        name = tensor.name
+        for pattern, usual in family.aliases.items():
+            name = re.sub(pattern, usual, name)
+        first = tensors.setdefault(name, tensor)
+        if first is tensor or np.array_equal(first.read(), tensor.read()):
+            continue
+        clash = f"{first.name} and {tensor.name} are one tied tensor, but differ"
+        if not name.endswith("bias"):
+            raise UserError(f"{tensor.file}: {clash}.")
+        # So it is in the released ALBERT.
+        tensors[name] = first if tensor.name == name else tensor
+        logger.warning("%s. Like Transformers, isoflop uses %s.", clash, tensors[name].name)
+    return tensors
+
+
+def _head_kind(
+    family: Family, config: Mapping[str, Any], model: TransformerConfig, tensors: Mapping[str, Any]
+) -> HeadKind:
+    """The declared class's head, or else a pretraining head whose tensors are there."""
+    declared = config.get("architectures") or []
+    labels = len(config.get("id2label") or "ab")
+    classifies = labels > 1 and config.get("problem_type") != "multi_label_classification"
+    for kind, head in family.heads.items():
+        if kind in ("sequence", "token"):
+            found = head.architecture in declared and classifies
+        elif kind == "text":
+            found = model.has_decoder and not any("ForToken" in name for name in declared)
+        else:
+            there = any(name.startswith(tuple(head.modules.values())) for name in tensors)
+            fits = all(getattr(model, name) == value for name, value in head.needs.items())
+            found = (there or head.architecture in declared) and fits
+        if found:
+            return kind
+    return None
+
+
+def _settle_tying(
+    model: TransformerConfig, config: Mapping[str, Any], tensors: dict[str, Tensor], table: str
+) -> TransformerConfig:
+    """Configs are unreliable on this. An output matrix that copies the embeddings is no other."""
+    output = tensors.get(_OUTPUT)
+    if output and not np.array_equal(output.read(), tensors[table].read()):
+        if model.tie_output:
+            raise UserError(f"{output.file}: {_OUTPUT} differs from {table}, to which it is tied.")
+        return model
+    if output or config.get("tie_word_embeddings") is not False:
+        tensors.pop(_OUTPUT, None)
+        return dataclasses.replace(model, tie_output=True)
+    return model
+
+
+def _objective(kind: HeadKind, model: TransformerConfig, config: Mapping[str, Any]) -> Objective:
+    if kind in ("sequence", "token"):
+        names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        labels = tuple(str(names[number]) for number in sorted(names, key=int))
+        return TunedHead(
+            labels, min(model.max_positions, portable.USUAL_LENGTH), per_word=kind == "token"
+        )
+    text = SpanCorruption() if model.has_encoder else CausalLanguageModel()
+    by_kind = {"text": text, "mlm": MaskedLanguageModel(), "rtd": ReplacedTokenDetection()}
+    return by_kind.get(kind or "", NoPretraining())
+
+
+def _shapes(
+    objective: Objective,
+    model: TransformerConfig,
+    vocabulary: Vocabulary,
+    naming: Naming,
+    tensors: Mapping[str, Tensor],
+) -> Params:
+    """What the objective trains and these files hold, with BERT's pretrained pooler if they do."""
+    classifier = portable.shapes_under(_ANY_HEAD, model, vocabulary.ids)
+    shapes = {BACKBONE: classifier[BACKBONE]}
+    if not isinstance(objective, NoPretraining):
+        shapes = portable.shapes_under(objective, model, vocabulary.ids)
+    if "pooler" in classifier and naming.covers("pooler/transform/kernel"):
+        pooler = {"pooler": classifier["pooler"]}
+        shapes |= pooler if naming.names(pooler) & tensors.keys() else {}
+    return {name: part for name, part in shapes.items() if not name.startswith("generator")}
+
+
+def _account_for(
+    left: list[str], tensors: Mapping[str, Tensor], family: Family, config: epath.Path
+) -> None:
+    """Other heads are left out aloud. More of the backbone means that the config is wrong."""
+    left = [name for name in left if not re.search(family.unused, name)]
+    roots = tuple(
+        theirs.partition(".")[0] + "."
+        for ours, theirs in family.modules.items()
+        if ours.startswith(BACKBONE) and theirs != "lm_head"
+    )
+    for tensor in (tensors[name] for name in left if name.startswith(roots)):
+        raise UserError(f"{tensor.file} holds {tensor.name}, for which {config} has no place.")
+    if left:
+        logger.info("Left out, as isoflop has no such head: %s", ", ".join(left))

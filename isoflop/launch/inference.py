@@ -1,0 +1,223 @@
+"""The job of runs/infer.gin, and the ways in which checkpoints answer prompts."""
+
+import abc
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from isoflop.data.store import Field
+from isoflop.errors import UserError
+from isoflop.evaluation import scoring
+from isoflop.evaluation.generation import Ensemble
+from isoflop.launch import jobs
+from isoflop.models.decoding import Strategy
+from isoflop.objectives.downstream import LabelObjective, LabelText
+from isoflop.objectives.learner import BACKBONE
+from isoflop.settings import Settings
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.prompts import Prompt
+from isoflop.training.checkpoints import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+Result = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inference(Settings):
+    """Several checkpoints are an ensemble. Without `task`, the command names the inputs."""
+
+    catalog: Catalog
+    checkpoints: tuple[str, ...]
+    decoding: Strategy
+    feature_lengths: dict[str, int]
+    output_dir: str | None = None
+    task: str | None = None
+    split: str = "validation"
+    max_examples: int | None = None
+    batch_size: int = 32
+    seed: int = 0
+
+    def check(self) -> None:
+        self.require_positive("max_examples", "batch_size")
+        self.require("checkpoints", len(self.checkpoints) > 0, "one or more")
+        self.require("seed", 0 <= self.seed < 2**31, "from 0 to 2³¹ − 1")
+        jobs.check_feature_lengths(self.feature_lengths)
+
+
+class Answerer(abc.ABC):
+    def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
+        self.job, self.learner = job, checkpoints[0].learner()
+        self.vocabulary = jobs.vocabulary_of(checkpoints[0], job.catalog)
+        self._special, self._warned = special, False
+
+    @abc.abstractmethod
+    def check(self, prompt: Prompt) -> None:
+        """Refuses a prompt that `answer` could not take."""
+
+    @abc.abstractmethod
+    def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
+        """`first` is the first prompt's number."""
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if self._special:
+            return list(map(self.vocabulary.encode_with_special, texts))
+        names = [] if self._warned else self.vocabulary.pieces.special_names.values()
+        if name := next((name for text in texts for name in names if name in text), None):
+            logger.warning("%s is read as plain text. --special_tokens makes it a token.", name)
+            self._warned = True
+        return self.vocabulary.encode(texts)
+
+
+def answerer_for(job: Inference, score: bool, special: bool) -> Answerer:
+    checkpoints = [Checkpoint.find(path) for path in job.checkpoints]
+    first = checkpoints[0]
+    if isinstance(first.learner().objective, LabelObjective) and not (score or checkpoints[1:]):
+        return _Labeller(job, checkpoints, special)
+    for checkpoint in checkpoints:
+        objective = checkpoint.learner().objective
+        if isinstance(objective, LabelObjective):
+            raise UserError(
+                f"{checkpoint.folder} answers with a head. --score and ensembles are for models "
+                "that write text."
+            )
+        if not checkpoint.model.has_decoder:
+            raise UserError(
+                f"{checkpoint.folder} is an encoder with no task to answer. Train it with "
+                "runs/finetune.gin or runs/probe.gin first."
+            )
+        reads = checkpoint.vocabulary.fingerprint, objective.continues_text
+        if reads != (first.vocabulary.fingerprint, first.learner().objective.continues_text):
+            raise UserError(
+                f"{checkpoint.folder} and {first.folder} differ in their vocabulary, or in whether "
+                "they continue their input, so they cannot vote together."
+            )
+    return (_Scorer if score else _Writer)(job, checkpoints, special)
+
+
+class _Labeller(Answerer):
+    """A head gives a label for each input, or for each of its words."""
+
+    def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
+        super().__init__(job, checkpoints, special)
+        assert isinstance(self.learner.objective, LabelObjective)
+        self.objective = self.learner.objective
+        self._params = checkpoints[0].restore_params(checkpoints[0].shapes)
+
+    def check(self, prompt: Prompt) -> None:
+        if not (self.objective.per_word or isinstance(prompt.texts, str) or len(prompt.texts) < 3):
+            raise prompt.refuse("a classifier takes one text, or a list of two.")
+
+    def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
+        records = list(map(self._record, prompts))
+        results: list[Result] = [{"prediction": []} for _ in prompts]
+        for fields in {tuple(record) for record in records if record["labels"]}:
+            alike = [n for n, one in enumerate(records) if tuple(one) == fields and one["labels"]]
+            answers = self._answer_alike([records[n] for n in alike])
+            for n, answer in zip(alike, answers, strict=True):
+                results[n] = answer
+        return results
+
+    def _record(self, prompt: Prompt) -> dict[str, list[int]]:
+        texts = prompt.texts
+        if not self.objective.per_word:
+            parts = self.encode([texts] if isinstance(texts, str) else texts)
+            return dict(zip(("first", "second"), parts, strict=False)) | {"labels": [0]}
+        words = self.vocabulary.encode_words(texts.split() if isinstance(texts, str) else texts)
+        starts = list(itertools.accumulate(map(len, words[:-1]), initial=0))
+        labels = [0] * len(words)
+        return {"first": list(itertools.chain(*words)), "word_starts": starts, "labels": labels}
+
+    def _answer_alike(self, records: list[dict[str, list[int]]]) -> Iterator[Result]:
+        fields = {name: Field.of([record[name] for record in records]) for name in records[0]}
+        rows = self.objective.rows(fields, self.learner.model, self.learner.ids)
+        labels, _ = scoring.predict(
+            self.learner, self._params, self.vocabulary, rows, self.job.batch_size, len(records)
+        )
+        for names, cut in zip(labels, rows.tokens_cut.tolist(), strict=True):
+            prediction = names if self.objective.per_word else names[0]
+            yield {"prediction": prediction} | ({"tokens_cut": cut} if cut else {})
+
+
+class _Decoder(Answerer):
+    def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
+        super().__init__(job, checkpoints, special)
+        self.ensemble = Ensemble(
+            tuple(checkpoint.model for checkpoint in checkpoints),
+            [c.restore_params({BACKBONE: c.shapes[BACKBONE]})[BACKBONE] for c in checkpoints],
+            self.vocabulary.ids,
+            job.batch_size,
+        )
+        self.continues = self.learner.objective.continues_text
+        self.closing = [] if self.continues else [self.vocabulary.ids.eos]
+
+    def check(self, prompt: Prompt) -> None:
+        if not isinstance(prompt.texts, str):
+            raise prompt.refuse("this model takes one string, not a list.")
+
+    def inputs(
+        self, prompts: Sequence[Prompt], longest_target: int
+    ) -> tuple[list[list[int]], list[Result]]:
+        """A prompt to continue loses its start if it is too long, and any other its end."""
+        limit = min(
+            self.job.feature_lengths["inputs"],
+            np.inf if (most := self.ensemble.most_inputs(longest_target)) is None else most,
+        )
+        if (room := int(limit) - len(self.closing)) < 1:
+            raise UserError(
+                f"Targets of {longest_target} tokens leave the model no position for its inputs. "
+                "Shorten them, or lower 'targets' in TASK_FEATURE_LENGTHS."
+            )
+        whole = self.encode([str(prompt.texts) for prompt in prompts])
+        kept = [tokens[-room:] if self.continues else tokens[:room] for tokens in whole]
+        cuts: list[Result] = [{"tokens_cut": len(t) - room} if t[room:] else {} for t in whole]
+        return [tokens + self.closing or [self.vocabulary.ids.eos] for tokens in kept], cuts
+
+
+class _Writer(_Decoder):
+    def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
+        job, objective = self.job, self.learner.objective
+        usual = objective.target_length if isinstance(objective, LabelText) else 128
+        max_length = job.feature_lengths.get("targets", usual)
+        inputs, cuts = self.inputs(prompts, max_length)
+        generated = self.ensemble.generate(inputs, job.decoding, max_length, job.seed, first)
+        return [
+            {"prediction": self._text(before, tokens), "log_probability": log_probability}
+            | cut
+            | ({} if ended else {"cut_off": True})
+            for before, (tokens, log_probability, ended), cut in zip(
+                inputs, generated, cuts, strict=True
+            )
+        ]
+
+    def _text(self, before: list[int], tokens: list[int]) -> str:
+        """A continuation keeps the space that parts it from its prompt."""
+        decode = self.vocabulary.decode
+        if self.continues and before != [self.vocabulary.ids.eos]:
+            return decode(before + tokens).removeprefix(decode(before))
+        return decode(tokens)
+
+
+class _Scorer(_Decoder):
+    def check(self, prompt: Prompt) -> None:
+        super().check(prompt)
+        if prompt.targets is None:
+            raise prompt.refuse('--score needs JSON Lines like {"inputs": "…", "targets": "…"}.')
+
+    def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
+        targets = [t + self.closing for t in self.encode([p.targets or "" for p in prompts])]
+        results: list[Result] = [{"log_probability": 0.0, "target_tokens": 0} for _ in prompts]
+        # Targets are never cut. With learned positions, long ones leave the inputs less room,
+        # so only those of like length share a batch.
+        sizes = [-(-len(tokens) // 32) * 32 for tokens in targets]
+        for size in set(sizes) - {0}:
+            alike = [n for n in range(len(prompts)) if sizes[n] == size]
+            inputs, cuts = self.inputs([prompts[n] for n in alike], size)
+            totals = self.ensemble.score(inputs, [targets[n] for n in alike])
+            for n, total, cut in zip(alike, totals, cuts, strict=True):
+                results[n] = {"log_probability": total, "target_tokens": len(targets[n])} | cut
+        return results

@@ -1,7 +1,9 @@
 """Errors that the command line shows as a message, without a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class UserError(ValueError):
@@ -17,3 +19,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def require_extra(module: str, extra: str) -> ModuleType:
+    """Imports a module that only one of isoflop's extras installs."""
+    if importlib.util.find_spec(module) is None:
+        raise UserError(
+            f"This needs {module}, which is not installed. In isoflop's folder, run: "
+            f"pip install -c constraints.txt '.[{extra}]'"
+        )
+    return importlib.import_module(module)

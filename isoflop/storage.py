@@ -53,6 +53,14 @@ def _partial(path: epath.Path) -> epath.Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
 
 
+def link_or_copy(source: epath.Path, target: epath.Path) -> None:
+    """For files that never change. A hard link takes neither time nor space."""
+    try:
+        os.link(source, target)
+    except OSError:
+        source.copy(target)
+
+
 def write_json(path: epath.Path, content: Mapping[str, Any]) -> None:
     write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 

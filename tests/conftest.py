@@ -74,10 +74,10 @@ def data_dir(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vocabulary(corpus):
-    from isoflop.tasks import preparation
-    from isoflop.tasks.corpus import Corpus
+    from isoflop.tasks.catalog import Catalog
 
-    return preparation.vocabulary_of(Corpus([str(corpus)]), made_up.VOCABULARY_SIZE)
+    catalog = Catalog(vocabulary_size=made_up.VOCABULARY_SIZE)
+    return catalog.vocabulary_for(catalog.mixture(None, (str(corpus),)))
 
 
 class Ran(NamedTuple):

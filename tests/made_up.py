@@ -51,6 +51,10 @@ def write_benchmarks(folder, seed=1):
         rows = [f"{' '.join(words)}\t{mood}\n" for words, _, mood in sentences]
         (folder / f"glue/SST-2/{split}.tsv").write_text("sentence\tlabel\n" + "".join(rows))
         (folder / f"ud/xx-ud-{split}.conllu").write_text("".join(map(conllu, sentences)))
+    (folder / "c4").mkdir(exist_ok=True)
+    for split, count in (("train", 20), ("validation", 5)):
+        lines = [json.dumps({"text": text}) + "\n" for text in documents(count, seed + count)]
+        (folder / f"c4/c4-{split}.00000-of-00001.json").write_text("".join(lines))
     (folder / "ud/xx-ud-test.conllu").write_text(conllu(sentence(chance)))
     return folder
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests import tiny
+from tests import made_up_crawl, tiny
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 SMALLER_STUDY = [
@@ -47,6 +47,7 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
     shutil.copytree(data_dir, tmp_path / "data")
     (tmp_path / "examples").symlink_to(tiny.ROOT / "examples")
     (tmp_path / "prompts.txt").write_text("translate English to German: Good morning.\n")
+    made_up_crawl.write_crawl(tmp_path)
     monkeypatch.chdir(tmp_path)
     for language, text in blocks(page):
         if language == "gin":

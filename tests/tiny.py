@@ -7,8 +7,10 @@ import pathlib
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 from flax import traverse_util
 
+from isoflop.data import store
 from isoflop.data.token_ids import TokenIds
 from isoflop.models import TransformerConfig
 from isoflop.objectives.learner import Learner, example_keys
@@ -37,6 +39,13 @@ def learner(objective, style=T5, **changes):
 def text_batch(lengths, width, seed=0):
     tokens = np.random.default_rng(seed).integers(*IDS.ordinary, (len(lengths), width), np.int32)
     return {"tokens": tokens, "length": np.array(lengths, np.int32)}
+
+
+def store_of(folder, records, values_per_shard=2**25):
+    folder = epath.Path(folder)
+    layout = store.write_shards(folder / "part", records, values_per_shard)
+    store.join_parts(folder, {folder / "part": layout}, {})
+    return store.TokenStore(folder)
 
 
 def keys(count, seed=0):

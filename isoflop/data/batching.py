@@ -3,7 +3,7 @@
 import itertools
 import queue
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -28,13 +28,21 @@ class Windows:
     """A corpus cut into rows of `width` tokens.
 
     With `join_documents`, documents run into each other with nothing between them, as in T5, and
-    only the corpus's last row is short. Without, each document starts a new row.
+    only the corpus's last row is short. Without, each document starts a new row. With
+    `max_tokens`, only that many tokens from the start of the corpus are used.
     """
 
-    def __init__(self, documents: Field, width: int, join_documents: bool = True) -> None:
+    def __init__(
+        self,
+        documents: Field,
+        width: int,
+        join_documents: bool = True,
+        max_tokens: int | None = None,
+    ) -> None:
         self._stream, self._width = documents, width
-        lengths = np.array([documents.total]) if join_documents else documents.lengths()
-        self._first_token = np.concatenate([[0], np.cumsum(lengths)])
+        ends = np.array([documents.total]) if join_documents else documents.lengths().cumsum()
+        self._first_token = np.concatenate([[0], ends]).clip(max=max_tokens or documents.total)
+        lengths = np.diff(self._first_token)
         self._first_row = np.concatenate([[0], np.cumsum(-(-lengths // width))])
 
     def __len__(self) -> int:
@@ -48,6 +56,41 @@ class Windows:
         for row, start, length in zip(tokens, starts.tolist(), lengths.tolist(), strict=True):
             self._stream.read(start, row[:length])
         return {"tokens": tokens, "length": lengths.astype(np.int32)}
+
+
+class Mixture:
+    """Rows drawn from several sources, each as often as its weight says and in epochs of its own.
+
+    Its indices run through the sources' rows end to end.
+    """
+
+    def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
+        self.sources, self.shares = sources, np.divide(weights, sum(weights))
+        self._first_row = np.cumsum([0, *map(len, sources)])
+
+    def __len__(self) -> int:
+        return int(self._first_row[-1])
+
+    def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch:
+        owners = np.searchsorted(self._first_row, indices, side="right") - 1
+        parts = [
+            self.sources[owner].take(indices[owners == owner] - self._first_row[owner])
+            for owner in np.unique(owners)
+        ]
+        back = np.argsort(np.argsort(owners, kind="stable"))
+        return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}
+
+    def shuffled(self, places: Int[np.ndarray, " n"], seed: int) -> Int[np.ndarray, " n"]:
+        """Each source takes evenly spaced places out of those that the ones before it left."""
+        indices, open_ = np.empty_like(places), np.arange(len(places))
+        for number, source in enumerate(self.sources):
+            share = self.shares[number] / self.shares[number:].sum()
+            before, after = ((share * p).astype(np.int64) for p in (places, places + 1))
+            taken = after > before
+            own = shuffled(before[taken], len(source), seed + (number << 32))
+            indices[open_[taken]] = self._first_row[number] + own
+            places, open_ = (places - before)[~taken], open_[~taken]
+        return indices
 
 
 class Table:
@@ -68,8 +111,19 @@ def training_batches(rows: Rows, batch_size: int, seed: int, start: int) -> Iter
     steps_at_once = 64  # The shuffle's cost is per call, not per item.
     for step in itertools.count(start, steps_at_once):
         places = np.arange(step * batch_size, (step + steps_at_once) * batch_size)
-        for indices in shuffled(places, len(rows), seed).reshape(steps_at_once, batch_size):
+        if isinstance(rows, Mixture):
+            order = rows.shuffled(places, seed)
+        else:
+            order = shuffled(places, len(rows), seed)
+        for indices in order.reshape(steps_at_once, batch_size):
             yield rows.take(indices)
+
+
+def most_repeats(rows: Rows, drawn: int) -> float:
+    """How often training on `drawn` rows passes over the data, or a mixture's most used source."""
+    if isinstance(rows, Mixture):
+        return max(drawn * rows.shares / [len(source) for source in rows.sources])
+    return drawn / len(rows)
 
 
 def ordered_batches(rows: Rows, batch_size: int, count: int) -> Iterator[HostBatch]:

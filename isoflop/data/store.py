@@ -4,8 +4,10 @@ A record maps field names to sequences of integers. Each shard holds, for each f
 sequences end to end (`00000.tokens.npy`) and where each starts (`00000.tokens.offsets.npy`).
 """
 
+import dataclasses
 import functools
 import hashlib
+import mmap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,28 +23,79 @@ MANIFEST_NAME = "manifest.json"
 
 Record = Mapping[str, list[int]]
 
+# Each map holds a file open, a process may often hold only 256, and C4 has thousands of shards.
+_MAPS_KEPT = 128
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Stored:
+    """Where a NumPy file keeps its values. The file is open only while they are in use."""
+
+    file: str
+    dtype: np.dtype
+    size: int
+    offset: int
+
+    @classmethod
+    def at(cls, file: epath.Path) -> "_Stored":
+        try:
+            mapped = np.load(file, mmap_mode="r")
+        except (OSError, ValueError, EOFError) as error:
+            raise UserError(
+                f"{file} is damaged ({error}). Delete {file.parent} to have it prepared again."
+            ) from error
+        return cls(str(file), mapped.dtype, mapped.size, mapped.offset)
+
+    def loaded(self) -> Int[np.ndarray, " size"]:
+        return np.fromfile(self.file, self.dtype, self.size, offset=self.offset)
+
+    @functools.lru_cache(maxsize=_MAPS_KEPT)  # noqa: B019
+    def mapped(self) -> Int[np.ndarray, " size"]:
+        with open(self.file, "rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(content, self.dtype, self.size, self.offset)
+
+
+class _Held:
+    def __init__(self, values: Int[np.ndarray, " size"]) -> None:
+        self.size = values.size
+        self.loaded = self.mapped = lambda: values
+
+
+_Array = _Stored | _Held
+
 
 class Field:
     """One field of every record, readable by record or as one long stream."""
 
-    def __init__(self, shards: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        self._shards = shards
-        self._first_record = np.cumsum([0] + [len(offsets) - 1 for _, offsets in shards])
-        self._first_value = np.cumsum([0] + [len(values) for values, _ in shards])
+    def __init__(self, values: Sequence[_Array], offsets: Sequence[_Array]) -> None:
+        self._values, self._offsets = values, offsets
+        self._first_record = np.cumsum(
+            [0] + [array.size - 1 for array in self._offsets], dtype="i8"
+        )
+        self._first_value = np.cumsum([0] + [array.size for array in self._values], dtype="i8")
         self.total = int(self._first_value[-1])
 
     @classmethod
     def of(cls, records: Sequence[Sequence[int]]) -> "Field":
         """A field held in memory."""
         values = np.array([value for record in records for value in record], np.int32)
-        return cls([(values, np.cumsum([0, *map(len, records)]))])
+        return cls([_Held(values)], [_Held(np.cumsum([0, *map(len, records)]))])
+
+    @classmethod
+    def stored(cls, folder: epath.Path, name: str, shards: int) -> "Field":
+        values, offsets = (
+            [_Stored.at(folder / _file_name(shard, kind)) for shard in range(shards)]
+            for kind in _kinds([name])
+        )
+        return cls(values, offsets)
 
     def __len__(self) -> int:
         return int(self._first_record[-1])
 
     def __getitem__(self, index: int) -> Int[np.ndarray, " length"]:
         shard = int(self._first_record.searchsorted(index, side="right")) - 1
-        values, offsets = self._shards[shard]
+        values, offsets = self._values[shard].mapped(), self._offsets[shard].mapped()
         row = index - self._first_record[shard]
         return values[offsets[row] : offsets[row + 1]].astype(np.int32)
 
@@ -50,16 +103,26 @@ class Field:
         return (self[index] for index in range(len(self)))
 
     def lengths(self) -> Int[np.ndarray, " records"]:
-        return np.concatenate([np.diff(offsets) for _, offsets in self._shards])
+        return np.concatenate([np.diff(offsets.loaded()) for offsets in self._offsets])
+
+    def count(self, value: int) -> int:
+        return sum(int(np.count_nonzero(values.loaded() == value)) for values in self._values)
 
     def read(self, start: int, out: Int[np.ndarray, " length"]) -> None:
         """Fills `out` from position `start` of the stream."""
         shard = int(self._first_value.searchsorted(start, side="right")) - 1
         start, filled = start - self._first_value[shard], 0
         while filled < len(out):
-            part = self._shards[shard][0][start : start + len(out) - filled]
+            part = self._values[shard].mapped()[start : start + len(out) - filled]
             out[filled : filled + len(part)] = part
             shard, start, filled = shard + 1, 0, filled + len(part)
+
+    def unsharded(self) -> Iterator[Int[np.ndarray, " size"]]:
+        """In pieces, the values and then the offsets that one shard of all records would hold."""
+        yield from (values.loaded().astype("<i4") for values in self._values)
+        yield np.zeros(1, "<i8")
+        for offsets, first in zip(self._offsets, self._first_value, strict=False):
+            yield offsets.loaded()[1:] + first
 
 
 class TokenStore:
@@ -67,7 +130,7 @@ class TokenStore:
 
     Attributes:
         about: what its writer said of the data: name, kind, labels, metrics, vocabulary, notes.
-        fingerprint: a hash of the records, the same wherever and from whatever they were made.
+        fingerprint: a hash of the records, the same however they were made and sharded.
     """
 
     def __init__(self, folder: epath.Path) -> None:
@@ -87,43 +150,46 @@ class TokenStore:
 
     @functools.cached_property
     def _fields(self) -> dict[str, Field]:
-        shards = range(len(self._manifest["shards"]))
-        return {
-            name: Field([(self._map(n, name), self._map(n, f"{name}.offsets")) for n in shards])
-            for name in self._manifest["fields"]
-        }
-
-    def _map(self, shard: int, name: str) -> np.ndarray:
-        file = _shard_file(self.folder, shard, name)
-        try:
-            return np.asarray(np.load(file, mmap_mode="r"))
-        except (OSError, ValueError, EOFError) as error:
-            raise UserError(
-                f"{file} is damaged ({error}). Delete {self.folder} to have it prepared again."
-            ) from error
+        shards = len(self._manifest["shards"])
+        return {name: Field.stored(self.folder, name, shards) for name in self._manifest["fields"]}
 
 
-def write_store(
-    folder: epath.Path,
-    records: Iterable[Record],
-    about: Mapping[str, Any],
-    values_per_shard: int = 2**26,
-) -> None:
-    """Writes `records` into `folder`. `about` is read last, so reading may still add to it."""
-    shards: list[dict[str, int]] = []
+def write_shards(
+    folder: epath.Path, records: Iterable[Record], values_per_shard: int = 2**25
+) -> dict[str, Any]:
+    """Writes one part of a store, to any file system. Returns its layout, for `join_parts`."""
     fields: list[str] = []
-    content = hashlib.sha256()
+    shards: list[dict[str, int]] = []
     for columns in _into_shards(records, values_per_shard):
         fields = list(columns)
-        for name, rows in columns.items():
-            values = np.concatenate(rows)
-            narrow = values.size > 0 and values.min() >= 0 and values.max() < 2**16
-            offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-            np.save(_shard_file(folder, len(shards), name), values.astype("u2" if narrow else "i4"))
-            np.save(_shard_file(folder, len(shards), f"{name}.offsets"), offsets)
-            for part in (name.encode(), values.data, offsets.data):
-                content.update(part)
         shards.append({"records": len(columns[fields[0]])})
+        for name in fields:
+            for kind, array in zip(_kinds([name]), _end_to_end(columns.pop(name)), strict=True):
+                file = folder / _file_name(len(shards) - 1, kind)
+                with storage.replacing(file) as partial, partial.open("wb") as stored:
+                    np.save(stored, array)
+    return {"fields": fields, "shards": shards}
+
+
+def join_parts(
+    folder: epath.Path, layouts: Mapping[epath.Path, Mapping[str, Any]], about: Mapping[str, Any]
+) -> None:
+    """Makes `folder` the store of the records in the parts, which are left as they are."""
+    fields: list[str] = []
+    shards: list[dict[str, int]] = []
+    for part, layout in layouts.items():
+        fields = fields or layout["fields"]
+        for number, shard in enumerate(layout["shards"]):
+            for kind in _kinds(fields):
+                storage.link_or_copy(
+                    part / _file_name(number, kind), folder / _file_name(len(shards), kind)
+                )
+            shards.append(shard)
+    content = hashlib.sha256()
+    for name in fields:
+        content.update(name.encode())
+        for piece in Field.stored(folder, name, len(shards)).unsharded():
+            content.update(piece.data)
     manifest = {
         "format_version": FORMAT_VERSION,
         "fingerprint": content.hexdigest()[:16],
@@ -139,7 +205,7 @@ def _into_shards(records: Iterable[Record], limit: int) -> Iterator[dict[str, li
     held = 0
     for record in records:
         for name, values in record.items():
-            columns.setdefault(name, []).append(np.asarray(values, np.int32))
+            columns.setdefault(name, []).append(np.fromiter(values, np.int32, len(values)))
             held += len(values)
         if held >= limit:
             yield columns
@@ -148,5 +214,18 @@ def _into_shards(records: Iterable[Record], limit: int) -> Iterator[dict[str, li
         yield columns
 
 
-def _shard_file(folder: epath.Path, shard: int, name: str) -> epath.Path:
-    return folder / f"{shard:05d}.{name}.npy"
+def _end_to_end(
+    rows: Sequence[Int[np.ndarray, " length"]],
+) -> tuple[Int[np.ndarray, " values"], Int[np.ndarray, " records+1"]]:
+    values = np.concatenate(rows)
+    narrow = values.size > 0 and values.min() >= 0 and values.max() < 2**16
+    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+    return values.astype("u2" if narrow else "i4", copy=False), offsets
+
+
+def _kinds(fields: Iterable[str]) -> list[str]:
+    return [kind for name in fields for kind in (name, f"{name}.offsets")]
+
+
+def _file_name(shard: int, kind: str) -> str:
+    return f"{shard:05d}.{kind}.npy"

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from isoflop.errors import DivergedError, UserError
 from isoflop.launch.gin_flags import GinFlags, split_off_bindings
+from isoflop.tasks.workers import Workers
 from isoflop.version import __version__
 
 _GIN_HELP = """\
@@ -34,6 +35,8 @@ def run(argv: Sequence[str]) -> int:
             arguments["flags"] = GinFlags(tuple(files), search_paths, (*more, *bindings))
         elif bindings:
             raise UserError(f"`isoflop {command}` takes no gin flags.")
+        if "workers" in arguments:
+            arguments["workers"] = Workers(arguments["workers"], arguments.pop("beam", None))
         importlib.import_module("isoflop.launch.runtime").set_up()
         module = command + "_" * keyword.iskeyword(command)
         importlib.import_module(f"isoflop.launch.commands.{module}").run(**arguments)
@@ -108,14 +111,39 @@ def _parser() -> argparse.ArgumentParser:
     flops.add_argument("--convention", choices=("executed", "electra", "6nd"), default="executed")
     flops.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
 
+    clean = add("clean", "Turn a web crawl into a corpus, by C4's rules.")
+    clean.add_argument("inputs", nargs="+", help="WET, JSON Lines or text files, folders or globs")
+    clean.add_argument("--output", required=True, help="the folder for shards and stats.json")
+    clean.add_argument("--bad_words", metavar="FILE", help="drop pages with a word listed here")
+    _add_workers(clean, beam=True)
+
     vocab = add("vocab", "Train a SentencePiece vocabulary.")
     vocab.add_argument("corpus", nargs="*", help="files, folders or globs; by default CORPUS")
     vocab.add_argument("--size", type=int, help="ids in all; by default VOCABULARY_SIZE")
+    vocab.add_argument(
+        "--kind", choices=("unigram", "bpe", "bytes"), help="by default VOCABULARY_KIND"
+    )
+    vocab.add_argument("--weights", help="one for each corpus, as in 10:1:1:1")
     vocab.add_argument("--output", required=True, help="the model file to write")
 
     prepare = add("prepare", "Tokenise a corpus or a task ahead of training.")
     prepare.add_argument("data", nargs="*", help="a task, or files; by default CORPUS")
     prepare.add_argument("--output", help="copy the stores here, to stand in for the data")
+
+    _add_workers(prepare, beam=True)
+
+    stats = add("stats", "Measure a corpus, and perhaps select from it by reading ease.")
+    stats.add_argument("corpus", nargs="*", help="files, folders or globs; by default CORPUS")
+    stats.add_argument(
+        "--benchmark", action="append", default=[], metavar="TASK", dest="benchmarks",
+        help="look for this task's validation examples in the corpus; may be repeated",
+    )  # fmt: skip
+    stats.add_argument("--ngram", type=int, default=8, help="words that must match (default: 8)")
+    stats.add_argument("--select", choices=("hardest", "easiest"), help="which documents to keep")
+    stats.add_argument("--tokens", type=float, help="the most that the selection may hold")
+    stats.add_argument("--output", help="the folder for the selection")
+    stats.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+    _add_workers(stats, beam=False)
 
     add("tasks", "List the data sets.")
 
@@ -126,3 +154,10 @@ def _parser() -> argparse.ArgumentParser:
     report = add("report", "Redraw a study's figure and tables from its results.csv.", gin=False)
     report.add_argument("folder", help="the study's MODEL_DIR")
     return parser
+
+
+def _add_workers(command: argparse.ArgumentParser, beam: bool) -> None:
+    command.add_argument("--workers", type=int, help="processes; by default one for each core")
+    if beam:
+        meaning = "run on Apache Beam, with options such as runner=DataflowRunner"
+        command.add_argument("--beam", nargs="*", metavar="OPTION=VALUE", help=meaning)

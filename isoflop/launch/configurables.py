@@ -17,6 +17,8 @@ from isoflop.objectives import (
     SpanCorruption,
 )
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.cleaning.job import Cleaning
+from isoflop.tasks.cleaning.rules import Rules
 from isoflop.training.duration import Duration
 from isoflop.training.optimizers import Adafactor, AdamW
 from isoflop.training.run import Training
@@ -27,6 +29,7 @@ from isoflop.training.schedules import Constant, InverseSqrt, LinearDecay
 def register() -> None:
     for settings in (
         *(Study, Pretraining, FineTuning, Evaluation, Inference, Catalog),
+        *(Cleaning, Rules),
         *(Greedy, BeamSearch, Sampling),
         *(TransformerConfig, SpanCorruption, MaskedLanguageModel, ReplacedTokenDetection),
         CausalLanguageModel,

@@ -4,10 +4,10 @@ import dataclasses
 
 from isoflop.launch import gin_config, gin_sources
 from isoflop.launch.gin_flags import GinFlags
-from isoflop.tasks.catalog import Catalog, Source
+from isoflop.tasks.catalog import Catalog, CorpusNames, Source
 
 
-def resolve_data(flags: GinFlags) -> tuple[Catalog, str | None, tuple[str, ...] | None]:
+def resolve_data(flags: GinFlags) -> tuple[Catalog, str | None, CorpusNames | None]:
     """The catalog, MIXTURE_OR_TASK_NAME and CORPUS. Any job's gin files may supply them."""
     wanted = "DATA = (@Catalog(), %MIXTURE_OR_TASK_NAME, %CORPUS)"
     flags = dataclasses.replace(flags, bindings=(*flags.bindings, wanted))

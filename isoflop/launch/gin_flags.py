@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from isoflop.errors import UserError
 
 # These name things, so "2024" is a folder and not a number.
-_NAMES_SOMETHING = re.compile(r".*_(DIR|PATH|NAME|MODULE)|CORPUS|VOCABULARY|SPLIT")
+_NAMES_SOMETHING = re.compile(
+    r".*_(DIR|PATH|NAME|MODULE)|CORPUS|VOCABULARY|SPLIT|BAD_WORDS|DOMAINS|URLS"
+)
 _REFERENCE = re.compile(r"%[\w./]+|@[\w./]+(\(\))?")
 
 
@@ -47,7 +49,7 @@ def _as_gin(name: str, value: str) -> str:
         if re.fullmatch(r"\[[^\[\]]*\]", value):  # A list whose quotes the shell took.
             return f"[{', '.join(_as_gin(name, item.strip()) for item in value[1:-1].split(','))}]"
         if value.startswith("{") and value.endswith("}") and ":" in value:
-            return re.sub(r"(?<=[{,])\s*(\w+)\s*:", r"'\1':", value)
+            return re.sub(r"""(?<=[{,])\s*([^\s'",:{}]+)\s*:""", r"'\1':", value)
         return repr(value)
     if _NAMES_SOMETHING.fullmatch(name) and isinstance(literal, int | float | tuple):
         return repr(value)

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from isoflop.data.batching import Rows, Windows
+from isoflop.data.batching import Mixture, Rows, Windows, most_repeats
 from isoflop.data.examples import ExampleRows
 from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
@@ -20,11 +21,15 @@ from isoflop.objectives.downstream import DownstreamObjective, LabelText, Probe,
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.settings import Settings
-from isoflop.tasks.catalog import Catalog, open_store
+from isoflop.tasks.catalog import Catalog, CorpusNames, open_store
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.run import Run, Training
 
 logger = logging.getLogger(__name__)
+
+_MANY_REPEATS = 4
+
+Corpora = Sequence[tuple[TokenStore, float]]  # Each with its weight.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,21 +61,24 @@ class Pretraining(_TrainingJob):
     """The length of the targets follows from the inputs' and the objective.
 
     Attributes:
-        corpus: paths, folders or globs. `task` may name a Task instead.
+        corpus: paths, folders or globs, or a weight for each. `task` may name a Task instead.
+        corpus_tokens: use only the first so many. A mixture's corpora share them by weight.
         join_documents: let rows run on from one document into the next.
         checkpoint: pretraining goes on from its weights, with its architecture and vocabulary.
     """
 
     model: TransformerConfig | None
     objective: PretrainingObjective
-    corpus: tuple[str, ...] | None = None
+    corpus: CorpusNames | None = None
     task: str | None = None
+    corpus_tokens: int | None = None
     join_documents: bool = True
     checkpoint: str | None = None
     dropout_rate: float = 0.0
 
     def check(self) -> None:
         super().check()
+        self.require_positive("corpus_tokens")
         if self.model is None and self.checkpoint is None:
             raise UserError("MODEL is not set. Add a file such as --gin_file=models/tiny.gin.")
 
@@ -101,28 +109,49 @@ class Pretraining(_TrainingJob):
     def learner(self, ids: TokenIds) -> Learner:
         return Learner(self.architecture, ids, self.objective)
 
-    def open_corpus(self) -> tuple[TokenStore, Vocabulary]:
-        source = self.catalog.named_or_corpus(self.task, self.corpus)
+    def open_corpus(self) -> tuple[Corpora, Vocabulary]:
+        mixture = self.catalog.mixture(self.task, self.corpus)
         if self.start:
             vocabulary = vocabulary_of(self.start, self.catalog)
         else:
-            vocabulary = self.catalog.vocabulary_for(source)
-        return open_store(source, "train", vocabulary, labelled=False), vocabulary
+            vocabulary = self.catalog.vocabulary_for(mixture)
+        corpora = [(open_store(s, "train", vocabulary, labelled=False), w) for s, w in mixture]
+        # In the order of their content, so that what they are called changes no batch.
+        return sorted(corpora, key=lambda c: (c[0].fingerprint, c[1])), vocabulary
 
-    def plan(self, store: TokenStore, vocabulary: Vocabulary) -> Run:
-        rows = {"window": self.window, "join_documents": self.join_documents}
+    def plan(self, corpora: Corpora, vocabulary: Vocabulary) -> Run:
+        total = sum(weight for _, weight in corpora)
+        shares = [weight / total for _, weight in corpora]
+        windows = [self._windows(store, weight / total) for store, weight in corpora]
+        data: dict[str, Any] = {
+            "tokens": "+".join(store.fingerprint for store, _ in corpora),
+            "window": self.window,
+            "join_documents": self.join_documents,
+        }
+        data |= {"shares": shares} if len(corpora) > 1 else {}
+        data |= {"corpus_tokens": self.corpus_tokens} if self.corpus_tokens else {}
         return Run(
             learner=self.learner(vocabulary.ids),
             training=self.training,
-            rows=Windows(store["tokens"], self.window, self.join_documents),
+            rows=Mixture(windows, shares) if len(corpora) > 1 else windows[0],
             vocabulary=vocabulary,
             provenance={
-                "data": {"tokens": store.fingerprint, **rows},
+                "data": data,
                 "code": user_code.fingerprints(self.model, self.objective, self.training),
                 **({"initial_checkpoint": self.start.identity} if self.start else {}),
             },
             start=self.start,
         )
+
+    def _windows(self, store: TokenStore, share: float) -> Windows:
+        tokens = store["tokens"]
+        wanted = self.corpus_tokens and max(1, round(share * self.corpus_tokens))
+        if wanted and wanted > tokens.total:
+            raise UserError(
+                f"CORPUS_TOKENS asks for {wanted:,} tokens of a corpus that has {tokens.total:,}. "
+                "Lower it."
+            )
+        return Windows(tokens, self.window, self.join_documents, wanted)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -198,6 +227,16 @@ def vocabulary_of(checkpoint: Checkpoint, catalog: Catalog) -> Vocabulary:
             "unset: the checkpoint carries its own."
         )
     return own
+
+
+def warn_of_repeats(name: str, pretraining: Run) -> None:
+    drawn = pretraining.steps * pretraining.training.batch_size
+    if (repeats := most_repeats(pretraining.rows, drawn)) > _MANY_REPEATS:
+        logger.warning(
+            "%s sees the same text %s times, and may learn it by heart. Add text, or lower the "
+            "budget.",
+            name, f"{repeats:,.1f}",
+        )  # fmt: skip
 
 
 def params_of(checkpoint: Checkpoint, learner: Learner, rows: Rows) -> Params:

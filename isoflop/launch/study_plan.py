@@ -18,7 +18,7 @@ from isoflop.evaluation.verdicts import flops_text
 from isoflop.launch import gin_config, gin_sources
 from isoflop.launch.gin_config import Resolved
 from isoflop.launch.gin_flags import GinFlags
-from isoflop.launch.jobs import Pretraining, example_rows
+from isoflop.launch.jobs import Corpora, Pretraining, example_rows, warn_of_repeats
 from isoflop.launch.study import Study
 from isoflop.models import TransformerConfig
 from isoflop.objectives.learner import Learner
@@ -103,6 +103,8 @@ def plan_study(flags: GinFlags) -> Plan:
     cells = [cell for name, arm in arms.items() for cell in planner.arm_cells(name, arm)]
     first = study.budgets[0], study.seeds[0]
     samples = {c.arm: c.run for c in cells if c.run and (c.budget, c.seed) == first}
+    if len({run.vocabulary.fingerprint for run in samples.values() if not run.start}) > 1:
+        logger.warning("The arms have different vocabularies. To give them one, set VOCABULARY.")
     cells += planner.fixed_cells()
     cells += planner.baseline_cells()
     remarks = dict.fromkeys(readout.scored.about["remark"] for readout in cells[0].readouts)
@@ -138,13 +140,13 @@ class _Planner:
         self._study = study
         # Looked up first, so that a misspelt task fails before a corpus is tokenised.
         self._tasks = {name: study.readout.catalog.task(name) for name in study.tasks}
-        self._corpora: dict[object, tuple[TokenStore, Vocabulary]] = {}
+        self._corpora: dict[str, tuple[Corpora, Vocabulary]] = {}
         self._stores: dict[tuple[str, str, str], TokenStore] = {}
         self._baselines: dict[str, tuple[TransformerConfig, Vocabulary]] = {}
 
     def arm_cells(self, name: str, arm: Resolved) -> Iterator[Cell]:
         job: Pretraining = arm.value
-        which = job.catalog, job.task, job.corpus, job.checkpoint
+        which = settings.fingerprint([job.catalog, job.task, job.corpus, job.checkpoint])
         if which not in self._corpora:
             self._corpora[which] = job.open_corpus()
         corpus = self._corpora[which]
@@ -165,6 +167,7 @@ class _Planner:
                     f"TRAIN_FLOPS = {budget!r}\nRANDOM_SEED = {seed}\n"
                 )
                 yield Cell(name, model, budget, run, self._readouts_after(run), text)
+            warn_of_repeats(f"{name} at {flops_text(budget)}", run)
             if abs(miss) > _BUDGET_TOLERANCE:
                 logger.warning(
                     "%s misses the budget %s by %+.0f%%: its steps are coarse. Lower BATCH_SIZE.",

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import logging
+import math
 import sys
 from collections.abc import Sequence
 
@@ -11,17 +12,20 @@ from etils import epath
 from isoflop import storage
 from isoflop.data.store import MANIFEST_NAME, TokenStore
 from isoflop.data.vocabulary import Vocabulary
+from isoflop.data.vocabulary_training import BYTE_VOCABULARY_SIZE, VocabularyKind, VocabularyRecipe
 from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
 from isoflop.tasks import glue, movie_reviews, preparation, universal_dependencies
-from isoflop.tasks.corpus import Corpus
+from isoflop.tasks.corpus import C4, Corpus
 from isoflop.tasks.dataset import Dataset
+from isoflop.tasks.workers import Workers
 
 logger = logging.getLogger(__name__)
 
 BUILT_IN = {
     dataset.declaration.name: dataset
     for dataset in (
+        C4,
         glue.Sst2,
         universal_dependencies.UdPos,
         movie_reviews.ImdbReviews,
@@ -56,6 +60,8 @@ class Prepared:
 
 
 Source = Dataset | Prepared
+# Paths, folders and globs, or one name. A mixture gives each of its corpora a weight.
+CorpusNames = tuple[str, ...] | dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +72,23 @@ class Catalog(Settings):
         data_dir: holds benchmarks in their publishers' layouts.
         modules: Python modules that add seqio Tasks when imported.
         vocabulary: a SentencePiece model, or a folder with one. By default one is trained.
-        vocabulary_size: of a trained vocabulary, special tokens and sentinels included.
+        vocabulary_size: of a trained vocabulary, special tokens and sentinels included. This and
+            the fields after it make up a VocabularyRecipe.
     """
 
     data_dir: str | None = None
     modules: tuple[str, ...] | None = None
     vocabulary: str | None = None
     vocabulary_size: int = 32_100
+    vocabulary_kind: VocabularyKind = "unigram"
+    byte_fallback: bool = True
+    vocabulary_sample: int | None = None
+
+    def check(self) -> None:
+        if (
+            self.vocabulary_kind == "bytes"
+        ):  # Whatever a model's file says, as FLOP counts must see.
+            object.__setattr__(self, "vocabulary_size", BYTE_VOCABULARY_SIZE)
 
     def task(self, name: str) -> Source:
         if source := self._named(name):
@@ -83,10 +99,12 @@ class Catalog(Settings):
             "for your own, set MIXTURE_OR_TASK_MODULE."
         )
 
-    def named_or_corpus(self, task: str | None, corpus: Sequence[str] | None) -> Source:
+    def named_or_corpus(self, task: str | None, corpus: CorpusNames | None) -> Source:
         """`corpus` has paths, folders and globs, or one name."""
         if task:
             return self.task(task)
+        if isinstance(corpus, dict):
+            raise UserError("CORPUS is a mixture, and this reads one corpus. Name one of them.")
         if not corpus or not all(name.strip() for name in corpus):
             raise UserError(
                 "No data is named. Pass --gin.CORPUS= with a file, a folder or a glob, or "
@@ -94,12 +112,27 @@ class Catalog(Settings):
             )
         return (len(corpus) == 1 and self._named(corpus[0])) or Corpus(corpus)
 
-    def vocabulary_for(self, corpus: Source) -> Vocabulary:
+    def mixture(self, task: str | None, corpus: CorpusNames | None) -> list[tuple[Source, float]]:
+        """Each corpus with its weight. What is not a mixture is one corpus."""
+        if task or not corpus or not isinstance(corpus, dict):
+            return [(self.named_or_corpus(task, corpus or None), 1.0)]
+        for name, weight in corpus.items():
+            if not (isinstance(weight, int | float) and 0 < weight < math.inf):
+                raise UserError(f"CORPUS: the weight of {name} must be above 0, not {weight!r}.")
+        return [(self.named_or_corpus(None, (n,)), float(corpus[n])) for n in sorted(corpus)]
+
+    def vocabulary_for(self, mixture: Sequence[tuple[Source, float]]) -> Vocabulary:
         if self.vocabulary is not None:
             return Vocabulary.load(self.vocabulary)
-        if isinstance(corpus, Prepared):
-            return Vocabulary.load(corpus.folder / "train")
-        return preparation.vocabulary_of(corpus, self.vocabulary_size)
+        texts: list[tuple[Dataset, float]] = []
+        for source, weight in mixture:
+            if isinstance(source, Prepared):
+                return Vocabulary.load(source.folder / "train")
+            texts.append((source, weight))
+        recipe = VocabularyRecipe(
+            self.vocabulary_size, self.vocabulary_kind, self.byte_fallback, self.vocabulary_sample
+        )
+        return preparation.vocabulary_of(texts, recipe)
 
     def user_tasks(self) -> list[str]:
         """Imports the user's modules, and names the seqio Tasks there now are."""
@@ -129,7 +162,12 @@ class Catalog(Settings):
 
 
 def open_store(
-    source: Source, split: str, vocabulary: Vocabulary, *, labelled: bool | None = None
+    source: Source,
+    split: str,
+    vocabulary: Vocabulary,
+    *,
+    labelled: bool | None = None,
+    workers: Workers | None = None,
 ) -> TokenStore:
     """Prepares the store if need be, and repeats what was noted while it was made.
 
@@ -138,7 +176,7 @@ def open_store(
     if isinstance(source, Prepared):
         store = source.store(split, vocabulary)
     else:
-        store = preparation.store_of(source, split, vocabulary)
+        store = preparation.store_of(source, split, vocabulary, workers)
     name = store.about["name"]
     if labelled and store.about["kind"] == "corpus":
         raise UserError(f"{name} is a corpus, and has no labels to learn.")

@@ -1,125 +1,82 @@
 """A user's corpus: text files or JSON Lines, named by paths, folders or globs."""
 
 import hashlib
-import json
-import logging
 from collections.abc import Iterator, Sequence
 
 from etils import epath
 
 from isoflop.errors import UserError
-from isoflop.tasks import text_files
-from isoflop.tasks.dataset import Declaration, Example
-from isoflop.tasks.file_dataset import FileDataset
+from isoflop.tasks import c4_format, documents, text_files
+from isoflop.tasks.dataset import Dataset, Declaration, Example
+from isoflop.tasks.file_dataset import Benchmark, FileDataset
 from isoflop.tasks.text_files import Notes
 
-logger = logging.getLogger(__name__)
-
-_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_TEXT_SUFFIXES = {".txt", ".text", ".md", ""}
-_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".xlsx"}
-_MAX_DOCUMENT_CHARACTERS = 2**20
 _ONE_HELD_OUT_IN = 100
+_LEAST_BYTES_A_PART = 2**22
+_MOST_PARTS = 1024
 
 
 class Corpus(FileDataset):
-    """A document is a JSON object's "text", or the lines between blank lines of a text file."""
+    """A shard in C4's format belongs to the split that it is named for, and any other to both."""
 
     declaration = Declaration("corpus", "corpus")
+    revision = 2
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._files = list(dict.fromkeys(file for name in patterns for file in _find(name)))
+        try:
+            self._files = documents.find_files(patterns)
+        except UserError as error:
+            raise UserError(f"CORPUS: {error}") from None
 
     def files(self, split: str) -> Sequence[epath.Path]:
-        return self._files
+        return [file for file in self._files if c4_format.split_of(file) in (None, split)]
 
     def read(self, split: str, notes: Notes) -> Iterator[Example]:
-        for file in self._files:
-            read = _json_documents if _suffix(file) in _JSON_SUFFIXES else _text_documents
-            for text in read(file, notes):
-                if split_of(text) == split:
+        for file in self.files(split):
+            whole = c4_format.split_of(file)
+            for text, *_ in documents.from_lines(text_files.read_lines(file, notes), file, notes):
+                if whole or split_of(text) == split:
                     yield Example((text,))
+
+    def parts(self, split: str) -> Sequence[Dataset]:
+        """Runs of files, large enough to be worth a process and a shard."""
+        sizes = {file: file.stat().length for file in self.files(split)}
+        least = max(_LEAST_BYTES_A_PART, sum(sizes.values()) // _MOST_PARTS)
+        parts: list[Corpus] = []
+        held = least
+        for file, size in sizes.items():
+            if held >= least:
+                parts.append(Corpus(()))
+                held = 0
+            parts[-1]._files.append(file)
+            held += size
+        return parts
+
+
+class C4(Benchmark):
+    """C4 (Raffel et al. 2020), as released or as `isoflop clean` makes it."""
+
+    declaration = Declaration("c4", "corpus")
+    where_to_get = "`isoflop clean` writes such shards, and the allenai/c4 data set has them."
+
+    def __init__(self, data_dir: str | None) -> None:
+        super().__init__(data_dir or ".")  # So that CORPUS=c4 finds what --output=c4 wrote.
+
+    def files(self, split: str) -> Sequence[epath.Path]:
+        self.require("c4/c4-train.*")
+        return c4_format.finished(self.find(f"c4/c4-{split}.*"))
+
+    def read(self, split: str, notes: Notes) -> Iterator[Example]:
+        return self._corpus(split).read(split, notes)
+
+    def parts(self, split: str) -> Sequence[Dataset]:
+        return self._corpus(split).parts(split)
+
+    def _corpus(self, split: str) -> Corpus:
+        return Corpus([str(file) for file in self.files(split)])
 
 
 def split_of(document: str) -> str:
     """One document in a hundred is held out, by a hash of its text, so copies stay together."""
     hashed = int.from_bytes(hashlib.blake2b(document.encode(), digest_size=8).digest())
     return "validation" if hashed % _ONE_HELD_OUT_IN == 0 else "train"
-
-
-def _suffix(file: epath.Path) -> str:
-    return epath.Path(file.name.lower().removesuffix(".gz")).suffix
-
-
-def _find(pattern: str) -> Iterator[epath.Path]:
-    matches = text_files.matching(pattern)
-    if not matches:
-        raise UserError(f"CORPUS: no file or folder matches {pattern!r}.")
-    for match in matches:
-        if match.is_dir():
-            yield from _text_files_in(match)
-        elif _suffix(match) in _TABLE_SUFFIXES:
-            raise UserError(f"CORPUS: {match} is a table. Save its text as .txt or .jsonl.")
-        else:
-            yield match
-
-
-def _text_files_in(folder: epath.Path) -> list[epath.Path]:
-    files, others = [], Notes()
-    for file in text_files.files_under(folder):
-        if _suffix(file) in _JSON_SUFFIXES | _TEXT_SUFFIXES:
-            files.append(file)
-        else:
-            others.add("files left out, being neither .txt nor .jsonl", file)
-    for message in others.messages():
-        logger.warning("CORPUS: %s", message)
-    if not files:
-        raise UserError(f"CORPUS: {folder} holds no .txt or .jsonl file.")
-    return files
-
-
-def _text_documents(file: epath.Path, notes: Notes) -> Iterator[str]:
-    lines: list[str] = []
-    characters = 0
-    for _, line in text_files.read_lines(file, notes):
-        if line := line.strip():
-            lines.append(line)
-            characters += len(line)
-        if lines and (not line or characters >= _MAX_DOCUMENT_CHARACTERS):
-            yield "\n".join(lines)
-            lines, characters = [], 0
-    if lines:
-        yield "\n".join(lines)
-
-
-def _json_documents(file: epath.Path, notes: Notes) -> Iterator[str]:
-    usable, first_fault = False, None
-    for number, line in text_files.read_lines(file, notes):
-        if not line.strip():
-            continue
-        try:
-            text = _text_of(line)
-        except ValueError as fault:
-            first_fault = first_fault or f"line {number} is {fault}"
-            notes.add(f"lines skipped as {fault}", file, number)
-            continue
-        usable = True
-        if text:
-            yield text
-        else:
-            notes.add("documents skipped as empty", file, number)
-    if first_fault and not usable:
-        raise UserError(f'{file}: {first_fault}. Each line must be like {{"text": "…"}}.')
-
-
-def _text_of(line: str) -> str:
-    try:
-        record = json.loads(line, strict=False)
-    except (json.JSONDecodeError, RecursionError):
-        raise ValueError("not JSON") from None
-    if isinstance(record, dict):
-        text = record.get("text") or {k.strip().lower(): v for k, v in record.items()}.get("text")
-        if isinstance(text, str):
-            # JSON can spell half of a surrogate pair, which UTF-8 cannot.
-            return text.encode(errors="replace").decode().strip()
-    raise ValueError('not an object with a "text" string')

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from isoflop.errors import UserError
@@ -64,6 +64,10 @@ class Dataset(abc.ABC):
     @abc.abstractmethod
     def source_fingerprint(self, split: str) -> str:
         """Changes whenever `read` would give other examples."""
+
+    def parts(self, split: str) -> Sequence["Dataset"]:
+        """Data sets that other processes can read, and whose examples in turn are this one's."""
+        return [self]
 
     def require_split(self, split: str) -> None:
         if split not in self.splits:

@@ -1,8 +1,10 @@
 """Tokenises data sets into the cache, once for each source and vocabulary."""
 
+import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -12,44 +14,73 @@ from isoflop.data import store
 from isoflop.data.examples import UNLABELLED
 from isoflop.data.store import Record, TokenStore
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.data.vocabulary_training import train_vocabulary
+from isoflop.data.vocabulary_training import VocabularyRecipe, train_vocabulary
 from isoflop.errors import UserError
 from isoflop.tasks.dataset import Dataset, Declaration, Example
 from isoflop.tasks.text_files import Notes
+from isoflop.tasks.workers import Workers
 
 logger = logging.getLogger(__name__)
 
 # Raise this with any change that makes the same examples give other vocabularies or records.
 _REVISION = 2
 _CHARACTERS_AT_ONCE = 2**22
+_PART_NAME = "part.json"
 
 
 class EmptySplitError(UserError):
     """A split has no examples."""
 
 
-def vocabulary_of(corpus: Dataset, size: int) -> Vocabulary:
-    """A vocabulary trained on the corpus's training split."""
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """A piece of a split that one worker tokenises. It is finished once it has its record."""
+
+    dataset: Dataset
+    folder: epath.Path
+
+    @property
+    def record(self) -> epath.Path:
+        return self.folder / _PART_NAME
+
+
+def vocabulary_of(corpora: Sequence[tuple[Dataset, float]], recipe: VocabularyRecipe) -> Vocabulary:
+    """A vocabulary trained on the training splits of corpora, each with its weight."""
 
     def build(folder: epath.Path) -> None:
-        logger.info("Training a vocabulary of %s ids", f"{size:,}")
-        examples = _examples(corpus, "train", Notes())
-        train_vocabulary((text for example in examples for text in example.texts), size).save(
-            folder
-        )
+        sources = [(_training_texts(corpus), weight) for corpus, weight in corpora]
+        train_vocabulary(sources, recipe).save(folder)
 
-    key = settings.fingerprint([_REVISION, corpus.source_fingerprint("train"), size])
+    sources = [(corpus.source_fingerprint("train"), weight) for corpus, weight in corpora]
+    key = settings.fingerprint([_REVISION, sources, recipe])
     return Vocabulary.load(storage.build_once(storage.cache_dir() / "vocabularies" / key, build))
 
 
-def store_of(dataset: Dataset, split: str, vocabulary: Vocabulary) -> TokenStore:
-    declaration = dataset.declaration
+def store_of(
+    dataset: Dataset, split: str, vocabulary: Vocabulary, workers: Workers | None = None
+) -> TokenStore:
+    """Parts are tokenised side by side, and those that were finished before a kill are kept."""
+    declaration, workers = dataset.declaration, workers or Workers()
     dataset.require_split(split)
+    source = dataset.source_fingerprint(split)
+    key = settings.fingerprint(
+        [_REVISION, store.FORMAT_VERSION, declaration, split, source, vocabulary.fingerprint]
+    )
+    stores = storage.cache_dir() / "stores"
+    # Beam's workers may be on other machines, which do not see the cache.
+    scratch = storage.path_of(workers.option("temp_location") or stores) / f".{key}.parts"
 
     def build(folder: epath.Path) -> None:
         logger.info("Tokenising %s (%s)", declaration.name, split)
-        notes = Notes()
-        about: dict[str, Any] = {
+        parts = [_Part(part, scratch / str(n)) for n, part in enumerate(dataset.parts(split))]
+        left = [part for part in parts if not part.record.exists()]
+        if len(left) < len(parts):
+            logger.info("Resuming: %d of %d parts are done", len(parts) - len(left), len(parts))
+        workers.for_each("Tokenising", functools.partial(_tokenise, split, vocabulary.model), left)
+        done = {p.folder: storage.read_versioned(p.record, store.FORMAT_VERSION) for p in parts}
+        if not any(part["shards"] for part in done.values()):
+            scratch.rmtree(missing_ok=True)
+        about = {
             "name": declaration.name,
             "split": split,
             "kind": declaration.kind,
@@ -57,40 +88,61 @@ def store_of(dataset: Dataset, split: str, vocabulary: Vocabulary) -> TokenStore
             "metrics": declaration.metrics,
             "remark": declaration.remark,
             "vocabulary": vocabulary.fingerprint,
+            "notes": _notes_on(declaration, split, list(done.values())),
         }
-
-        def records() -> Iterator[Record]:
-            tokens = unknown = 0
-            for record in _records(declaration, _examples(dataset, split, notes), vocabulary):
-                text = record.get("tokens") or record.get("first", [])
-                tokens, unknown = tokens + len(text), unknown + text.count(vocabulary.ids.unk)
-                yield record
-            if not tokens:
-                raise UserError(f"{declaration.name} holds no text in its {split} split.")
-            about["notes"] = notes.messages()
-            if unknown:
-                about["notes"].append(f"{unknown / tokens:.3%} of its tokens are unknown")
-
-        store.write_store(folder, records(), about)
+        store.join_parts(folder, done, about)
         vocabulary.save(folder)
 
-    source = dataset.source_fingerprint(split)
-    key = settings.fingerprint(
-        [_REVISION, store.FORMAT_VERSION, declaration, split, source, vocabulary.fingerprint]
-    )
-    return TokenStore(storage.build_once(storage.cache_dir() / "stores" / key, build))
+    folder = storage.build_once(stores / key, build)
+    scratch.rmtree(missing_ok=True)
+    return TokenStore(folder)
 
 
-def _examples(dataset: Dataset, split: str, notes: Notes) -> Iterator[Example]:
-    examples = dataset.read(split, notes)
-    if (first := next(examples, None)) is None:
-        held_out = dataset.declaration.kind == "corpus" and split != "train"
-        raise EmptySplitError(
-            f"The {split} split of {dataset.declaration.name} is empty"
-            + (": it gets one document in a hundred." if held_out else ". Check its files.")
-            + "".join(f"\n{message}" for message in notes.messages())
-        )
-    return itertools.chain([first], examples)
+def _tokenise(split: str, model: bytes, part: _Part) -> None:
+    vocabulary, notes, counts = Vocabulary(model), Notes(), {"tokens": 0, "unknown": 0}
+
+    def counted(record: Record) -> Record:
+        text = record.get("tokens") or record.get("first", [])
+        counts["tokens"] += len(text)
+        counts["unknown"] += text.count(vocabulary.ids.unk)
+        return record
+
+    records = _records(part.dataset.declaration, part.dataset.read(split, notes), vocabulary)
+    layout = store.write_shards(part.folder, map(counted, records))
+    version = {"format_version": store.FORMAT_VERSION}
+    storage.write_json(part.record, {**version, **layout, **counts, "notes": notes.causes})
+
+
+def _notes_on(declaration: Declaration, split: str, parts: Sequence[dict[str, Any]]) -> list[str]:
+    """What a user must know of a split. One without text is refused."""
+    notes = Notes()
+    for part in parts:
+        notes.update(part["notes"])
+    if not any(part["shards"] for part in parts):
+        raise _empty(declaration, split, notes)
+    tokens, unknown = (sum(part[count] for part in parts) for count in ("tokens", "unknown"))
+    if not tokens:
+        raise UserError(f"{declaration.name} holds no text in its {split} split.")
+    rate = [f"{unknown / tokens:.3%} of its tokens are unknown"] if unknown else []
+    return notes.messages() + rate
+
+
+def _training_texts(dataset: Dataset) -> Iterator[str]:
+    notes, empty = Notes(), True
+    for example in dataset.read("train", notes):
+        empty = False
+        yield from example.texts
+    if empty:
+        raise _empty(dataset.declaration, "train", notes)
+
+
+def _empty(declaration: Declaration, split: str, notes: Notes) -> EmptySplitError:
+    empty = f"The {split} split of {declaration.name} is empty"
+    if declaration.kind == "corpus" and split != "train":
+        empty += ": it gets one document in a hundred, or from `isoflop clean` one in a thousand."
+    else:
+        empty += ". Check its files."
+    return EmptySplitError("\n".join([empty, *notes.messages()]))
 
 
 def _records(

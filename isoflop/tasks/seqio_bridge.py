@@ -8,13 +8,15 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from isoflop import storage
 from isoflop.data.sentence_pieces import SentencePieces
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.errors import UserError
+from isoflop.tasks.cleaning.page import Page
+from isoflop.tasks.cleaning.rules import Rules, clean_page
 from isoflop.tasks.dataset import Dataset, Declaration, Example
 from isoflop.tasks.text_files import Notes
 
@@ -75,6 +77,27 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
         output_features={key: seqio.Feature(SeqioVocabulary(vocabulary)) for key in keys},
         metric_fns=[] if declaration.kind == "corpus" else [accuracy],
     )
+
+
+def c4_preprocessor(key: str = "text", **rules: Any) -> Callable[[Any], Any]:
+    """A seqio preprocessor that cleans `key`, and drops pages, by the rules that need one page.
+
+    `rules` are fields of Rules. A list of domains is held against the feature "url".
+    """
+    chosen = Rules(**rules)
+    for name in rules.keys() & {"one_page_per_url", "urls", "duplicates", "validation_one_in"}:
+        raise UserError(f"The rule {name} needs the whole corpus. Use `isoflop clean` for it.")
+
+    def cleaned(text: bytes, url: bytes) -> bytes:
+        page = Page(text.decode(errors="replace"), url.decode(errors="replace"))
+        return clean_page(page, chosen).text.encode()
+
+    def clean(example: dict[str, Any]) -> dict[str, Any]:
+        url = example["url"] if chosen.domains else ""
+        text = tf.numpy_function(cleaned, [example[key], url], tf.string, stateful=False)
+        return example | {key: tf.ensure_shape(text, [])}
+
+    return lambda dataset: dataset.map(clean).filter(lambda example: example[key] != "")
 
 
 def task_names() -> list[str]:

@@ -1,7 +1,6 @@
 """Finds text files and reads their lines, however they were saved."""
 
 import codecs
-import collections
 import glob
 import gzip
 import hashlib
@@ -9,13 +8,16 @@ import io
 import os
 import re
 import zlib
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
 
 from etils import epath
 
 from isoflop import storage
 from isoflop.errors import UserError
+
+GZIP_MARK = b"\x1f\x8b"
+HEAD_BYTES = 4096  # Enough to tell an encoding by.
 
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _WINDOWS_1252 = {
@@ -29,26 +31,30 @@ _BYTE_ORDER_MARKS = {
 }
 _PLACES_NAMED = 3
 # Smaller files are hashed faster than a remembered digest can be trusted and looked up.
-_REMEMBER_DIGEST_FROM = 2**26
+_REMEMBER_DIGEST_FROM = 2**22
 
 
 class Notes:
     """What was skipped or mended while reading: counted by cause, with the first few places."""
 
     def __init__(self) -> None:
-        self._counts: collections.Counter[str] = collections.Counter()
-        self._places: dict[str, list[str]] = collections.defaultdict(list)
+        self.causes: dict[str, dict[str, Any]] = {}
 
-    def add(self, cause: str, file: epath.Path, line: int | None = None) -> None:
-        self._counts[cause] += 1
-        if self._counts[cause] <= _PLACES_NAMED:
-            self._places[cause].append(f"{file}:{line}" if line else str(file))
+    def add(self, cause: str, file: epath.Path, place: int | str | None = None) -> None:
+        self.update({cause: {"count": 1, "places": [f"{file}:{place}" if place else str(file)]}})
+
+    def update(self, causes: Mapping[str, Mapping[str, Any]]) -> None:
+        """Adds the `causes` of other Notes, which may have been through JSON."""
+        for cause, more in causes.items():
+            noted = self.causes.setdefault(cause, {"count": 0, "places": []})
+            noted["count"] += more["count"]
+            noted["places"] = [*noted["places"], *more["places"]][:_PLACES_NAMED]
 
     def messages(self) -> list[str]:
         return [
-            f"{cause} ({count:,}): {', '.join(self._places[cause])}"
-            + (", …" if count > _PLACES_NAMED else "")
-            for cause, count in self._counts.items()
+            f"{cause} ({noted['count']:,}): {', '.join(noted['places'])}"
+            + (", …" if noted["count"] > _PLACES_NAMED else "")
+            for cause, noted in self.causes.items()
         ]
 
 
@@ -77,19 +83,24 @@ def read_lines(
     """
     try:
         with stream or file.open("rb") as stored:
-            zipped = stored.read(2) == b"\x1f\x8b"
+            zipped = stored.read(2) == GZIP_MARK
             stored.seek(0)
             raw = gzip.GzipFile(fileobj=stored) if zipped else stored
-            encoding = _encoding(raw.read(4096), file)
+            encoding = encoding_of(raw.read(HEAD_BYTES), file)
             raw.seek(0)
             with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as text:
                 for number, line in enumerate(text, start=1):
-                    if not line.isascii() and _ESCAPED_BYTE.search(line):
-                        notes.add("lines that are not UTF-8, read as Windows-1252", file, number)
-                        line = line.translate(_WINDOWS_1252)
-                    yield number, line.rstrip("\n").lstrip("\ufeff")
+                    yield number, mended(line, file, number, notes)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"{file} cannot be read to its end: {error}") from error
+
+
+def mended(line: str, file: epath.Path, number: int, notes: Notes) -> str:
+    """A line that was decoded with "surrogateescape", as proper text and without its ending."""
+    if not line.isascii() and _ESCAPED_BYTE.search(line):
+        notes.add("lines that are not UTF-8, read as Windows-1252", file, number)
+        line = line.translate(_WINDOWS_1252)
+    return line.rstrip("\n").lstrip("\ufeff")
 
 
 def digest(file: epath.Path) -> str:
@@ -109,7 +120,7 @@ def digest(file: epath.Path) -> str:
     return content.hexdigest()
 
 
-def _encoding(head: bytes, file: epath.Path) -> str:
+def encoding_of(head: bytes, file: epath.Path) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding

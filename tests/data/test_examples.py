@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from etils import epath
 
 from isoflop.data.examples import Framing, segment_rows, text_rows, word_rows
-from isoflop.data.store import TokenStore, write_store
 from isoflop.errors import UserError
+from tests import tiny
 from tests.tiny import IDS
 
 CLS, SEP, EOS = IDS.cls, IDS.sep, IDS.eos
@@ -13,8 +12,7 @@ CLS, SEP, EOS = IDS.cls, IDS.sep, IDS.eos
 @pytest.fixture
 def stored(tmp_path):
     def store(*records):
-        write_store(epath.Path(tmp_path), records, {})
-        return TokenStore(epath.Path(tmp_path))
+        return tiny.store_of(tmp_path, records)
 
     return store
 

@@ -1,5 +1,7 @@
+import hashlib
 import itertools
 import json
+import os
 
 import hypothesis
 import numpy as np
@@ -8,10 +10,19 @@ from etils import epath
 from hypothesis import strategies as st
 from scipy import stats
 
-from isoflop.data.batching import Table, Windows, ordered_batches, prefetch, training_batches
+from isoflop.data.batching import (
+    Mixture,
+    Table,
+    Windows,
+    most_repeats,
+    ordered_batches,
+    prefetch,
+    training_batches,
+)
 from isoflop.data.shuffle import shuffled
-from isoflop.data.store import TokenStore, write_store
+from isoflop.data.store import TokenStore
 from isoflop.errors import UserError
+from tests import tiny
 
 DOCUMENTS = st.lists(st.lists(st.integers(0, 70_000), max_size=12), min_size=1, max_size=12)
 
@@ -19,9 +30,8 @@ DOCUMENTS = st.lists(st.lists(st.integers(0, 70_000), max_size=12), min_size=1, 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     def store(documents, values_per_shard=7):
-        folder = epath.Path(tmp_path_factory.mktemp("store"))
-        write_store(folder, ({"tokens": d} for d in documents), {}, values_per_shard)
-        return TokenStore(folder)
+        records = ({"tokens": document} for document in documents)
+        return tiny.store_of(tmp_path_factory.mktemp("store"), records, values_per_shard)
 
     return store
 
@@ -46,6 +56,63 @@ def test_windows_hold_every_token_once(stored, documents, width, join):
 def test_the_fingerprint_follows_the_records(stored):
     same, again, regrouped = stored([[1, 2], [3]]), stored([[1, 2], [3]]), stored([[1], [2, 3]])
     assert same.fingerprint == again.fingerprint != regrouped.fingerprint
+
+
+@hypothesis.given(DOCUMENTS, st.integers(1, 40))
+def test_the_fingerprint_hashes_the_records_however_they_are_sharded(stored, documents, size):
+    values = np.array(list(itertools.chain(*documents)), "<i4")
+    offsets = np.cumsum([0, *map(len, documents)], dtype="<i8")
+    expected = hashlib.sha256(b"tokens" + values.tobytes() + offsets.tobytes()).hexdigest()[:16]
+    assert stored(documents, size).fingerprint == expected
+
+
+def test_a_store_holds_more_than_2_to_the_32_tokens_in_more_shards_than_open_files(tmp_path):
+    shards, size = 1030, 2**22
+    tokens = np.arange(size, dtype=np.int32)
+    np.save(tmp_path / "00000.tokens.npy", tokens)
+    np.save(tmp_path / "00000.tokens.offsets.npy", [0, size - 2, size])
+    for shard, kind in itertools.product(range(1, shards), ("tokens", "tokens.offsets")):
+        os.link(tmp_path / f"00000.{kind}.npy", tmp_path / f"{shard:05d}.{kind}.npy")
+    manifest = {"format_version": 1, "fingerprint": "", "about": {}, "fields": ["tokens"]}
+    layout = {"shards": [{"records": 2}] * shards}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | layout))
+
+    open_before = len(os.listdir("/dev/fd"))
+    field = TokenStore(epath.Path(tmp_path))["tokens"]
+    assert field.total == shards * size > 2**32
+    assert field[2 * shards - 1].tolist() == [size - 2, size - 1]
+    windows = Windows(field, 7)
+    rows = np.append(shuffled(np.arange(3000), len(windows) - 1, 0), 2**32 // 7)
+    assert (rows * 7 > 2**32).any()
+    assert (windows.take(rows)["tokens"] == (rows[:, None] * 7 + np.arange(7)) % size).all()
+    assert len(os.listdir("/dev/fd")) - open_before < 200
+
+
+@hypothesis.given(DOCUMENTS, st.integers(1, 9), st.booleans(), st.integers(1, 60))
+def test_a_cut_corpus_has_exactly_its_first_tokens(stored, documents, width, join, count):
+    windows = Windows(stored(documents)["tokens"], width, join, max_tokens=count)
+    rows = real_rows(windows.take(np.arange(len(windows))))
+    assert list(itertools.chain(*rows)) == list(itertools.chain(*documents))[:count]
+    assert all(rows)
+
+
+def test_a_mixture_keeps_its_ratio_and_repeats_no_row_before_its_source_is_used_up():
+    sizes, weights = (1000, 30, 7), (10, 3, 1)
+    tables = [Table({"length": 10_000 * n + np.arange(size)}) for n, size in enumerate(sizes)]
+    mixture = Mixture(tables, weights)
+
+    def drawn(start, count):
+        batches = itertools.islice(training_batches(mixture, 14, 0, start), count)
+        return np.concatenate([batch["length"] for batch in batches])
+
+    rows = drawn(0, 210)
+    assert (drawn(100, 110) == rows[1400:]).all()
+    for number, (size, weight) in enumerate(zip(sizes, weights, strict=True)):
+        own = rows // 10_000 == number
+        assert np.abs(own.cumsum() - np.arange(1, 2941) * weight / 14).max() <= 2
+        epochs = (rows[own] % 10_000)[: 2 * size].reshape(2, size)
+        assert (np.sort(epochs) == np.arange(size)).all()
+    assert most_repeats(mixture, 2940) == pytest.approx(210 / 7)
 
 
 def test_a_damaged_shard_is_named(stored):

@@ -13,6 +13,7 @@ from isoflop.data.examples import Framing, segment_rows
 from isoflop.data.store import Field
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
+from isoflop.data.vocabulary_training import VocabularyRecipe
 from isoflop.interop import portable, transformers_export, transformers_import
 from isoflop.interop.families import FAMILIES
 from isoflop.interop.portable import Portable
@@ -184,7 +185,7 @@ def test_an_exported_tokeniser_gives_sentencepieces_ids_on_real_text(real, tmp_p
     rows = gzip.decompress(file.read_bytes()).splitlines()
     lines = [line for row in rows for line in json.loads(row)["text"].splitlines()]
     if kind == "unigram":
-        vocabulary = preparation.vocabulary_of(Corpus([str(file)]), 4096)
+        vocabulary = preparation.vocabulary_of([(Corpus([str(file)]), 1)], VocabularyRecipe(4096))
     else:
         sentencepiece.SentencePieceTrainer.Train(
             sentence_iterator=iter(lines[:3000]), model_prefix=str(tmp_path / "bpe"),

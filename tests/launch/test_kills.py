@@ -2,28 +2,12 @@
 
 import os
 import random
-import signal
-import subprocess
-import sys
-import time
 
 import pandas as pd
 import pytest
 
 from tests import tiny
-
-
-def start(flags, **environment):
-    return subprocess.Popen([sys.executable, "-m", "isoflop", *flags], env=os.environ | environment)
-
-
-def kill_when(flags, moment, delay=0.0):
-    process = start(flags)
-    while not moment() and process.poll() is None:
-        time.sleep(0.002)
-    time.sleep(delay)
-    process.kill()
-    assert process.wait() == -signal.SIGKILL
+from tests.processes import kill_when, start
 
 
 def names(folder):

@@ -77,3 +77,24 @@ def test_free_text_targets_are_not_taken_for_labels(bridge):
     texts = [str(number) for number in range(200)]
     with pytest.raises(UserError, match="more than 100 different targets"):
         users_task(bridge, "users_translation", {"inputs": texts, "targets": texts})
+
+
+def test_c4s_rules_are_a_preprocessor(bridge, tmp_path):
+    prose = "The river rises in the hills. It flows through the city. Then it reaches the sea."
+    (tmp_path / "domains").write_text("news.example")
+    pages = {
+        "text": [f"Menu\n{prose}[1]", "Menu", f"{prose} It bends like a {{.", prose],
+        "url": [*["http://news.example"] * 3, "http://shop.example"],
+    }
+    task = bridge.seqio.Task(
+        "crawl",
+        bridge.seqio.FunctionDataSource(
+            lambda split, shuffle_files: bridge.tf.data.Dataset.from_tensor_slices(pages), ["train"]
+        ),
+        preprocessors=[bridge.c4_preprocessor(domains=str(tmp_path / "domains"))],
+        output_features={},
+    )
+    examples = task.get_dataset(None, "train", shuffle=False).as_numpy_iterator()
+    assert list(examples) == [{"text": prose.encode(), "url": b"http://news.example"}]
+    with pytest.raises(UserError, match="needs the whole corpus"):
+        bridge.c4_preprocessor(duplicates="spans")

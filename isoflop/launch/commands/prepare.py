@@ -6,28 +6,46 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.data.store import MANIFEST_NAME, TokenStore
+from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.launch import terminal
-from isoflop.launch.data_flags import resolve_source
+from isoflop.launch.data_flags import resolve_data
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.tasks.catalog import Prepared, open_store
+from isoflop.tasks.dataset import Dataset
 from isoflop.tasks.preparation import EmptySplitError
+from isoflop.tasks.workers import Workers
 
 
-def run(flags: GinFlags, data: list[str], output: str | None) -> None:
-    catalog, source = resolve_source(flags.binding(CORPUS=data or None))
-    if isinstance(source, Prepared):
-        raise UserError(f"{source.folder} is prepared already.")
-    if source.declaration.kind != "corpus" and not catalog.vocabulary:
+def run(flags: GinFlags, data: list[str], output: str | None, workers: Workers) -> None:
+    catalog, task, corpus = resolve_data(flags.binding(CORPUS=data or None))
+    mixture = catalog.mixture(task, corpus)
+    if output and len(mixture) > 1:
         raise UserError(
-            f"{source.declaration.name} must be tokenised as its model reads. Pass "
-            "--gin.VOCABULARY= with that model's MODEL_DIR or vocabulary file."
+            "--output takes one corpus. Prepare each with the same VOCABULARY, and mix the folders."
         )
-    vocabulary = catalog.vocabulary_for(source)
+    datasets = []
+    for source, _ in mixture:
+        if isinstance(source, Prepared):
+            raise UserError(f"{source.folder} is prepared already.")
+        if source.declaration.kind != "corpus" and not catalog.vocabulary:
+            raise UserError(
+                f"{source.declaration.name} must be tokenised as its model reads. Pass "
+                "--gin.VOCABULARY= with that model's MODEL_DIR or vocabulary file."
+            )
+        datasets.append(source)
+    vocabulary = catalog.vocabulary_for(mixture)
+    for dataset in datasets:
+        _prepare(dataset, vocabulary, output, workers)
+
+
+def _prepare(
+    dataset: Dataset, vocabulary: Vocabulary, output: str | None, workers: Workers
+) -> None:
     stores = {}
-    for split in source.splits:
+    for split in dataset.splits:
         try:
-            stores[split] = open_store(source, split, vocabulary)
+            stores[split] = open_store(dataset, split, vocabulary, workers=workers)
         except EmptySplitError as error:
             if split == "train":
                 raise

@@ -37,10 +37,10 @@ def run(flags: GinFlags, examples: int, checkpoint: str | None) -> None:
     if not flags.files:
         gin_config.check_all_used(resolutions)
 
-    store, vocabulary = resolutions[0].value.open_corpus()
+    corpora, vocabulary = resolutions[0].value.open_corpus()
     for resolved in resolutions:
         job: jobs.Pretraining = resolved.value
-        planned = job.plan(store, vocabulary)
+        planned = job.plan(corpora, vocabulary)
         _show(planned.learner, None, planned.rows, vocabulary, examples, job.training.seed)
     terminal.say("\nAny generator here is untrained. --checkpoint shows a trained one's samples.")
 

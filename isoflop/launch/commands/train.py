@@ -34,6 +34,8 @@ def run(flags: GinFlags) -> None:
     )
     if planned.start:
         _say_what_is_new(planned, planned.start)
+    if isinstance(job, jobs.Pretraining):
+        jobs.warn_of_repeats("This run", planned)
     if resumed := Checkpoint.newest(folder):
         logger.info("Found the checkpoint %s", resumed.folder)
     with ProgressBars() as bars, bars.following(title, planned) as show:

@@ -1,0 +1,32 @@
+"""Real processes, really killed."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+
+def start(flags, **environment):
+    return subprocess.Popen([sys.executable, "-m", "isoflop", *flags], env=os.environ | environment)
+
+
+def kill_when(flags, moment, delay=0.0):
+    process = start(flags)
+    while not moment() and process.poll() is None:
+        time.sleep(0.002)
+    time.sleep(delay)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+
+
+def wait_until_gone(others, seconds=60):
+    deadline = time.monotonic() + seconds
+    for process in others:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, f"{process} lives on"
+                time.sleep(0.01)

@@ -156,11 +156,11 @@ def peers(pattern: str, bad_words: str, **_: object) -> None:
 
 
 def tokenise(pattern: str, vocabulary: str, **_: object) -> None:
-    """Both read 40 MB of the same documents from eight files, and use all cores."""
+    """Both read 80 MB of the same documents from eight files, and use all cores."""
     from isoflop.tasks.seqio_bridge import seqio, tf
 
     texts = [" ".join(page.text.split()) for page in read_all(pattern)]
-    texts *= -(-5_000_000 // sum(map(len, texts)))
+    texts *= -(-10_000_000 // sum(map(len, texts)))
     model = Vocabulary.load(vocabulary)
 
     def by_prepare() -> int:

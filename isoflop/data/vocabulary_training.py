@@ -20,7 +20,7 @@ from isoflop.settings import Settings
 logger = logging.getLogger(__name__)
 
 VocabularyKind = Literal["unigram", "bpe", "bytes"]
-BYTE_VOCABULARY_SIZE = TokenIds.mask + 1 + 256 + NUM_SENTINELS
+BYTE_VOCABULARY_SIZE = 6 + 256 + NUM_SENTINELS  # Special tokens, bytes and sentinels.
 
 # The trainer skips inputs over 4,192 bytes, and a character takes at most four.
 _PASSAGE = re.compile(r"\S(?:.{0,998}\S)?(?=\s|$)|\S{1,1000}")

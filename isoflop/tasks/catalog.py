@@ -87,7 +87,7 @@ class Catalog(Settings):
     def check(self) -> None:
         if (
             self.vocabulary_kind == "bytes"
-        ):  # Whatever a model's file says, as FLOP counts must see.
+        ):  # It has one size, which FLOP counts must see.
             object.__setattr__(self, "vocabulary_size", BYTE_VOCABULARY_SIZE)
 
     def task(self, name: str) -> Source:

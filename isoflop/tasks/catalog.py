@@ -85,9 +85,7 @@ class Catalog(Settings):
     vocabulary_sample: int | None = None
 
     def check(self) -> None:
-        if (
-            self.vocabulary_kind == "bytes"
-        ):  # It has one size, which FLOP counts must see.
+        if self.vocabulary_kind == "bytes":  # It has one size, which FLOP counts must see.
             object.__setattr__(self, "vocabulary_size", BYTE_VOCABULARY_SIZE)
 
     def task(self, name: str) -> Source:

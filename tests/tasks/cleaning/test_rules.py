@@ -54,20 +54,17 @@ def test_detectors_take_any_text_and_other_languages(detector):
         Rules(language="english", detector=detector)
 
 
-def test_the_detectors_agree_on_real_pages(real):
+@pytest.mark.parametrize(("raw", "expected"), [(False, (123, 58, 2, 0)), (True, (263, 91, 5, 11))])
+def test_how_well_the_detectors_agree_on_real_pages(real, raw, expected):
     files = (real / "data/commoncrawl").iterdir()
-    read = [d for file in files for d in read_documents(epath.Path(file), Notes(), 2**24)]
-    pages = [page for d in read if (page := clean_lines(Page(*d), Rules())).text]
+    pages = [Page(*d) for file in files for d in read_documents(epath.Path(file), Notes(), 2**24)]
+    if not raw:
+        pages = [cleaned for page in pages if (cleaned := clean_lines(page, Rules())).text]
     fast, faithful = (
         {page.url for page in pages if judge_text(page, rules).text}
         for rules in (Rules(), Rules(detector="langdetect"))
     )
-    assert (len(pages), len(faithful), len(faithful - fast), len(fast - faithful)) == (
-        123,
-        58,
-        2,
-        0,
-    )
+    assert (len(pages), len(faithful), len(faithful - fast), len(fast - faithful)) == expected
 
 
 def test_domains_bring_their_subdomains_unless_realnews_lists_them(tmp_path):

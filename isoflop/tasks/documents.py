@@ -53,7 +53,7 @@ def from_lines(lines: Lines, file: epath.Path, notes: Notes) -> Iterator[Documen
 def _find(pattern: str, suffixes: Collection[str]) -> Iterator[epath.Path]:
     matches = text_files.matching(pattern)
     if not matches:
-        raise UserError(f"There is no file or folder that matches {pattern!r}.")
+        raise UserError(f"no file or folder matches {pattern!r}.")
     for match in matches:
         if match.is_dir():
             yield from _files_in(match, suffixes)

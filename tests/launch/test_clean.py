@@ -126,7 +126,7 @@ def test_mistakes_are_named_and_leave_the_folder_free(isoflop, crawl, tmp_path):
         (crawl, "--gin.Rules.min_word=3"): "Did you mean min_words?",
         (crawl, "--gin.Rules.duplicates=line"): "must be 'lines' or 'spans' or None",
         (crawl, "--workers=0"): "--workers must be at least 1",
-        (crawl / "*.zip",): "no file or folder that matches",
+        (crawl / "*.zip",): "no file or folder matches",
         (tmp_path / "empty.wet",): "holds no page to read.\nfiles skipped as empty (1)",
     }.items():
         assert message in isoflop("clean", *arguments, f"--output={tmp_path}/out", status=2).err

@@ -35,7 +35,6 @@ def run(
     workers: Workers,
 ) -> list[bytes]:
     """Writes the shards, and returns the tallies."""
-
     folder = pathlib.Path(scratch)
     folder.mkdir(parents=True, exist_ok=True)
 

@@ -170,4 +170,6 @@ def _in_words(annotation: Any) -> str:
     if origin is dict:
         return f"a dict in which each value is {_in_words(arguments[1])}"
     words = {int: "a whole number", float: "a number", str: "a string", bool: "True or False"}
-    return (words | {type(None): "None"}).get(annotation, f"a {annotation.__name__}")
+    return (words | {type(None): "None"}).get(annotation) or (
+        f"a {annotation.__name__}, which gin writes as @Name()"
+    )

@@ -36,7 +36,9 @@ def our_logits(source, batch):
     names = {"input_ids": "tokens", "token_type_ids": "segments", "labels": "targets"}
     ours = {names[name]: np.asarray(batch[name]) for name in names if name in batch}
     ours["length"] = np.asarray(batch["attention_mask"]).sum(axis=1)
-    learner = Learner(source.model, source.vocabulary.ids, NoPretraining()).with_dropout(0)
+    learner = Learner(source.model, source.vocabulary.ids, NoPretraining()).with_model(
+        dropout_rate=0
+    )
     return lambda params: learner.call(logits, params, ours, tiny.keys(2))
 
 

@@ -1,5 +1,6 @@
 """Runs each page's commands in order, on generated data and with the sizes turned down."""
 
+import importlib
 import re
 import shlex
 import shutil
@@ -28,7 +29,8 @@ def smaller(command):
     command = re.sub(r"STEPS=\S+", "STEPS=2", re.sub(r"FLOPS=\S+", "FLOPS=1e8", command))
     words = shlex.split(command.replace("=1024", "=440"), comments=True)[1:]
     if words[0] == "compare":
-        return words + SMALLER_STUDY
+        one_arm = ["--gin.ARMS={'lm': ['objectives/causal_lm.gin']}", "--gin.TASKS=[glue_sst2]"]
+        return words + SMALLER_STUDY + one_arm * ("one_gpu" in command)
     if "INITIAL_CHECKPOINT_PATH" in command:
         return [*words, "--gin.TRAIN_STEPS=2", "--gin.BATCH_SIZE=4"]
     pretrains = "--gin_file=runs/pretrain.gin" in words
@@ -37,7 +39,9 @@ def smaller(command):
 
 def with_commands():
     for page in filter(blocks, PAGES):
-        downloads = any(re.search("isoflop import|benchmarks", text) for _, text in blocks(page))
+        downloads = any(
+            re.search("isoflop import|benchmarks.training", text) for _, text in blocks(page)
+        )
         yield pytest.param(page, id=page.name, marks=[pytest.mark.peers] * downloads)
 
 
@@ -58,7 +62,9 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
             for command in text.replace("\\\n", " ").splitlines():
                 if command.startswith("make "):  # CI is `make test`; the quickstart is a `compare`.
                     assert f"\n{command.split()[1]}:" in (tiny.ROOT / "Makefile").read_text()
-                elif command.startswith("python -m benchmarks"):
+                elif command == "python -m benchmarks.numerics":  # It fails without a GPU.
+                    importlib.import_module("benchmarks.numerics")
+                elif command.startswith("python -m benchmarks.training"):
                     words = [sys.executable, *command.split()[1:], *SMALLER_BENCHMARK]
                     subprocess.run(words, check=True, cwd=tiny.ROOT)
                 elif not command.startswith("pip install"):  # As in test_install.py.

@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 FIGURE_NAME = "score_vs_flops"
 PAGE_NAME = "report.html"
 
-COLUMNS = ("arm", "model", "FLOPs", "score", "gain over no pretraining")
+COLUMNS = ("arm", "model", "FLOPs", "seeds", "score", "gain over no pretraining")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +77,7 @@ def _tables(points: Sequence[Point]) -> dict[str, list[tuple[str, ...]]]:
             point.arm,
             point.model,
             verdicts.flops_text(point.flops),
+            str(point.seeds),
             verdicts.score_text(point),
             verdicts.gain_text(verdicts.gain(point, points)),
         ))  # fmt: skip

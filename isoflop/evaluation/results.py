@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -113,6 +114,8 @@ def _parsed(name: str, cell: str, place: str, decimal_comma: bool) -> object:
     try:
         number = float(cell.replace(",", ".") if decimal_comma else cell)
     except ValueError:
-        raise UserError(f"{place}: {name} is {cell!r}, which is not a plain number.") from None
+        number = math.inf
+    if math.isinf(number) or (math.isnan(number) and name not in ("value", "example_error")):
+        raise UserError(f"{place}: {name} is {cell!r}, which is not a plain number.")
     whole = name.endswith("seed") or name in ("examples", "format_version")
     return int(number) if whole and number.is_integer() else number

@@ -119,7 +119,7 @@ def _evaluated(
     learner: Learner, params: Params, rows: Rows, batch_size: int, count: int
 ) -> Iterator[tuple[HostBatch, tuple[Sums, Any]]]:
     sharding.check_batch_size(batch_size)
-    evaluate = _compiled(learner.with_dropout(0))
+    evaluate = _compiled(learner.with_model(dropout_rate=0))
     previous = None
     for number, batch in enumerate(ordered_batches(rows, batch_size, count)):
         started = batch, evaluate(params, batch, number * batch_size)

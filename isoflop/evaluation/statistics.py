@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import pandas as pd
 from scipy import special
 
+from isoflop.errors import UserError
 from isoflop.evaluation.results import BASELINE, completed
 
 
@@ -55,6 +56,7 @@ class Point:
 def summarise(results: pd.DataFrame) -> list[Point]:
     """The points of each task's primary metric, which is the first that is listed for it."""
     results = completed(results)
+    _refuse_unlike_rows(results)
     primary = results[results["metric"] == results.groupby("task")["metric"].transform("first")]
     groups = primary.groupby(["task", "arm", "model", "budget"], sort=False, dropna=False)
     return [_point(rows) for _, rows in groups]
@@ -64,6 +66,25 @@ def baseline_of(point: Point, points: Sequence[Point]) -> Point | None:
     """The same architecture on the same task, without pretraining."""
     wanted = BASELINE, point.model, point.task
     return next((p for p in points if (p.arm, p.model, p.task) == wanted), None)
+
+
+def _refuse_unlike_rows(results: pd.DataFrame) -> None:
+    """Two studies' rows in one file would otherwise be averaged."""
+    point = ["task", "metric", "arm", "model", "budget"]
+    for among, column in ((["task"], "protocol"), (["task"], "examples"), (point, "convention")):
+        for key, rows in results.groupby(among, dropna=False):
+            if len(kinds := rows[column].unique()) > 1:
+                raise UserError(
+                    f"The rows for {key[0]} differ in {column} ({', '.join(map(str, kinds))}), so "
+                    "they cannot be compared. Keep those of one kind."
+                )
+    repeated = results[results.duplicated([*point, "pretrain_seed", "finetune_seed"])]
+    if not repeated.empty:
+        row = repeated.iloc[0]
+        raise UserError(
+            f"{row['arm']} at {row['budget']:g} has two rows for {row['task']} with the same "
+            "seeds, which would count twice. Keep one."
+        )
 
 
 def _point(rows: pd.DataFrame) -> Point:

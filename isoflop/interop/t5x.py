@@ -146,5 +146,5 @@ def _vocabulary(step: epath.Path, rows: int) -> Vocabulary:
 
 
 def _refuse_others(tensors: Mapping[str, Tensor], known: set[str]) -> None:
-    for name in sorted(tensors.keys() - known):
-        raise UserError(f"{tensors[name].file} holds {name}, which is no part of T5.")
+    if others := sorted(tensors.keys() - known):
+        raise UserError(f"{tensors[others[0]].file} holds {others[0]}, which is no part of T5.")

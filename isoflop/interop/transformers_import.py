@@ -187,7 +187,7 @@ def _account_for(
         for ours, theirs in family.modules.items()
         if ours.startswith(BACKBONE) and theirs != "lm_head"
     )
-    for tensor in (tensors[name] for name in left if name.startswith(roots)):
+    if tensor := next((tensors[name] for name in left if name.startswith(roots)), None):
         raise UserError(f"{tensor.file} holds {tensor.name}, for which {config} has no place.")
     if left:
         logger.info("Left out, as isoflop has no such head: %s", ", ".join(left))

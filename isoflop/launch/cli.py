@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import keyword
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -43,9 +44,12 @@ def run(argv: Sequence[str]) -> int:
     except (UserError, DivergedError) as error:
         print(f"isoflop: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
-    except (PermissionError, NotADirectoryError, IsADirectoryError) as error:
+    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         print(f"isoflop: cannot use {error.filename}: {error.strerror}.", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # Whoever read the output has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("isoflop: interrupted. The same command resumes.", file=sys.stderr)
         return 130

@@ -55,6 +55,14 @@ class Resolved:
     used: frozenset[Key]
     set_by_user: dict[Key, str]
 
+    def uses(self, key: Key) -> bool:
+        """A binding also reaches the scopes within its own."""
+        scope, name = key
+        if name == _MACRO:
+            return key in self.used
+        prefix = f"{scope}/" if scope else ""
+        return any(n == name and f"{s}/".startswith(prefix) for s, n in self.used)
+
 
 def resolve(
     sources: Sequence[Source], macro: str = "JOB", unneeded: Collection[str] = ()
@@ -81,13 +89,12 @@ def check_all_used(resolutions: Sequence[Resolved]) -> None:
     used = {key for resolved in resolutions for key in resolved.used}
     set_by_user = {key: place for r in resolutions for key, place in r.set_by_user.items()}
     for (scope, name), place in set_by_user.items():
+        if any(resolved.uses((scope, name)) for resolved in resolutions):
+            continue
         if name == _MACRO:
-            if (scope, name) not in used:
-                _refuse_unknown_macro(scope, place, [s for s, n in used if n == _MACRO])
-                logger.warning("%s: %s has no effect here.", place, scope)
-        elif not any(
-            n == name and f"{s}/".startswith(f"{scope}/" if scope else "") for s, n in used
-        ):
+            _refuse_unknown_macro(scope, place, [s for s, n in used if n == _MACRO])
+            logger.warning("%s: %s has no effect here.", place, scope)
+        else:
             short = "/".join(filter(None, (scope, name.rsplit(".")[-1])))
             raise UserError(
                 f"{place}: {short} is configured, but this config never builds it, so the "
@@ -184,8 +191,8 @@ def _check_references(sources: Sequence[Source]) -> None:
 def _check_required(wanted: str, unneeded: Collection[str], set_by_user: dict[Key, str]) -> None:
     macros = _macros()
     missing = [name for name, value in macros.items() if repr(value) == "%gin.REQUIRED"]
-    for name in [] if wanted in macros else [wanted]:
-        missing.insert(0, name)
+    if wanted not in macros:
+        missing.insert(0, wanted)
     for name in missing:
         if name in unneeded:
             gin.parse_config(f"{name} = ''")

@@ -55,7 +55,8 @@ def collect(flags: GinFlags, base: Sequence[str] = (), arm: Sequence[str] = ()) 
 
     folders += [epath.Path(source.folder) for source in sources if source.folder]
     files = [item for item in arm if item.endswith(".gin")]
-    sources += [source for name in files for source in _read(name, folders, Rank.ARM)]
+    own = [source for name in files for source in _read(name, folders, Rank.ARM)]
+    sources += [source for one in own for source in _with_its_model_on_top(one)]
     sources += _inline("ARMS", [item for item in arm if item not in files], folders, Rank.ARM)
 
     # A run file that is named twice must not reset what another run file set in between.
@@ -68,6 +69,14 @@ def collect(flags: GinFlags, base: Sequence[str] = (), arm: Sequence[str] = ()) 
 def packaged_macros() -> frozenset[str]:
     texts = (file.read_text("utf-8") for file in PACKAGED.rglob("*.gin"))
     return frozenset(name for text in texts for name in _MACRO_DEFINITION.findall(text))
+
+
+def _with_its_model_on_top(source: Source) -> Iterator[Source]:
+    """An arm that names a model gets that model, but still shares the study's vocabulary."""
+    yield source
+    if source.packaged and source.name.startswith("models/"):
+        text = re.sub(r"(?m)^VOCABULARY_SIZE.*", "", source.text)
+        yield dataclasses.replace(source, text=text, rank=Rank.ARM)
 
 
 def _inline(

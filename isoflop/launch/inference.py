@@ -4,17 +4,17 @@ import abc
 import dataclasses
 import itertools
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from isoflop.data.store import Field
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
 from isoflop.evaluation.generation import Ensemble
 from isoflop.launch import jobs
-from isoflop.models.decoding import Strategy
+from isoflop.models.config import Dtype
+from isoflop.models.decoding import Greedy, Strategy
 from isoflop.objectives.downstream import LabelObjective, LabelText
 from isoflop.objectives.learner import BACKBONE
 from isoflop.settings import Settings
@@ -25,6 +25,8 @@ from isoflop.training.checkpoints import Checkpoint
 logger = logging.getLogger(__name__)
 
 Result = dict[str, Any]
+
+_USUAL_INPUTS = 512
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,17 +43,18 @@ class Inference(Settings):
     max_examples: int | None = None
     batch_size: int = 32
     seed: int = 0
+    dtype: Dtype = "auto"
 
     def check(self) -> None:
         self.require_positive("max_examples", "batch_size")
         self.require("checkpoints", len(self.checkpoints) > 0, "one or more")
         self.require("seed", 0 <= self.seed < 2**31, "from 0 to 2³¹ − 1")
-        jobs.check_feature_lengths(self.feature_lengths)
+        jobs.check_feature_lengths({"inputs": _USUAL_INPUTS} | self.feature_lengths)
 
 
 class Answerer(abc.ABC):
     def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
-        self.job, self.learner = job, checkpoints[0].learner()
+        self.job, self.learner = job, checkpoints[0].learner().with_model(dtype=job.dtype)
         self.vocabulary = jobs.vocabulary_of(checkpoints[0], job.catalog)
         self._special, self._warned = special, False
 
@@ -106,6 +109,8 @@ class _Labeller(Answerer):
         super().__init__(job, checkpoints, special)
         assert isinstance(self.learner.objective, LabelObjective)
         self.objective = self.learner.objective
+        if job.decoding != Greedy() or job.feature_lengths:
+            logger.warning("DECODING and TASK_FEATURE_LENGTHS have no effect on a head.")
         self._params = checkpoints[0].restore_params(checkpoints[0].shapes)
 
     def check(self, prompt: Prompt) -> None:
@@ -147,7 +152,7 @@ class _Decoder(Answerer):
     def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
         super().__init__(job, checkpoints, special)
         self.ensemble = Ensemble(
-            tuple(checkpoint.model for checkpoint in checkpoints),
+            tuple(dataclasses.replace(c.model, dtype=job.dtype) for c in checkpoints),
             [c.restore_params({BACKBONE: c.shapes[BACKBONE]})[BACKBONE] for c in checkpoints],
             self.vocabulary.ids,
             job.batch_size,
@@ -160,22 +165,20 @@ class _Decoder(Answerer):
             raise prompt.refuse("this model takes one string, not a list.")
 
     def inputs(
-        self, prompts: Sequence[Prompt], longest_target: int
+        self, whole: Sequence[list[int]], longest_target: int
     ) -> tuple[list[list[int]], list[Result]]:
         """A prompt to continue loses its start if it is too long, and any other its end."""
-        limit = min(
-            self.job.feature_lengths["inputs"],
-            np.inf if (most := self.ensemble.most_inputs(longest_target)) is None else most,
-        )
-        if (room := int(limit) - len(self.closing)) < 1:
+        limit = self.job.feature_lengths.get("inputs", _USUAL_INPUTS)
+        if (most := self.ensemble.most_inputs(longest_target)) is not None:
+            limit = min(limit, most)
+        if (room := limit - len(self.closing)) < 1:
             raise UserError(
                 f"Targets of {longest_target} tokens leave the model no position for its inputs. "
                 "Shorten them, or lower 'targets' in TASK_FEATURE_LENGTHS."
             )
-        whole = self.encode([str(prompt.texts) for prompt in prompts])
         kept = [tokens[-room:] if self.continues else tokens[:room] for tokens in whole]
         cuts: list[Result] = [{"tokens_cut": len(t) - room} if t[room:] else {} for t in whole]
-        return [tokens + self.closing or [self.vocabulary.ids.eos] for tokens in kept], cuts
+        return [(tokens + self.closing) or [self.vocabulary.ids.eos] for tokens in kept], cuts
 
 
 class _Writer(_Decoder):
@@ -183,7 +186,7 @@ class _Writer(_Decoder):
         job, objective = self.job, self.learner.objective
         usual = objective.target_length if isinstance(objective, LabelText) else 128
         max_length = job.feature_lengths.get("targets", usual)
-        inputs, cuts = self.inputs(prompts, max_length)
+        inputs, cuts = self.inputs(self.encode([str(p.texts) for p in prompts]), max_length)
         generated = self.ensemble.generate(inputs, job.decoding, max_length, job.seed, first)
         return [
             {"prediction": self._text(before, tokens), "log_probability": log_probability}
@@ -209,15 +212,25 @@ class _Scorer(_Decoder):
             raise prompt.refuse('--score needs JSON Lines like {"inputs": "…", "targets": "…"}.')
 
     def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
-        targets = [t + self.closing for t in self.encode([p.targets or "" for p in prompts])]
+        whole, targets = zip(*map(self._encoded, prompts), strict=True)
         results: list[Result] = [{"log_probability": 0.0, "target_tokens": 0} for _ in prompts]
         # Targets are never cut. With learned positions, long ones leave the inputs less room,
         # so only those of like length share a batch.
         sizes = [-(-len(tokens) // 32) * 32 for tokens in targets]
         for size in set(sizes) - {0}:
             alike = [n for n in range(len(prompts)) if sizes[n] == size]
-            inputs, cuts = self.inputs([prompts[n] for n in alike], size)
+            inputs, cuts = self.inputs([whole[n] for n in alike], size)
             totals = self.ensemble.score(inputs, [targets[n] for n in alike])
             for n, total, cut in zip(alike, totals, cuts, strict=True):
                 results[n] = {"log_probability": total, "target_tokens": len(targets[n])} | cut
         return results
+
+    def _encoded(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+        """A continuation is tokenised with its prompt. A token that spans both is a target."""
+        inputs, targets = str(prompt.texts), prompt.targets or ""
+        if not self.continues:
+            first, second = self.encode([inputs, targets])
+            return first, second + self.closing
+        alone, joined = self.encode([inputs, inputs + targets])
+        shared = len(os.path.commonprefix([alone, joined]))
+        return joined[:shared], joined[shared:]

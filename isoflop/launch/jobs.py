@@ -46,7 +46,7 @@ class _TrainingJob(Settings):
 
 
 def check_feature_lengths(lengths: dict[str, int]) -> None:
-    for name in lengths.keys() - {"inputs", "targets"}:
+    if name := min(lengths.keys() - {"inputs", "targets"}, default=None):
         raise UserError(
             f"TASK_FEATURE_LENGTHS has no key {name!r}.{suggest(name, ['inputs', 'targets'])}"
         )
@@ -173,7 +173,9 @@ class FineTuning(_TrainingJob):
     ) -> Run:
         """`start` identifies the pretrained weights, which need not exist yet."""
         rate = self.dropout_rate if self.method == "finetune" else 0
-        learner = Learner(model, vocabulary.ids, self._objective(store, model)).with_dropout(rate)
+        learner = Learner(model, vocabulary.ids, self._objective(store, model)).with_model(
+            dropout_rate=rate
+        )
         return Run(
             learner=learner,
             training=self.training,

@@ -17,7 +17,7 @@ class Study(Settings):
         fixed_points: for each name, a checkpoint and the FLOPs that are published for it.
         budgets: in executed pretraining FLOPs.
         readout: how every checkpoint learns every task.
-        parallel_jobs: how many jobs share the device at once. Only tiny models gain.
+        parallel_jobs: how many jobs share a CPU at once. Only tiny models gain.
     """
 
     arms: dict[str, tuple[str, ...]]

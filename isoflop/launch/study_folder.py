@@ -63,7 +63,11 @@ class StudyFolder:
 
     def write_results(self) -> pd.DataFrame:
         """Rewrites results.csv with the finished jobs of the current plan, and no others."""
-        record = {"format_version": FORMAT_VERSION, "notes": self._plan.notes}
+        planned = sum(len(cell.readouts) for cell in self._plan.cells)
+        left = sum(len(self.unscored(cell)) for cell in self._plan.cells)
+        unfinished = [f"This study is unfinished: {left} of {planned} read-outs are still to run."]
+        notes = [*(unfinished if left else ()), *self._plan.notes]
+        record = {"format_version": FORMAT_VERSION, "notes": notes}
         storage.write_json(self.path / RECORD_NAME, record)
         table = pd.DataFrame(list(self._rows()), columns=[*results.REQUIRED, *results.OPTIONAL])
         results.write_results(self.path, table)

@@ -1,7 +1,9 @@
 """Lays a study out as jobs, each keyed by all that decides its result. Nothing is trained here."""
 
 import dataclasses
+import itertools
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -103,6 +105,9 @@ def plan_study(flags: GinFlags) -> Plan:
     cells = [cell for name, arm in arms.items() for cell in planner.arm_cells(name, arm)]
     first = study.budgets[0], study.seeds[0]
     samples = {c.arm: c.run for c in cells if c.run and (c.budget, c.seed) == first}
+    for (one, run), (other, same) in itertools.combinations(samples.items(), 2):
+        if run.key == same.key:
+            raise UserError(f"The arms {one} and {other} are the same run. Remove or change one.")
     if len({run.vocabulary.fingerprint for run in samples.values() if not run.start}) > 1:
         logger.warning("The arms have different vocabularies. To give them one, set VOCABULARY.")
     cells += planner.fixed_cells()
@@ -113,7 +118,13 @@ def plan_study(flags: GinFlags) -> Plan:
 
 
 def _resolve(flags: GinFlags) -> tuple[Study, dict[str, Resolved]]:
-    shared = gin_config.resolve(gin_sources.collect(flags, _BASE), unneeded=["OBJECTIVE"])
+    sources = gin_sources.collect(flags, _BASE)
+    for source in sources:  # A dict would keep the last of two arms of one name.
+        written = re.search(r"^ARMS\s*=\s*\{(.*?)\}\s*$", source.text, re.MULTILINE | re.DOTALL)
+        names = re.findall(r"""(?:^|,)\s*['"]([^'"]+)['"]\s*:""", written[1] if written else "")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"{source.name}: ARMS names {twice[0]} twice.")
+    shared = gin_config.resolve(sources, unneeded=["OBJECTIVE"])
     study = shared.value
     if not isinstance(study, Study):
         raise UserError("This config is not a study. Use `isoflop train` or `isoflop eval`.")
@@ -129,6 +140,11 @@ def _resolve(flags: GinFlags) -> tuple[Study, dict[str, Resolved]]:
                 raise UserError(
                     f"{place}: a study sets {macro} itself. Use {_SET_BY_THE_STUDY[macro]}."
                 )
+    for name, arm in arms.items():
+        for key, place in arm.set_by_user.items() - shared.set_by_user.items():
+            if not arm.uses(key):
+                gin_config.check_all_used([dataclasses.replace(arm, set_by_user={key: place})])
+                raise UserError(f"{place}: {key[0]} has no effect on how the arm {name} pretrains.")
     gin_config.check_all_used([shared, *arms.values()])
     return study, arms
 

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import threading
 
+import jax
 from etils import epath
 
 from isoflop.errors import DivergedError
@@ -14,7 +15,7 @@ from isoflop.launch.progress import ProgressBars
 from isoflop.launch.study_folder import StudyFolder
 from isoflop.launch.study_plan import Cell, Plan, Readout
 from isoflop.objectives.learner import Params
-from isoflop.training import sharding, trainer
+from isoflop.training import checkpoints, sharding, trainer
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.run import Run
 
@@ -35,8 +36,9 @@ class StudyRunner:
     def run(self) -> None:
         cells = unfinished(self._plan, self._folder)
         self._bars.expect(sum(map(self._flops_left, cells)))
-        # Programs that span devices must start in one order on all of them.
-        workers = self._plan.study.parallel_jobs if sharding.mesh().size == 1 else 1
+        # Programs that span devices must start in one order, and threads that share a GPU stall.
+        one_cpu = sharding.mesh().size == 1 and jax.default_backend() == "cpu"
+        workers = self._plan.study.parallel_jobs if one_cpu else 1
         pool = concurrent.futures.ThreadPoolExecutor(workers)
         try:
             jobs = [pool.submit(self._run_cell, cell) for cell in cells]
@@ -89,6 +91,7 @@ class StudyRunner:
             for metric in metrics
         }
         self._folder.record_scores(cell, readout, "ok", values)
+        (folder / checkpoints.FOLDER_NAME).rmtree(missing_ok=True)
         return f"{readout.task} {values[metrics[0]]['value']:.1f}"
 
     def _train(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from isoflop.settings import Settings
 
 Stacks = Literal["encoder", "decoder", "encoder_decoder"]
+Dtype = Literal["auto", "float32", "bfloat16"]
 
 # These say how a network starts, trains or is stored, or which head it gets.
 _NOT_ARCHITECTURE = frozenset({
@@ -83,7 +84,7 @@ class TransformerConfig(Settings):
     dropout_rate: float = 0.0
     dropout_in_mlp: bool = True
     dropout_in_attention: bool = True
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Dtype = "auto"
     scan_layers: bool = True
     fused_attention: bool = True
 

@@ -68,9 +68,10 @@ def generate(
                 unbound, begun, caches, strict=True
             )
         ]
-        return mean_logits([logits for logits, _ in steps]), [cache for _, cache in steps]
+        return _vote(models, [logits for logits, _ in steps]), [cache for _, cache in steps]
 
-    logits, caches = mean_logits([logits for logits, _, _ in begun]), [cache for *_, cache in begun]
+    logits = _vote(models, [logits for logits, _, _ in begun])
+    caches = [cache for _, _, cache in begun]
     writer = Writer(logits, caches, extend, length > 0, models[0].ids.eos, max_length)
     return strategy.search(writer, keys)
 
@@ -78,12 +79,14 @@ def generate(
 def target_log_probabilities(
     models: Sequence[Transformer], inputs: Tokens, length: Lengths, targets: Tokens
 ) -> Float[Array, "batch targets"]:
-    logits = mean_logits([model.target_logits(inputs, length, targets) for model in models])
+    logits = _vote(models, [model.target_logits(inputs, length, targets) for model in models])
     return jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], axis=-1)[..., 0]
 
 
-def mean_logits(each: Sequence[Float[Array, "... vocabulary"]]) -> Float[Array, "... vocabulary"]:
-    width = min(logits.shape[-1] for logits in each)  # Tables may be padded differently.
+def _vote(
+    models: Sequence[Transformer], each: Sequence[Float[Array, "... rows"]]
+) -> Float[Array, "... vocabulary"]:
+    width = models[0].ids.size  # The rows that pad a table are no tokens.
     return jnp.stack([logits[..., :width] for logits in each]).mean(axis=0)
 
 

@@ -62,8 +62,8 @@ class Learner(Settings):
         result: Any = _Scope(self).apply({"params": params}, method, batch, keys)
         return result
 
-    def with_dropout(self, rate: float) -> "Learner":
-        return dataclasses.replace(self, model=dataclasses.replace(self.model, dropout_rate=rate))
+    def with_model(self, **changes: Any) -> "Learner":
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, **changes))
 
 
 class _Scope(nn.Module):

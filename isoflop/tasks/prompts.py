@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -34,14 +35,14 @@ class Prompt:
 def read_prompts(
     lines: Iterable[tuple[int, str]], name: str, input_format: str | None = None
 ) -> Iterator[Prompt]:
-    """Without a format, the file's name decides, or else whether the first line is an object.
+    """Without a format, the file's name decides, or else whether the first line looks like JSON.
 
     A blank line of text is an input too, so that output line n always answers line n.
     """
     if name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES):
         input_format = input_format or "jsonl"
     for number, line in lines:
-        input_format = input_format or ("jsonl" if _as_object(line) is not None else "lines")
+        input_format = input_format or ("jsonl" if re.match(r"\s*\{\s*[\"']", line) else "lines")
         if input_format == "lines":
             yield Prompt({"inputs": line}, line, None, f"{name}:{number}")
         elif line.strip():

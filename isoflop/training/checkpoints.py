@@ -4,6 +4,7 @@ import base64
 import contextlib
 import dataclasses
 import functools
+import logging
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,6 +23,8 @@ from isoflop.objectives.downstream import LABEL_HEAD
 from isoflop.objectives.learner import BACKBONE, Learner, Params
 from isoflop.training import sharding
 from isoflop.training.step import State
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FOLDER_NAME = "checkpoints"
@@ -52,10 +55,14 @@ class Checkpoint:
         if (folder / "about").is_dir():
             return cls(folder)
         if found := cls.newest(folder):
+            if found.step < (total := found.about.get("total_steps", 0)):
+                logger.warning(
+                    "%s is unfinished: it is at step %d of %d.", folder, found.step, total
+                )
             return found
         raise UserError(
             f"There is no checkpoint in {folder}. Name a MODEL_DIR, or one step's folder in its "
-            f"{FOLDER_NAME}."
+            f"{FOLDER_NAME}. A released model needs `isoflop import` first."
         )
 
     @functools.cached_property

@@ -131,6 +131,7 @@ class _Books:
         """Where a checkpoint comes from, and what lets the log go on as if unbroken."""
         return {
             "run": self._run.key,
+            "total_steps": self._run.steps,
             "provenance": self._run.provenance,
             "tokens": self._tokens,
             "unlogged": self._tally.sums,

@@ -173,7 +173,11 @@ def test_a_model_trained_here_gives_the_same_logits_from_raw_text(
     if architecture == "T5ForConditionalGeneration":
         batch["labels"] = batch["input_ids"][::-1]
     peers.assert_same_logits(source, peers.opened(tmp_path / "out"), batch)
-    assert transformers.AutoModel.from_pretrained(tmp_path / "out")
+    auto = "AutoModelForTextEncoding" if "T5" in architecture else "AutoModel"
+    _, report = getattr(transformers, auto).from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert not [key for key in report["missing_keys"] if "pooler" not in key]
     if architecture == "ElectraForPreTraining":
         generator = transformers_export._generator(source)
         peers.assert_same_logits(generator, peers.opened(tmp_path / "out/generator"), batch)

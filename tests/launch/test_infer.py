@@ -111,6 +111,21 @@ def test_a_task_gets_the_predictions_that_eval_scores(
     assert [{"target": x["targets"], "prediction": x["prediction"]} for x in found] == expected
 
 
+def test_a_continuation_is_scored_as_it_is_written(infer, trained):
+    pairs = [
+        ("the", " cook finds"),
+        ("the", " cook"),
+        ("the cook", " finds"),
+        ("the cook", "finds"),
+    ]
+    lines = infer(
+        trained("causal_lm"), jsonl(*({"text": a, "target": b} for a, b in pairs)), "--score"
+    )
+    both, first, second, unspaced = (line["log_probability"] for line in lines)
+    assert both == pytest.approx(first + second, abs=1e-4)
+    assert unspaced < second
+
+
 def test_heads_take_pairs_words_and_blank_lines(infer, trained):
     tags = infer(trained("mlm", "ud_pos"), "\n".join(TEXTS))
     assert [len(line["prediction"]) for line in tags] == [len(text.split()) for text in TEXTS]
@@ -133,6 +148,7 @@ def test_a_long_prompt_keeps_its_end_and_says_what_was_cut(infer, trained, vocab
     ("content", "flags", "message"),
     [
         ('{"inputs": "a"}\n{"inputs": "b', [], "inputs.txt:2 is not a JSON object"),
+        ('{"inputs" "a"}', [], "inputs.txt:1 is not a JSON object"),
         ('{"inputs": "a"}\n\n{"sentence": "b"}', [], 'inputs.txt:3 needs "inputs"'),
         ('{"inputs": "a", "prediction": "b"}', [], "it would be lost"),
         ('{"inputs": ["a", "b"]}', [], "inputs.txt:1: this model takes one string"),

@@ -46,6 +46,7 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(isoflop, corpus,
     kill_when(killed, a_new_save(whole=True))
     with (folder / "metrics.jsonl").open("a") as log:
         log.write('{"step": 39')
+    assert " of 400." in isoflop("export", folder, f"--output={tmp_path}/early").err
     assert "Found the checkpoint" in isoflop(*killed).err
     assert_same_run(folder, tmp_path / "unbroken")
     assert names(saves) == {"380", "400"}
@@ -63,7 +64,8 @@ def test_a_killed_study_ends_with_the_same_results(isoflop, corpus, data_dir, tm
     killed = [*flags(folder), "--gin.CHECKPOINT_PERIOD=4"]
     kill_when(killed, lambda: any(folder.glob("finetune/*/checkpoints/4")))
     kill_when(killed, lambda: any(folder.glob("pretrain/mlm*/checkpoints/8.*")))
-    isoflop(*killed)
+    assert "This study is unfinished" in isoflop("report", folder).out
+    assert "unfinished" not in isoflop(*killed).out
     assert (folder / "results.csv").read_bytes() == (unbroken / "results.csv").read_bytes()
     for row in pd.read_csv(folder / "results.csv").itertuples():
         assert_same_run(folder / row.pretrain_run, unbroken / row.pretrain_run)

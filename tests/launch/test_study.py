@@ -75,6 +75,7 @@ def test_a_jobs_recorded_config_reproduces_it(isoflop, finished, tmp_path):
         ("LEARNING_RATE=0.02", (12, 12)),
         ("FINETUNE_LEARNING_RATE=0.02", (0, 16)),
         ("MAX_EXAMPLES=20", (0, 16)),
+        ("AdamW.b2=0.9", (0, 0)),
     ],
 )
 def test_exactly_the_jobs_whose_config_changed_are_rerun(isoflop, study, change, expected):
@@ -172,6 +173,9 @@ def test_an_arms_own_settings_win_and_a_diverged_arm_is_shown(isoflop, study, tm
         ("SEEDS=[1, 1]", "all different"),
         ("SPLIT=test", "no split 'test'"),
         ("ARMS={'a': ['objectives/mlm.gin', 'NOISE_DENSTY = 0.2']}", "Did you mean NOISE_DENSITY?"),
+        ("ARMS={'a': ['objectives/mlm.gin', 'READOUT = None']}", "no effect on how the arm a"),
+        ("ARMS={'a': ['objectives/mlm.gin', 'AdamW.b2 = 0.5']}", "never builds it"),
+        (f"ARMS={{{MLM}, 'b': ['objectives/mlm.gin']}}", "mlm and b are the same run"),
         ("ARMS={'a': []}", "In the arm a: OBJECTIVE is not set"),
     ],
 )
@@ -198,6 +202,21 @@ def test_a_fixed_point_is_read_out_like_an_arm_at_its_published_flops(isoflop, s
     }
 
 
+def test_an_arms_model_file_wins_over_the_studys_sizes(isoflop, study):
+    arms = "--gin.ARMS={'a': ['objectives/mlm.gin', 'models/tiny.gin']}"
+    assert "encoder 2×64" in isoflop(*study, arms, "--dry_run").out
+
+
+def test_two_studies_rows_are_not_averaged(isoflop, finished, tmp_path):
+    rows = package.load_results(finished)
+    for more, message in (
+        (rows.assign(protocol="finetune", finetune_seed=1), "differ in protocol"),
+        (rows[:1], "would count twice"),
+    ):
+        pd.concat([rows, more]).to_csv(tmp_path / "results.csv", index=False)
+        assert message in isoflop("report", tmp_path, status=2).err
+
+
 def test_someone_elses_results_are_not_overwritten(isoflop, corpus, data_dir, tmp_path):
     (tmp_path / "results.csv").write_text("mine")
     assert (
@@ -215,7 +234,8 @@ def test_the_notebook_runs(finished):
 
 
 def test_a_study_needs_no_tensorflow(study):
-    hidden = "import sys; sys.modules.update(tensorflow=None, seqio=None); import isoflop.__main__"
+    hidden = "import sys; sys.modules.update(dict.fromkeys(%r)); import isoflop.__main__"
+    hidden %= ["tensorflow", "seqio", "pycld2", "ahocorasick", "zlib_ng", "tokenizers"]
     subprocess.run(
         [sys.executable, "-c", hidden, *study, "--gin.FINETUNE_SEEDS=[1]", "--gin.SEEDS=[0]"],
         check=True,

@@ -1,6 +1,7 @@
 """isoflop eval"""
 
 import dataclasses
+import json
 from typing import Any
 
 from etils import epath
@@ -38,7 +39,9 @@ def run(flags: GinFlags) -> None:
         figures = _on_text(job, checkpoint, learner, store)
 
     name = store.about["name"]
-    storage.write_json(output / "metrics.json", {name: figures})
+    file = output / "metrics.json"
+    earlier = json.loads(file.read_bytes()) if file.exists() else {}
+    storage.write_json(file, earlier | {name: figures})
     rows = [(key, f"{value:.6g}") for key, value in figures.items()]
     terminal.print_table(f"{name} ({job.split})", ("metric", "value"), rows)
     terminal.say(f"\nWrote {output / 'metrics.json'}.")

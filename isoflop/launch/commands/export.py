@@ -15,4 +15,5 @@ def run(checkpoint: str, library: str, output: str, backbone_only: bool) -> None
             reader = "T5X"
         else:
             reader = transformers_export.write_model(folder, model)
-    terminal.say(f"Wrote {output}, for {reader}.")
+    hint = " AutoModelForTextEncoding opens it." if reader == "T5EncoderModel" else ""
+    terminal.say(f"Wrote {output}, for {reader}.{hint}")

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
@@ -130,7 +131,12 @@ def _opened(destination: epath.Path | None) -> Iterator[TextIO]:
     if destination is None:
         yield sys.stdout
         return
-    with storage.replacing(destination) as partial, partial.open("w", encoding="utf-8") as out:
+    # A pipe or a device is written to, and not replaced.
+    special = os.path.exists(destination) and not os.path.isfile(destination)
+    place = (
+        contextlib.nullcontext(destination) if special else storage.replacing(destination.resolve())
+    )
+    with place as partial, partial.open("w", encoding="utf-8") as out:
         yield out
     logger.info("Wrote %s.", destination)
 

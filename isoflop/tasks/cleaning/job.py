@@ -10,7 +10,6 @@ from isoflop import settings, storage
 from isoflop.errors import UserError
 from isoflop.settings import Settings
 from isoflop.tasks import documents, text_files
-from isoflop.tasks.cleaning import reading
 from isoflop.tasks.cleaning.rules import Rules
 
 # Raise this with any change that makes the same job spill or write something else.
@@ -39,6 +38,8 @@ class Source:
 
 def find_sources(patterns: Sequence[str], rules: Rules, output: epath.Path) -> list[Source]:
     """In an order of their own, so that the order in which they are named changes nothing."""
+    from isoflop.tasks.cleaning import reading  # Gin loads this module on hosts that only train.
+
     found = documents.find_files(patterns, documents.SUFFIXES | reading.WET_SUFFIXES, output)
     url_lists = documents.find_files(rules.urls or ())
     if not found:

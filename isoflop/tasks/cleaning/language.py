@@ -5,8 +5,6 @@ import re
 from types import ModuleType
 from typing import Literal
 
-import pycld2
-
 from isoflop.errors import require_extra
 
 Detector = Literal["cld2", "langdetect"]
@@ -26,11 +24,15 @@ def detect(text: str, detector: Detector) -> tuple[str, float]:
 
 def codes(detector: Detector) -> set[str]:
     if detector == "cld2":
+        import pycld2
+
         return {code for name, code in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES}
     return {file.name for file in (importlib.resources.files(_langdetect()) / "profiles").iterdir()}
 
 
 def _by_cld2(text: str) -> tuple[str, float]:
+    import pycld2  # Gin loads this module on hosts that only train.
+
     try:
         _, _, guesses = pycld2.detect(text, isPlainText=True)
     except pycld2.error:

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator
 
-import ahocorasick
 from etils import epath
 
 from isoflop import storage
@@ -31,6 +30,8 @@ class BadWords:
     """Words and phrases, which count in any case but not as part of a longer word."""
 
     def __init__(self, path: str) -> None:
+        import ahocorasick  # Gin loads this module on hosts that only train.
+
         self._automaton = ahocorasick.Automaton()
         for word in _read(path, "bad words"):
             self._automaton.add_word(word.lower(), len(word.lower()))

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import itertools
 import logging
-import os
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -232,5 +232,5 @@ class _Scorer(_Decoder):
             first, second = self.encode([inputs, targets])
             return first, second + self.closing
         alone, joined = self.encode([inputs, inputs + targets])
-        shared = len(os.path.commonprefix([alone, joined]))
+        shared = sum(itertools.accumulate(map(operator.eq, alone, joined), operator.and_))
         return joined[:shared], joined[shared:]

@@ -147,7 +147,9 @@ def test_ids_above_65535_reach_the_batches(isoflop, tmp_path):
     assert rows.take(np.arange(1))["tokens"].tolist() == [[7, 65_536, 69_999]]
 
 
-def test_a_study_varies_mixes_and_cuts_its_corpus(corpus, data_dir, vocabulary, tmp_path, capsys):
+def test_a_study_varies_mixes_and_cuts_its_corpus(
+    isoflop, corpus, data_dir, vocabulary, tmp_path, capsys
+):
     other = made_up.write_corpus(tmp_path / "other", seed=5)
     vocabulary.save(epath.Path(tmp_path))
     lines = {
@@ -155,7 +157,6 @@ def test_a_study_varies_mixes_and_cuts_its_corpus(corpus, data_dir, vocabulary, 
         "other": f"CORPUS = '{other}'",
         "cut": "CORPUS_TOKENS = 48",
         "mixed": f"CORPUS = {{'{corpus}': 3, '{other}': 1}}",
-        "respelt": f"CORPUS = {{'{other}/text.jsonl': 0.25, '{corpus}/*': 0.75}}",
     }
     arms = {name: ["objectives/mlm.gin", line] for name, line in lines.items()}
     flags = [*tiny.study_flags(corpus, data_dir, tmp_path), f"--gin.VOCABULARY={tmp_path}"]
@@ -164,7 +165,6 @@ def test_a_study_varies_mixes_and_cuts_its_corpus(corpus, data_dir, vocabulary, 
 
     runs = {cell.arm: cell.pretraining for cell in plan.cells}
     assert len({run.key for run in runs.values()}) == 5
-    assert runs["mixed"].key == runs["respelt"].key
     assert sorted(runs["mixed"].rows.shares) == [0.25, 0.75]
     cut = runs["cut"]
     assert len(cut.rows) == math.ceil(48 / cut.batch_shape["tokens"].shape[1])
@@ -173,6 +173,10 @@ def test_a_study_varies_mixes_and_cuts_its_corpus(corpus, data_dir, vocabulary, 
     )
     assert {arm for arm, _ in warnings} == {"cut"}
     assert float(warnings[-1][1]) == pytest.approx(cut.steps * 8 / len(cut.rows), abs=0.05)
+
+    respelt = ["objectives/mlm.gin", f"CORPUS = {{'{other}/text.jsonl': 0.25, '{corpus}/*': 0.75}}"]
+    twice = f"--gin.ARMS={ {'mixed': arms['mixed'], 'respelt': respelt} }"
+    assert "mixed and respelt are the same run" in isoflop(*flags, twice, status=2).err
 
 
 def test_a_corpus_cannot_be_cut_to_more_than_it_has(isoflop, corpus, tmp_path):

@@ -8,9 +8,10 @@ import gin
 import hypothesis
 import pytest
 
-from tests import made_up
+from tests import made_up, made_up_benchmarks
 
 os.environ["NO_GCE_CHECK"] = "true"
+os.environ["TFDS_DATA_DIR"] = os.devnull  # Not the data sets of whoever runs the tests.
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
@@ -70,6 +71,11 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def data_dir(tmp_path_factory):
     return made_up.write_benchmarks(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def benchmarks(tmp_path_factory):
+    return made_up_benchmarks.write_all(tmp_path_factory.mktemp("benchmarks"))
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from isoflop.models import TokenHead, VocabularyHead
-from isoflop.objectives.downstream import LabelObjective
+from isoflop.objectives.label_heads import Head
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.no_pretraining import NoPretraining
 from tests import tiny
@@ -20,7 +20,7 @@ def our_logits(source, batch):
 
     def logits(model, batch, random):
         tokens, length, segments = batch["tokens"], batch["length"], batch.get("segments")
-        if isinstance(objective, LabelObjective):
+        if isinstance(objective, Head):
             return objective.logits(model, batch)
         if "targets" in batch:
             return model.target_logits(tokens, length, batch["targets"])
@@ -44,6 +44,8 @@ def our_logits(source, batch):
 
 def their_logits(model, batch):
     output = model.eval()(**{name: torch.as_tensor(array) for name, array in batch.items()})
+    if "start_logits" in output:
+        return torch.stack([output.start_logits, output.end_logits], -1)
     return output.logits if "logits" in output else output.last_hidden_state
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pathlib
+import shutil
 
 import jax
 import numpy as np
@@ -104,6 +105,11 @@ def saved_weights(run_folder):
     saved = reader.metadata(folder).item_metadata.tree
     as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), saved)
     return traverse_util.flatten_dict(reader.restore(folder, restore_args=as_numpy), sep="/")
+
+
+def remove(*folders):
+    for folder in folders:
+        shutil.rmtree(folder)
 
 
 def contents(folder):

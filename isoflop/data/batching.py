@@ -1,5 +1,6 @@
 """Rows of fixed shape, and batches of them. Batch n depends on the seed and n alone."""
 
+import abc
 import itertools
 import queue
 import threading
@@ -7,6 +8,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 import numpy as np
+from etils import epath
 from jaxtyping import Int
 
 from isoflop.data.shuffle import shuffled
@@ -93,6 +95,28 @@ class Mixture:
         return indices
 
 
+class Stream(abc.ABC):
+    """Batches that can only be read in turn, without end."""
+
+    @property
+    @abc.abstractmethod
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one row of each column."""
+
+    @abc.abstractmethod
+    def batches(
+        self, batch_size: int, seed: int, start: int, folder: epath.Path, period: int
+    ) -> Iterator[HostBatch]:
+        """From number `start`. Every `period`, it may keep in `folder` what lets it resume."""
+
+    def __len__(self) -> int:
+        return 0
+
+    def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch:
+        """Blank rows, which give the shapes."""
+        return {name: np.zeros((len(indices), *s), np.int32) for name, s in self.shapes.items()}
+
+
 class Table:
     """Rows held in memory."""
 
@@ -123,7 +147,7 @@ def most_repeats(rows: Rows, drawn: int) -> float:
     """How often training on `drawn` rows passes over the data, or a mixture's most used source."""
     if isinstance(rows, Mixture):
         return max(drawn * rows.shares / [len(source) for source in rows.sources])
-    return drawn / len(rows)
+    return drawn / len(rows) if len(rows) else 0
 
 
 def ordered_batches(rows: Rows, batch_size: int, count: int) -> Iterator[HostBatch]:

@@ -1,16 +1,17 @@
-"""Labelled examples from a store, as rows of fixed length in the view a model reads.
+"""Labelled examples from a store, as rows of fixed length for a head to read.
 
-A labelled record holds `first` and perhaps `second` (the segments), `labels` (one, or one for
-each word, with `word_starts`), and `inputs` and `targets` (T5's text).
+docs/formats.md lists the fields of a labelled record.
 """
 
 import dataclasses
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from isoflop.data.batching import Table
+from isoflop.data.batching import Rows, Table
 from isoflop.data.store import Field, TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
@@ -19,6 +20,11 @@ UNLABELLED = -1
 
 Ids = Int[np.ndarray, " length"]
 Fields = TokenStore | Mapping[str, Field]
+
+
+def reference_of(store: Fields, example: int) -> dict[str, Any]:
+    """What a prediction is held against: its "target", and whatever else the task needs."""
+    return json.loads(store["reference"][example].astype(np.uint8).tobytes())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,92 +37,104 @@ class Framing:
     between: tuple[int, ...] = ()
 
     @classmethod
-    def bert(cls, ids: TokenIds) -> "Framing":
-        return cls((ids.cls,), ids.sep, ids.pad, (ids.sep,) * ids.doubled_sep)
-
-    @classmethod
-    def t5(cls, ids: TokenIds) -> "Framing":
+    def of(cls, ids: TokenIds, with_cls: bool) -> "Framing":
+        """BERT's "[CLS] text [SEP]", or T5's "text EOS"."""
+        if with_cls:
+            return cls((ids.cls,), ids.sep, ids.pad, (ids.sep,) * ids.doubled_sep)
         return cls((), ids.eos, ids.pad)
 
     def room(self, max_length: int, num_segments: int = 1) -> int:
-        room = (
-            max_length - len(self.opening) - num_segments - len(self.between) * (num_segments - 1)
-        )
+        room = max_length - len(self.opening) - num_segments
+        room -= len(self.between) * (num_segments - 1)
         if room < num_segments:
             raise UserError(f"A length of {max_length} in TASK_FEATURE_LENGTHS leaves no room.")
         return room
 
+    def join(self, *parts: Ids) -> "Joined":
+        first = [*self.opening, *parts[0].tolist(), self.closing]
+        second = [*self.between, *parts[1].tolist(), self.closing] if parts[1:] else []
+        return Joined(first + second, len(first), 0)
 
-class ExampleRows(Table):
-    """Rows in the order of their examples. The column `example` says whose each row is.
+    def fit(self, parts: Sequence[Ids], max_length: int) -> "Joined":
+        """The longer segment is cut first, as in BERT."""
+        room, lengths = self.room(max_length, len(parts)), [len(part) for part in parts]
+        first = min(lengths[0], max(room - sum(lengths[1:]), -(-room // len(parts))))
+        joined = self.join(parts[0][:first], *(part[: room - first] for part in parts[1:]))
+        return dataclasses.replace(joined, cut=max(sum(lengths) - room, 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    tokens: list[int]
+    first_length: int
+    cut: int
+
+
+class ExampleRows(Rows, Protocol):
+    """Rows in the order of their examples, of which each has one or more.
 
     Attributes:
+        owners: each row's example.
         tokens_cut: how many tokens each example lost to the length limit.
+        unlearnable: the examples that this view can be scored on but not trained on.
     """
 
-    def __init__(self, columns: dict[str, np.ndarray], tokens_cut: Ids) -> None:
+    owners: Int[np.ndarray, " rows"]
+    tokens_cut: Int[np.ndarray, " examples"]
+    unlearnable: Bool[np.ndarray, " examples"]
+
+    def only(self, kept: Bool[np.ndarray, " examples"]) -> Self: ...
+
+
+class HeadRows(Table):
+    def __init__(
+        self,
+        columns: Mapping[str, np.ndarray],
+        owners: Sequence[int] | np.ndarray,
+        tokens_cut: Sequence[int] | np.ndarray,
+        unlearnable: Sequence[bool] | np.ndarray | None = None,
+    ) -> None:
         super().__init__(columns)
-        self.tokens_cut = tokens_cut
+        self.owners, self.tokens_cut = np.asarray(owners), np.asarray(tokens_cut)
+        self.unlearnable = np.asarray(
+            [False] * len(tokens_cut) if unlearnable is None else unlearnable
+        )
+
+    def only(self, kept: Bool[np.ndarray, " examples"]) -> "HeadRows":
+        rows = np.flatnonzero(kept[self.owners])
+        return HeadRows(
+            self.take(rows), self.owners[rows], self.tokens_cut * kept, self.unlearnable
+        )
 
 
-def segment_rows(store: Fields, framing: Framing, max_length: int) -> ExampleRows:
-    """One row and one label for each example. The longer segment is cut first, as in BERT."""
+def segment_rows(store: Fields, framing: Framing, max_length: int, swap: bool = False) -> HeadRows:
+    """A row and a label for each example. With `swap`, a second row has the pair the other way."""
     fields = [store[name] for name in ("first", "second") if name in store]
-    room = framing.room(max_length, len(fields))
-    tokens, segments, cut = [], [], []
-    for parts in zip(*fields, strict=True):
-        lengths = [len(part) for part in parts]
-        cut.append(max(sum(lengths) - room, 0))
-        while sum(lengths) > room:
-            lengths[int(lengths[-1] >= lengths[0]) * (len(parts) - 1)] -= 1
-        first = [*framing.opening, *parts[0][: lengths[0]], framing.closing]
-        second = [*framing.between, *parts[1][: lengths[1]], framing.closing] if parts[1:] else []
-        tokens.append(first + second)
-        segments.append([0] * len(first) + [1] * len(second))
-    columns = _token_columns(tokens, framing.pad, max_length) | {
-        "segments": _padded(segments, 0, max_length),
-        "labels": np.concatenate(list(store["labels"])),
-        "example": np.arange(len(tokens), dtype=np.int32),
-    }
-    return ExampleRows(columns, np.array(cut))
+    orders = [1, -1] if swap else [1]
+    rows = [
+        framing.fit(parts[::n], max_length) for parts in zip(*fields, strict=True) for n in orders
+    ]
+    labels = np.concatenate(list(store["labels"])).repeat(len(orders))
+    columns = joined_columns(rows, framing, max_length) | {"labels": labels}
+    cuts = [row.cut for row in rows[:: len(orders)]]
+    return HeadRows(columns, np.arange(len(rows)) // len(orders), cuts)
 
 
-def word_rows(store: Fields, framing: Framing, max_length: int) -> ExampleRows:
+def word_rows(store: Fields, framing: Framing, max_length: int) -> HeadRows:
     """A label on each word's first piece. A long example takes several rows, and loses no word."""
     room, shift = framing.room(max_length), len(framing.opening)
-    tokens, labels, examples = [], [], []
+    rows, labels, owners = [], [], []
     fields = store["first"], store["word_starts"], store["labels"]
     for example, (pieces, starts, word_labels) in enumerate(zip(*fields, strict=True)):
         by_piece = np.full(len(pieces), UNLABELLED)
         by_piece[starts] = word_labels
         for start, stop in _cuts(starts, len(pieces), room):
-            tokens.append([*framing.opening, *pieces[start:stop], framing.closing])
+            rows.append(framing.join(pieces[start:stop]))
             labels.append([UNLABELLED] * shift + [*by_piece[start:stop], UNLABELLED])
-            examples.append(example)
-    columns = _token_columns(tokens, framing.pad, max_length) | {
-        "labels": _padded(labels, UNLABELLED, max_length),
-        "example": np.array(examples, np.int32),
-    }
-    return ExampleRows(columns, np.zeros(len(fields[0]), int))
-
-
-def text_rows(store: Fields, ids: TokenIds, max_inputs: int, max_targets: int) -> ExampleRows:
-    """T5's inputs and targets, each ending in EOS."""
-    longest_target = int(store["targets"].lengths().max()) + 1
-    if longest_target > max_targets:
-        raise UserError(
-            f"A label takes {longest_target} tokens, and TASK_FEATURE_LENGTHS allows targets of "
-            f"{max_targets}. Raise it."
-        )
-    room = Framing.t5(ids).room(max_inputs)
-    inputs = [[*text[:room], ids.eos] for text in store["inputs"]]
-    targets = [[*text, ids.eos] for text in store["targets"]]
-    columns = _token_columns(inputs, ids.pad, max_inputs) | {
-        "targets": _padded(targets, ids.pad, max_targets),
-        "target_length": np.array([len(text) for text in targets], np.int32),
-        "example": np.arange(len(inputs), dtype=np.int32),
-    }
-    return ExampleRows(columns, np.maximum(store["inputs"].lengths() - room, 0))
+            owners.append(example)
+    columns = joined_columns(rows, framing, max_length)
+    columns["labels"] = padded(labels, UNLABELLED, columns["tokens"].shape[1])
+    return HeadRows(columns, owners, np.zeros(len(fields[0]), int))
 
 
 def _cuts(word_starts: Ids, length: int, room: int) -> Iterator[tuple[int, int]]:
@@ -130,19 +148,23 @@ def _cuts(word_starts: Ids, length: int, room: int) -> Iterator[tuple[int, int]]
     yield start, length
 
 
-def _token_columns(
-    rows: Sequence[Sequence[int]], pad: int, max_length: int
+def joined_columns(
+    rows: Sequence[Joined], framing: Framing, max_length: int
 ) -> dict[str, np.ndarray]:
-    lengths = np.array([len(row) for row in rows], np.int32)
-    return {"tokens": _padded(rows, pad, max_length), "length": lengths}
+    length = np.array([len(row.tokens) for row in rows], np.int32)
+    width, first = width_for(length.max(), max_length), np.array([[r.first_length] for r in rows])
+    second = (np.arange(width) >= first) & (np.arange(width) < length[:, None])
+    tokens = padded([row.tokens for row in rows], framing.pad, width)
+    return {"tokens": tokens, "length": length, "segments": second.astype(np.int8)}
 
 
-def _padded(
-    rows: Sequence[Sequence[int]], fill: int, max_length: int
-) -> Int[np.ndarray, "rows length"]:
-    """Pads to the longest row, rounded up so that like data sets share a compiled step."""
-    width = min(-(-max(map(len, rows)) // 8) * 8, max_length)
-    padded = np.full((len(rows), width), fill, np.int32)
-    for out, row in zip(padded, rows, strict=True):
+def width_for(longest: int, max_length: int) -> int:
+    """Rounded up, so that like data sets share a compiled step."""
+    return min(-(-int(longest) // 8) * 8, max_length)
+
+
+def padded(rows: Sequence[Any], fill: int, width: int) -> Int[np.ndarray, "rows width"]:
+    table = np.full((len(rows), width), fill, np.int32)
+    for out, row in zip(table, rows, strict=True):
         out[: len(row)] = row
-    return padded
+    return table

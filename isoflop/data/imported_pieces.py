@@ -24,6 +24,15 @@ def serialise(tokenizer: tokenizers.Tokenizer, roles: Mapping[str, str]) -> byte
     return json.dumps(content, ensure_ascii=False).encode()
 
 
+def plain_ids(rows: int) -> bytes:
+    """For weights that come without a vocabulary: text is numbers, 0 is padding and 1 is EOS."""
+    roles = {"pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
+    numbers = {str(n): n for n in range(3, rows)} | {n: i for i, n in enumerate(roles.values())}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, roles["unk"]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return serialise(tokenizer, roles)
+
+
 class ImportedPieces:
     """Nothing is added, since the released weights have no rows for more ids.
 
@@ -54,6 +63,10 @@ class ImportedPieces:
 
     def encode_words(self, words: list[str]) -> list[list[int]]:
         return self.encode([f" {word}" for word in words])  # BPE spells the space before a word.
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoded = self._tokenizer.encode(text, add_special_tokens=False)
+        return encoded.ids, encoded.offsets
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids)

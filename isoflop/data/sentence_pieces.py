@@ -30,6 +30,10 @@ class SentencePieces:
     def encode_words(self, words: list[str]) -> list[list[int]]:
         return self.encode(words)
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoded = self._processor.Encode(text, out_type="offset_mapping")
+        return encoded["ids"], encoded["offsets"]
+
     def decode(self, ids: list[int]) -> str:
         return self._processor.Decode(ids)
 

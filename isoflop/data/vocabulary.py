@@ -27,6 +27,8 @@ class Pieces(Protocol):
 
     def encode_words(self, words: list[str]) -> list[list[int]]: ...
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]: ...
+
     def decode(self, ids: list[int]) -> str: ...
 
     def piece(self, token: int) -> str: ...
@@ -75,6 +77,10 @@ class Vocabulary:
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
         """Each word as it is spelt within a sentence. None comes out empty."""
         return [pieces or [self.ids.unk] for pieces in self.pieces.encode_words(list(words))]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and where in the text each begins and ends."""
+        return self.pieces.encode_with_offsets(text)
 
     def encode_with_special(self, text: str) -> list[int]:
         """Like `encode`, but the name of a special token stands for that token."""

@@ -29,6 +29,7 @@ OPTIONAL: dict[str, Any] = {
     "model": "",
     "convention": "executed",
     "protocol": "",
+    "over_finetune_seeds": "mean",
     "status": "ok",
     "partial": False,
     "pretrain_run": "",

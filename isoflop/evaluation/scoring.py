@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,97 +13,71 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.data.batching import HostBatch, Rows, ordered_batches
-from isoflop.data.examples import UNLABELLED, ExampleRows
-from isoflop.data.store import TokenStore
+from isoflop.data.examples import ExampleRows, Fields, reference_of
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.metrics import METRICS
+from isoflop.metrics.labels import Grouped
 from isoflop.objectives.base import Batch
 from isoflop.objectives.downstream import DownstreamObjective
 from isoflop.objectives.learner import Learner, Params, example_keys
+from isoflop.objectives.text_to_text import TextToText
+from isoflop.objectives.written_answers import answer_of, target_of
 from isoflop.training import sharding
 from isoflop.training.tally import Sums, Tally
 
-_RESAMPLES = 500
 
+@dataclasses.dataclass
+class Answers:
+    """What a model made of some examples.
 
-@dataclasses.dataclass(frozen=True)
-class Scores:
-    """Label names for each example: one, or one for each scored word."""
+    Attributes:
+        target_scores: each target's log probability, from a model that writes.
+    """
 
-    targets: Sequence[Sequence[str]]
-    predictions: Sequence[Sequence[str]]
-    per_word: bool
-    loss: float
+    targets: list[Any] = dataclasses.field(default_factory=list)
+    predictions: list[Any] = dataclasses.field(default_factory=list)
+    target_scores: list[float] = dataclasses.field(default_factory=list)
+    loss: float = 0.0
 
-    def value(self, metric: str) -> float:
-        return METRICS[metric](*self._flat)
-
-    def standard_error(self, metric: str) -> float:
-        """From a bootstrap over whole examples, since a sentence's words fail together."""
-        count, chance = len(self.targets), np.random.default_rng(0)
-        owners = np.repeat(np.arange(count), [len(labels) for labels in self.targets])
-        draws = (
-            np.bincount(chance.integers(count, size=count), minlength=count)
-            for _ in range(_RESAMPLES)
-        )
-        return float(np.std([METRICS[metric](*self._flat, draw[owners]) for draw in draws], ddof=1))
-
-    def write_predictions(self, file: epath.Path) -> None:
-        which = slice(None) if self.per_word else 0
+    def write(self, file: epath.Path) -> None:
         lines = (
-            {"target": target[which], "prediction": guess[which]}
+            {"target": target.label if isinstance(target, Grouped) else target, "prediction": guess}
             for target, guess in zip(self.targets, self.predictions, strict=True)
         )
         storage.write_atomically(file, "".join(json.dumps(line) + "\n" for line in lines))
 
-    @functools.cached_property
-    def _flat(self) -> tuple[np.ndarray, np.ndarray]:
-        names = [name for rows in (self.targets, self.predictions) for row in rows for name in row]
-        targets, predictions = np.split(np.unique(names, return_inverse=True)[1], 2)
-        return targets, predictions
 
-
-def score(
+def answer(
     learner: Learner,
     params: Params,
     vocabulary: Vocabulary,
-    store: TokenStore,
+    store: Fields,
+    about: Mapping[str, Any],
     rows: ExampleRows,
     batch_size: int,
-    max_examples: int | None = None,
-) -> Scores:
-    """Predicts the labels of the first `max_examples` examples, or of all."""
-    objective = learner.objective
+) -> Answers:
+    """Predicts the examples of `store` that `rows` has. `about` gives the task's kind and labels."""
+    objective, answers, tally = learner.objective, Answers(), Tally()
     assert isinstance(objective, DownstreamObjective)
-    count = min(len(store), max_examples or len(store))
-    predictions, loss = predict(learner, params, vocabulary, rows, batch_size, count)
-    targets = [
-        [objective.labels[label] for label in store["labels"][index] if label != UNLABELLED]
-        for index in range(count)
-    ]
-    return Scores(targets, predictions, store.about["kind"] == "tagging", loss)
 
+    def answered_rows() -> Iterator[dict[str, np.ndarray]]:
+        for batch, (sums, predicted) in _evaluated(learner, params, rows, batch_size, len(rows)):
+            tally.add(sums)
+            for index in np.flatnonzero(batch["length"]):
+                yield {name: column[index] for name, column in (batch | predicted).items()}
 
-def predict(
-    learner: Learner,
-    params: Params,
-    vocabulary: Vocabulary,
-    rows: ExampleRows,
-    batch_size: int,
-    count: int,
-) -> tuple[list[list[str]], float]:
-    """The label names of each of the first `count` examples, and their loss."""
-    objective = learner.objective
-    assert isinstance(objective, DownstreamObjective)
-    predictions: list[list[str]] = [[] for _ in range(count)]
-    tally = Tally()
-    num_rows = int(np.searchsorted(rows.columns["example"], count))
-    for batch, (sums, predicted) in _evaluated(learner, params, rows, batch_size, num_rows):
-        tally.add(sums)
-        for index in np.flatnonzero(batch["length"]):
-            row = {name: column[index] for name, column in batch.items()}
-            predictions[row["example"]] += objective.read(predicted[index], row, vocabulary)
-    return predictions, tally.figures()["loss"]
+    owned = zip(rows.owners.tolist(), answered_rows(), strict=True)
+    for example, group in itertools.groupby(owned, key=lambda pair: pair[0]):
+        its_rows, reference = [row for _, row in group], reference_of(store, example)
+        prediction = objective.read(its_rows, reference, vocabulary)
+        if written := isinstance(objective, TextToText):
+            prediction = answer_of(
+                prediction, reference, about["kind"], about["labels"], vocabulary
+            )
+            answers.target_scores.append(float(its_rows[0]["target_score"]))
+        answers.targets.append(target_of(reference, written))
+        answers.predictions.append(prediction)
+    answers.loss = tally.figures()["loss"]
+    return answers
 
 
 def held_out_figures(

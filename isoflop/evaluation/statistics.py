@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pandas as pd
 from scipy import special
 
 from isoflop.errors import UserError
 from isoflop.evaluation.results import BASELINE, completed
+from isoflop.metrics.averages import complete_averages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,7 @@ def summarise(results: pd.DataFrame) -> list[Point]:
     """The points of each task's primary metric, which is the first that is listed for it."""
     results = completed(results)
     _refuse_unlike_rows(results)
+    results = pd.concat([results, *_averages(results)], ignore_index=True)
     primary = results[results["metric"] == results.groupby("task")["metric"].transform("first")]
     groups = primary.groupby(["task", "arm", "model", "budget"], sort=False, dropna=False)
     return [_point(rows) for _, rows in groups]
@@ -66,6 +69,28 @@ def baseline_of(point: Point, points: Sequence[Point]) -> Point | None:
     """The same architecture on the same task, without pretraining."""
     wanted = BASELINE, point.model, point.task
     return next((p for p in points if (p.arm, p.model, p.task) == wanted), None)
+
+
+def _averages(results: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """A row for each benchmark average that a pair of seeds has all the scores for."""
+    scored = set(zip(results["task"], results["metric"], strict=True))
+    for name, weights in complete_averages(scored).items():
+        rows = results[
+            [score in weights for score in zip(results["task"], results["metric"], strict=True)]
+        ]
+        seeds = ["arm", "model", "budget", "pretrain_seed", "finetune_seed"]
+        for _, its in rows.groupby(seeds, sort=False, dropna=False):
+            if len(its) == len(weights):
+                weight = [weights[score] for score in zip(its["task"], its["metric"], strict=True)]
+                # Two metrics of one task are taken to err together, and two tasks apart.
+                errors = (its["example_error"] * weight).groupby(its["task"]).sum()
+                yield its[:1].assign(
+                    task=name,
+                    metric="score",
+                    value=(its["value"] * weight).sum(skipna=False),
+                    example_error=math.hypot(*errors),
+                    partial=its["partial"].any(),
+                )
 
 
 def _refuse_unlike_rows(results: pd.DataFrame) -> None:
@@ -90,11 +115,18 @@ def _refuse_unlike_rows(results: pd.DataFrame) -> None:
 def _point(rows: pd.DataFrame) -> Point:
     # Fine-tunings of one checkpoint are not independent, so they are averaged first.
     unit = "pretrain_seed" if rows["pretrain_seed"].nunique() > 1 else "finetune_seed"
-    by_seed = rows.groupby(unit)["value"].agg(lambda values: values.mean(skipna=False)).to_numpy()
+    how = rows["over_finetune_seeds"].iloc[0]
+    by_seed = (
+        rows.groupby(unit)["value"].agg(lambda values: values.agg(how, skipna=False)).to_numpy()
+    )
+    # A median of normal values varies π/2 times as much as their mean.
+    median = how == "median" and unit == "finetune_seed"
     seeds = len(by_seed)
     variances = [(_example_variance(rows), math.inf)]
     if seeds > 1:
-        variances.append((float(by_seed.var(ddof=1)) / seeds, seeds - 1))
+        variances.append(
+            (float(by_seed.var(ddof=1)) / seeds * (math.pi / 2 if median else 1), seeds - 1)
+        )
     first = rows.iloc[0]
     return Point(
         arm=str(first["arm"]),
@@ -103,7 +135,7 @@ def _point(rows: pd.DataFrame) -> Point:
         metric=str(first["metric"]),
         budget=float(first["budget"]),
         flops=float(rows["pretrain_flops"].mean()),
-        score=Estimate(float(by_seed.mean()), tuple(variances)),
+        score=Estimate(float(np.median(by_seed) if median else by_seed.mean()), tuple(variances)),
         seeds=seeds,
         diverged=int(pd.isna(by_seed).sum()),
         partial=bool(rows["partial"].any()),

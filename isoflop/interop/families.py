@@ -49,6 +49,7 @@ _GPT2_LAYER = {
     "mlp/down": "mlp.c_proj",
 }
 _CLASSIFIER = {"label_head/logits": "classifier"}
+_POINTERS = {"label_head/logits": "qa_outputs"}
 _TWO_LAYER_CLASSIFIER = {
     "pooler/transform": "classifier.dense",
     "label_head/logits": "classifier.out_proj",
@@ -106,6 +107,7 @@ BERT = Family(
     heads={
         "sequence": Head("BertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
         "token": Head("BertForTokenClassification", _CLASSIFIER),
+        "span": Head("BertForQuestionAnswering", _POINTERS),
         "mlm": Head(
             "BertForMaskedLM",
             _mlm_head(
@@ -139,6 +141,7 @@ ELECTRA = dataclasses.replace(
             "ElectraForSequenceClassification", _TWO_LAYER_CLASSIFIER, {"pooler": "gelu"}
         ),
         "token": Head("ElectraForTokenClassification", _CLASSIFIER),
+        "span": Head("ElectraForQuestionAnswering", _POINTERS),
         "rtd": Head(
             "ElectraForPreTraining",
             {
@@ -171,6 +174,7 @@ ROBERTA = dataclasses.replace(
             "RobertaForSequenceClassification", _TWO_LAYER_CLASSIFIER, {"pooler": "tanh"}
         ),
         "token": Head("RobertaForTokenClassification", _CLASSIFIER),
+        "span": Head("RobertaForQuestionAnswering", _POINTERS),
         "mlm": Head(
             "RobertaForMaskedLM",
             _mlm_head("lm_head.dense", "lm_head.layer_norm", "lm_head.bias"),
@@ -207,6 +211,7 @@ ALBERT = dataclasses.replace(
     heads={
         "sequence": Head("AlbertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
         "token": Head("AlbertForTokenClassification", _CLASSIFIER),
+        "span": Head("AlbertForQuestionAnswering", _POINTERS),
         "mlm": Head(
             "AlbertForMaskedLM",
             _mlm_head("predictions.dense", "predictions.LayerNorm", "predictions.bias"),

@@ -10,12 +10,12 @@ from isoflop.models import TransformerConfig
 from isoflop.models.config import Stacks
 
 # "text" is a decoder's own output, and None a bare backbone.
-HeadKind = Literal["text", "mlm", "rtd", "sequence", "token"] | None
+HeadKind = Literal["text", "mlm", "rtd", "sequence", "token", "span"] | None
 
 # Under this key, an exported config.json keeps settings for which Transformers has no word.
 OWN_KEY = "isoflop"
 _OWN_SETTINGS = (
-    "stacks", "pooler", "relative_bias_scale", "weight_std", "embedding_std", "scan_layers",
+    "stacks", "grafted", "pooler", "relative_bias_scale", "weight_std", "embedding_std", "scan_layers",
 )  # fmt: skip
 _TORCH_LEAVES = {"kernel": ".weight", "scale": ".weight", "embedding": ".weight", "bias": ".bias"}
 

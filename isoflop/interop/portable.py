@@ -65,8 +65,9 @@ class Portable:
 def shapes_under(objective: Objective, model: TransformerConfig, ids: TokenIds) -> Params:
     """The weights that `objective` would train."""
     one = np.ones(1, np.int32)
-    labels = one[:, None] if getattr(objective, "per_word", False) else one
-    batch = {"tokens": np.zeros((1, 4), np.int32), "length": one, "labels": labels}
+    pair = np.ones((1, 2), np.int32)
+    labels = {"tagging": one[:, None], "span": pair}.get(getattr(objective, "kind", ""), one)
+    batch = {"tokens": np.zeros((1, 4), np.int32), "length": one, "labels": labels, "context": pair}
     with_all_tokens = dataclasses.replace(ids, mask=0, num_sentinels=1)
     return Learner(model, with_all_tokens, objective).shapes(batch)
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 from etils import epath
 
+from isoflop.data.imported_pieces import plain_ids
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.errors import UserError
-from isoflop.interop import portable, t5x_files, tokenizer_import
+from isoflop.interop import portable, t5x_files
 from isoflop.interop.portable import Portable
 from isoflop.interop.tensor_names import Naming, Tensor, within
 from isoflop.models import TransformerConfig
@@ -142,7 +143,7 @@ def _vocabulary(step: epath.Path, rows: int) -> Vocabulary:
         "T5X keeps no vocabulary with its weights, so this model's text is ids written as "
         "numbers. Pass --vocabulary with its SentencePiece model."
     )
-    return tokenizer_import.plain_ids(rows)
+    return Vocabulary(plain_ids(rows))
 
 
 def _refuse_others(tensors: Mapping[str, Tensor], known: set[str]) -> None:

@@ -29,7 +29,7 @@ def write_tokenizer(folder: epath.Path, source: Portable) -> None:
     special = [name for _, name in sorted(vocabulary.pieces.special_names.items())]
     tokenizer.add_special_tokens([name for name in special if name not in declared])
     if not source.objective.continues_text:
-        framing = Framing.t5(ids) if source.model.has_decoder else Framing.bert(ids)
+        framing = Framing.of(ids, source.model.reads_cls)
         tokenizer.post_processor = _template(
             framing, vocabulary.pieces.special_names, source.model.num_segments > 1
         )

@@ -43,15 +43,6 @@ def read_vocabulary(folder: epath.Path, family: Family, rows: int) -> Vocabulary
     return Vocabulary(imported_pieces.serialise(tokenizer, roles))
 
 
-def plain_ids(rows: int) -> Vocabulary:
-    """For weights that come without a vocabulary: text is numbers, 0 is padding and 1 is EOS."""
-    roles = {"pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
-    numbers = {str(n): n for n in range(3, rows)} | {n: i for i, n in enumerate(roles.values())}
-    tokenizer = tokenizers.Tokenizer(models.WordLevel(numbers, roles["unk"]))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return Vocabulary(imported_pieces.serialise(tokenizer, roles))
-
-
 def _read_tokenizer(
     folder: epath.Path, family: Family, options: Mapping[str, Any]
 ) -> tokenizers.Tokenizer | None:

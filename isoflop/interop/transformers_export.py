@@ -15,14 +15,15 @@ from isoflop.interop.portable import Portable
 from isoflop.interop.transformers_import import GENERATOR_FOLDER
 from isoflop.models import TransformerConfig
 from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection
-from isoflop.objectives.downstream import LabelObjective, TunedHead
+from isoflop.objectives.label_heads import Head
 from isoflop.objectives.learner import BACKBONE
 from isoflop.objectives.no_pretraining import NoPretraining
 
 logger = logging.getLogger(__name__)
 
-_OWN_LAYERS: dict[HeadKind, str] = {
-    "mlm": "mlm_head", "rtd": "discriminator_head", "sequence": "label_head", "token": "label_head",
+_PRETRAINING_HEADS: dict[str, HeadKind] = {"mlm_head": "mlm", "discriminator_head": "rtd"}
+_TASK_HEADS: dict[str, HeadKind] = {
+    "classification": "sequence", "regression": "sequence", "tagging": "token", "span": "span",
 }  # fmt: skip
 
 
@@ -74,9 +75,9 @@ def _config(family: Family, source: Portable) -> dict[str, Any]:
 
 
 def _labels(source: Portable, kind: HeadKind) -> dict[str, Any]:
-    if kind not in ("sequence", "token") or not isinstance(source.objective, LabelObjective):
+    if kind not in ("sequence", "token"):
         return {}
-    names = dict(enumerate(source.objective.labels))
+    names = dict(enumerate(getattr(source.objective, "labels", ["score"])))
     return {"id2label": names, "label2id": {name: number for number, name in names.items()}}
 
 
@@ -109,7 +110,7 @@ def _counterpart(source: Portable) -> _Counterpart:
     for family in same:
         if kind in family.heads and not _unmet(family, kind, source):
             return _Counterpart(family, kind)
-    if isinstance(source.objective, LabelObjective):
+    if isinstance(source.objective, Head):
         unmet = [f" (it needs {_unmet(f, kind, source)})" for f in same if kind in f.heads]
         raise _no_such_head(source, f" on {same[0].model_type}{''.join(unmet[:1])}")
     return _Counterpart(same[0], None)
@@ -129,15 +130,17 @@ def _nearest(family: Family, source: Portable) -> TransformerConfig:
 
 def _head_kind(source: Portable) -> HeadKind:
     objective = source.objective
-    if isinstance(objective, TunedHead):
-        return "token" if objective.per_word else "sequence"
-    if isinstance(objective, LabelObjective):
-        raise _no_such_head(source, "")
+    if isinstance(objective, Head):
+        if objective.method == "probe" or objective.kind not in _TASK_HEADS:
+            raise _no_such_head(source, " as a probe" * (objective.method == "probe"))
+        if source.params.keys() & {"end_head", "answerable_head"}:
+            raise _no_such_head(source, " with FineTuning.joint_spans or answerability")
+        return _TASK_HEADS[objective.kind]
     if source.model.has_decoder and "decoder" in source.params[BACKBONE]:
         return "text"
     if isinstance(objective, NoPretraining):
         return None
-    return next((kind for kind in ("mlm", "rtd") if _OWN_LAYERS[kind] in source.params), None)
+    return next((kind for name, kind in _PRETRAINING_HEADS.items() if name in source.params), None)
 
 
 def _unmet(family: Family, kind: HeadKind, source: Portable) -> str:

@@ -25,16 +25,17 @@ from isoflop.objectives import (
     ReplacedTokenDetection,
     SpanCorruption,
 )
-from isoflop.objectives.downstream import TunedHead
+from isoflop.objectives.label_heads import Classification, Regression, Tagging
 from isoflop.objectives.learner import BACKBONE, Params
 from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.objectives.span_extraction import SpanExtraction
 
 logger = logging.getLogger(__name__)
 
 GENERATOR_FOLDER = "generator"
 
 _OUTPUT = "lm_head.weight"
-_ANY_HEAD = TunedHead(("a", "b"), input_length=4)
+_ANY_HEAD = Regression(input_length=4)
 
 
 def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Portable:
@@ -116,10 +117,9 @@ def _head_kind(
 ) -> HeadKind:
     """The declared class's head, or else a pretraining head whose tensors are there."""
     declared = config.get("architectures") or []
-    labels = len(config.get("id2label") or "ab")
-    classifies = labels > 1 and config.get("problem_type") != "multi_label_classification"
+    classifies = config.get("problem_type") != "multi_label_classification"
     for kind, head in family.heads.items():
-        if kind in ("sequence", "token"):
+        if kind in ("sequence", "token", "span"):
             found = head.architecture in declared and classifies
         elif kind == "text":
             found = model.has_decoder and not any("ForToken" in name for name in declared)
@@ -148,12 +148,17 @@ def _settle_tying(
 
 
 def _objective(kind: HeadKind, model: TransformerConfig, config: Mapping[str, Any]) -> Objective:
+    length = min(model.max_positions, portable.USUAL_LENGTH)
+    if kind == "span":
+        return SpanExtraction(input_length=length, joint=False)
     if kind in ("sequence", "token"):
         names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
         labels = tuple(str(names[number]) for number in sorted(names, key=int))
-        return TunedHead(
-            labels, min(model.max_positions, portable.USUAL_LENGTH), per_word=kind == "token"
-        )
+        if kind == "token":
+            return Tagging(labels=labels, input_length=length)
+        if len(labels) == 1:
+            return Regression(input_length=length)
+        return Classification(labels=labels, input_length=length)
     text = SpanCorruption() if model.has_encoder else CausalLanguageModel()
     by_kind = {"text": text, "mlm": MaskedLanguageModel(), "rtd": ReplacedTokenDetection()}
     return by_kind.get(kind or "", NoPretraining())

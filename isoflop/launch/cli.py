@@ -91,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     infer.add_argument("--checkpoint", action="append", help="repeat it for an ensemble")
     infer.add_argument("--output", help="a file for the JSON Lines; by default standard output")
     infer.add_argument("--input_format", choices=("lines", "jsonl"), help="by default, guessed")
+    infer.add_argument("--submission", help="write GLUE's or SuperGLUE's files into this folder")
     infer.add_argument("--score", action="store_true", help='score "targets"; generate nothing')
     infer.add_argument(
         "--special_tokens", action="store_true", help="read <extra_id_0> and the like as tokens"

@@ -4,8 +4,9 @@ import functools
 
 import gin
 
+from isoflop.launch.finetuning import FineTuning
 from isoflop.launch.inference import Inference
-from isoflop.launch.jobs import Evaluation, FineTuning, Pretraining
+from isoflop.launch.jobs import Evaluation, Pretraining
 from isoflop.launch.study import Study
 from isoflop.models import TransformerConfig
 from isoflop.models.beam_search import BeamSearch
@@ -19,6 +20,8 @@ from isoflop.objectives import (
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.cleaning.job import Cleaning
 from isoflop.tasks.cleaning.rules import Rules
+from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.table_folder import Columns
 from isoflop.training.duration import Duration
 from isoflop.training.optimizers import Adafactor, AdamW
 from isoflop.training.run import Training
@@ -30,7 +33,7 @@ def register() -> None:
     for settings in (
         *(Study, Pretraining, FineTuning, Evaluation, Inference, Catalog),
         *(Cleaning, Rules),
-        *(Greedy, BeamSearch, Sampling),
+        *(Columns, Mixing, Greedy, BeamSearch, Sampling),
         *(TransformerConfig, SpanCorruption, MaskedLanguageModel, ReplacedTokenDetection),
         CausalLanguageModel,
         *(Training, Duration, AdamW, Adafactor, Constant, InverseSqrt, LinearDecay),

@@ -4,21 +4,25 @@ import abc
 import dataclasses
 import itertools
 import logging
+import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from isoflop.data.store import Field
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
 from isoflop.evaluation.generation import Ensemble
 from isoflop.launch import jobs
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
-from isoflop.objectives.downstream import LabelObjective, LabelText
+from isoflop.objectives.downstream import framing_of
+from isoflop.objectives.label_heads import Head
 from isoflop.objectives.learner import BACKBONE
+from isoflop.objectives.text_to_text import TextToText
 from isoflop.settings import Settings
+from isoflop.tasks import records
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.dataset import Declaration, Example
 from isoflop.tasks.prompts import Prompt
 from isoflop.training.checkpoints import Checkpoint
 
@@ -27,6 +31,13 @@ logger = logging.getLogger(__name__)
 Result = dict[str, Any]
 
 _USUAL_INPUTS = 512
+_TEXTS_TAKEN = {
+    "classification": (1, 2, "one text, or a list of two"),
+    "regression": (1, 2, "one text, or a list of two"),
+    "tagging": (0, math.inf, "a text, or a list of words"),
+    "span": (2, 2, "a list of a question and its context"),
+    "multiple_choice": (2, math.inf, "a list of a text and then its choices"),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +49,7 @@ class Inference(Settings):
     decoding: Strategy
     feature_lengths: dict[str, int]
     output_dir: str | None = None
-    task: str | None = None
+    task: tuple[str, ...] | None = None
     split: str = "validation"
     max_examples: int | None = None
     batch_size: int = 32
@@ -76,14 +87,14 @@ class Answerer(abc.ABC):
         return self.vocabulary.encode(texts)
 
 
-def answerer_for(job: Inference, score: bool, special: bool) -> Answerer:
-    checkpoints = [Checkpoint.find(path) for path in job.checkpoints]
+def answerer_for(job: Inference, task: str | None, score: bool, special: bool) -> Answerer:
+    checkpoints = [Checkpoint.find(path, task) for path in job.checkpoints]
     first = checkpoints[0]
-    if isinstance(first.learner().objective, LabelObjective) and not (score or checkpoints[1:]):
+    if isinstance(first.learner().objective, Head) and not (score or checkpoints[1:]):
         return _Labeller(job, checkpoints, special)
     for checkpoint in checkpoints:
         objective = checkpoint.learner().objective
-        if isinstance(objective, LabelObjective):
+        if isinstance(objective, Head):
             raise UserError(
                 f"{checkpoint.folder} answers with a head. --score and ensembles are for models "
                 "that write text."
@@ -93,59 +104,68 @@ def answerer_for(job: Inference, score: bool, special: bool) -> Answerer:
                 f"{checkpoint.folder} is an encoder with no task to answer. Train it with "
                 "runs/finetune.gin or runs/probe.gin first."
             )
-        reads = checkpoint.vocabulary.fingerprint, objective.continues_text
-        if reads != (first.vocabulary.fingerprint, first.learner().objective.continues_text):
+        if _reads(checkpoint) != _reads(first):
             raise UserError(
-                f"{checkpoint.folder} and {first.folder} differ in their vocabulary, or in whether "
-                "they continue their input, so they cannot vote together."
+                f"{checkpoint.folder} and {first.folder} differ in their vocabulary, or in how "
+                "they read their input, so they cannot vote together."
             )
     return (_Scorer if score else _Writer)(job, checkpoints, special)
 
 
+def _reads(checkpoint: Checkpoint) -> object:
+    continues = checkpoint.learner().objective.continues_text
+    return checkpoint.vocabulary.fingerprint, checkpoint.model.reads_cls, continues
+
+
 class _Labeller(Answerer):
-    """A head gives a label for each input, or for each of its words."""
+    """A head answers as it does when it is scored."""
 
     def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
         super().__init__(job, checkpoints, special)
-        assert isinstance(self.learner.objective, LabelObjective)
-        self.objective = self.learner.objective
-        if job.decoding != Greedy() or job.feature_lengths:
-            logger.warning("DECODING and TASK_FEATURE_LENGTHS have no effect on a head.")
+        assert isinstance(self.learner.objective, Head)
+        self.head = self.learner.objective
+        if job.decoding != Greedy() or job.feature_lengths or special:
+            logger.warning(
+                "DECODING, TASK_FEATURE_LENGTHS and --special_tokens do not affect a head."
+            )
         self._params = checkpoints[0].restore_params(checkpoints[0].shapes)
+        self._task = Declaration("prompts", self.head.kind, getattr(self.head, "labels", ()))  # type: ignore[arg-type]
 
     def check(self, prompt: Prompt) -> None:
-        if not (self.objective.per_word or isinstance(prompt.texts, str) or len(prompt.texts) < 3):
-            raise prompt.refuse("a classifier takes one text, or a list of two.")
+        least, most, wanted = _TEXTS_TAKEN[self.head.kind]
+        if not least <= len(self._example(prompt).texts) <= most:
+            raise prompt.refuse(f"this model takes {wanted}.")
 
     def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
-        records = list(map(self._record, prompts))
+        examples = list(map(self._example, prompts))
         results: list[Result] = [{"prediction": []} for _ in prompts]
-        for fields in {tuple(record) for record in records if record["labels"]}:
-            alike = [n for n, one in enumerate(records) if tuple(one) == fields and one["labels"]]
-            answers = self._answer_alike([records[n] for n in alike])
-            for n, answer in zip(alike, answers, strict=True):
-                results[n] = answer
+        # One text and a pair have different fields, and a blank line has no words to tag.
+        shapes = [min(len(e.texts), 1 if self.head.kind == "tagging" else 2) for e in examples]
+        for shape in set(shapes) - {0}:
+            alike = [n for n in range(len(prompts)) if shapes[n] == shape]
+            fields = records.in_memory(self._task, (examples[n] for n in alike), self.vocabulary)
+            rows = self.head.rows(fields, self.learner.model, self.learner.ids)
+            about, size = dataclasses.asdict(self._task), self.job.batch_size
+            answers = scoring.answer(
+                self.learner, self._params, self.vocabulary, fields, about, rows, size
+            )
+            for n, guess, cut in zip(
+                alike, answers.predictions, rows.tokens_cut.tolist(), strict=True
+            ):
+                results[n] = {"prediction": guess} | ({"tokens_cut": cut} if cut else {})
         return results
 
-    def _record(self, prompt: Prompt) -> dict[str, list[int]]:
-        texts = prompt.texts
-        if not self.objective.per_word:
-            parts = self.encode([texts] if isinstance(texts, str) else texts)
-            return dict(zip(("first", "second"), parts, strict=False)) | {"labels": [0]}
-        words = self.vocabulary.encode_words(texts.split() if isinstance(texts, str) else texts)
-        starts = list(itertools.accumulate(map(len, words[:-1]), initial=0))
-        labels = [0] * len(words)
-        return {"first": list(itertools.chain(*words)), "word_starts": starts, "labels": labels}
-
-    def _answer_alike(self, records: list[dict[str, list[int]]]) -> Iterator[Result]:
-        fields = {name: Field.of([record[name] for record in records]) for name in records[0]}
-        rows = self.objective.rows(fields, self.learner.model, self.learner.ids)
-        labels, _ = scoring.predict(
-            self.learner, self._params, self.vocabulary, rows, self.job.batch_size, len(records)
-        )
-        for names, cut in zip(labels, rows.tokens_cut.tolist(), strict=True):
-            prediction = names if self.objective.per_word else names[0]
-            yield {"prediction": prediction} | ({"tokens_cut": cut} if cut else {})
+    def _example(self, prompt: Prompt) -> Example:
+        texts, kind = prompt.texts, self.head.kind
+        if isinstance(texts, str):
+            texts = tuple(texts.split()) if kind == "tagging" else (texts,)
+        if kind == "tagging":  # Only a labelled word is tagged.
+            scored = prompt.example.labels if prompt.example else texts
+            return Example(texts, tuple(label and self._task.labels[0] for label in scored))
+        if kind == "multiple_choice":
+            choices = prompt.record.get("choices") if prompt.example else texts[1:]
+            return Example(texts, about={"choices": choices})
+        return Example(texts, () if kind == "span" else (None,))
 
 
 class _Decoder(Answerer):
@@ -158,7 +178,8 @@ class _Decoder(Answerer):
             job.batch_size,
         )
         self.continues = self.learner.objective.continues_text
-        self.closing = [] if self.continues else [self.vocabulary.ids.eos]
+        framing = framing_of(checkpoints[0].model, self.vocabulary.ids)
+        self.opening, self.closing = list(framing.opening), [framing.closing] * (not self.continues)
 
     def check(self, prompt: Prompt) -> None:
         if not isinstance(prompt.texts, str):
@@ -171,20 +192,22 @@ class _Decoder(Answerer):
         limit = self.job.feature_lengths.get("inputs", _USUAL_INPUTS)
         if (most := self.ensemble.most_inputs(longest_target)) is not None:
             limit = min(limit, most)
-        if (room := limit - len(self.closing)) < 1:
+        if (room := limit - len(self.opening + self.closing)) < 1:
             raise UserError(
                 f"Targets of {longest_target} tokens leave the model no position for its inputs. "
                 "Shorten them, or lower 'targets' in TASK_FEATURE_LENGTHS."
             )
         kept = [tokens[-room:] if self.continues else tokens[:room] for tokens in whole]
         cuts: list[Result] = [{"tokens_cut": len(t) - room} if t[room:] else {} for t in whole]
-        return [(tokens + self.closing) or [self.vocabulary.ids.eos] for tokens in kept], cuts
+        return [
+            (self.opening + tokens + self.closing) or [self.vocabulary.ids.eos] for tokens in kept
+        ], cuts
 
 
 class _Writer(_Decoder):
     def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
         job, objective = self.job, self.learner.objective
-        usual = objective.target_length if isinstance(objective, LabelText) else 128
+        usual = objective.target_length if isinstance(objective, TextToText) else 128
         max_length = job.feature_lengths.get("targets", usual)
         inputs, cuts = self.inputs(self.encode([str(p.texts) for p in prompts]), max_length)
         generated = self.ensemble.generate(inputs, job.decoding, max_length, job.seed, first)
@@ -230,7 +253,7 @@ class _Scorer(_Decoder):
         inputs, targets = str(prompt.texts), prompt.targets or ""
         if not self.continues:
             first, second = self.encode([inputs, targets])
-            return first, second + self.closing
+            return first, [*second, self.vocabulary.ids.eos]
         alone, joined = self.encode([inputs, inputs + targets])
         shared = sum(itertools.accumulate(map(operator.eq, alone, joined), operator.and_))
         return joined[:shared], joined[shared:]

@@ -4,45 +4,61 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from isoflop.data.batching import Mixture, Rows, Windows, most_repeats
-from isoflop.data.examples import ExampleRows
 from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError, suggest
-from isoflop.launch import user_code
+from isoflop.launch import task_data, user_code
+from isoflop.launch.task_data import TaskData
 from isoflop.models import TransformerConfig
-from isoflop.objectives import PretrainingObjective
-from isoflop.objectives.downstream import DownstreamObjective, LabelText, Probe, TunedHead
+from isoflop.models.config import Dtype
+from isoflop.models.decoding import Greedy, Strategy
+from isoflop.objectives import Objective, PretrainingObjective, SpanCorruption
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.settings import Settings
-from isoflop.tasks.catalog import Catalog, CorpusNames, open_store
+from isoflop.tasks.catalog import Catalog, CorpusNames, Member, TaskNames, open_store
+from isoflop.tasks.mixing import Mixing
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.run import Run, Training
 
 logger = logging.getLogger(__name__)
 
 _MANY_REPEATS = 4
+_PROPORTIONAL = Mixing()
+_GREEDY = Greedy()
 
 Corpora = Sequence[tuple[TokenStore, float]]  # Each with its weight.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _TrainingJob(Settings):
-    """`feature_lengths` is T5X's TASK_FEATURE_LENGTHS."""
+class TrainingJob(Settings):
+    """What pretraining and fine-tuning share.
+
+    Attributes:
+        feature_lengths: T5X's TASK_FEATURE_LENGTHS.
+        mixing: the rates of several tasks.
+        packing: put several examples in a row. BATCH_SIZE counts rows.
+    """
 
     catalog: Catalog
     training: Training
     feature_lengths: dict[str, int]
     model_dir: str = ""
+    task: TaskNames | None = None
+    mixing: Mixing = _PROPORTIONAL
+    packing: bool = False
 
     def check(self) -> None:
         check_feature_lengths(self.feature_lengths)
+
+    def members(self) -> list[Member]:
+        return self.catalog.members(self.task or (), self.feature_lengths, self.mixing.leave_out)
 
 
 def check_feature_lengths(lengths: dict[str, int]) -> None:
@@ -57,11 +73,12 @@ def check_feature_lengths(lengths: dict[str, int]) -> None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pretraining(_TrainingJob):
+class Pretraining(TrainingJob):
     """The length of the targets follows from the inputs' and the objective.
 
     Attributes:
-        corpus: paths, folders or globs, or a weight for each. `task` may name a Task instead.
+        corpus: paths, folders or globs, or a weight for each. `task` may name Tasks instead,
+            and under span corruption labelled ones too.
         corpus_tokens: use only the first so many. A mixture's corpora share them by weight.
         join_documents: let rows run on from one document into the next.
         checkpoint: pretraining goes on from its weights, with its architecture and vocabulary.
@@ -70,7 +87,6 @@ class Pretraining(_TrainingJob):
     model: TransformerConfig | None
     objective: PretrainingObjective
     corpus: CorpusNames | None = None
-    task: str | None = None
     corpus_tokens: int | None = None
     join_documents: bool = True
     checkpoint: str | None = None
@@ -109,17 +125,48 @@ class Pretraining(_TrainingJob):
     def learner(self, ids: TokenIds) -> Learner:
         return Learner(self.architecture, ids, self.objective)
 
-    def open_corpus(self) -> tuple[Corpora, Vocabulary]:
-        mixture = self.catalog.mixture(self.task, self.corpus)
+    def open_corpus(self) -> tuple[Corpora | TaskData, Vocabulary]:
+        members = self.members() if self.task else []
+        mixture = [(member.source, member.rate or 1.0) for member in members]
+        mixture = mixture or self.catalog.mixture(None, self.corpus)
         if self.start:
             vocabulary = vocabulary_of(self.start, self.catalog)
         else:
             vocabulary = self.catalog.vocabulary_for(mixture)
+        if members and isinstance(self.objective, SpanCorruption):
+            data = TaskData.open(self.catalog, members, vocabulary)
+            if data.streamed or any(part.kind != "corpus" for part in data.parts):
+                return data, vocabulary
         corpora = [(open_store(s, "train", vocabulary, labelled=False), w) for s, w in mixture]
         # In the order of their content, so that what they are called changes no batch.
         return sorted(corpora, key=lambda c: (c[0].fingerprint, c[1])), vocabulary
 
-    def plan(self, corpora: Corpora, vocabulary: Vocabulary) -> Run:
+    def plan(self, data: Corpora | TaskData, vocabulary: Vocabulary) -> Run:
+        objective: Objective = self.objective
+        if isinstance(data, TaskData):
+            assert isinstance(objective, SpanCorruption)
+            objective, rows, identity = task_data.text_run(
+                data, self.architecture, vocabulary, self.feature_lengths, self.mixing,
+                self.packing, objective,
+            )  # fmt: skip
+        elif self.packing:
+            raise UserError("PACKING is for labelled tasks. JOIN_DOCUMENTS fills a corpus's rows.")
+        else:
+            rows, identity = self._corpus_rows(data)
+        return Run(
+            learner=Learner(self.architecture, vocabulary.ids, objective),
+            training=self.training,
+            rows=rows,
+            vocabulary=vocabulary,
+            provenance={
+                "data": identity,
+                "code": user_code.fingerprints(self.model, self.objective, self.training),
+                **({"initial_checkpoint": self.start.identity} if self.start else {}),
+            },
+            start=self.start,
+        )
+
+    def _corpus_rows(self, corpora: Corpora) -> tuple[Rows, dict[str, Any]]:
         total = sum(weight for _, weight in corpora)
         shares = [weight / total for _, weight in corpora]
         windows = [self._windows(store, weight / total) for store, weight in corpora]
@@ -130,18 +177,7 @@ class Pretraining(_TrainingJob):
         }
         data |= {"shares": shares} if len(corpora) > 1 else {}
         data |= {"corpus_tokens": self.corpus_tokens} if self.corpus_tokens else {}
-        return Run(
-            learner=self.learner(vocabulary.ids),
-            training=self.training,
-            rows=Mixture(windows, shares) if len(corpora) > 1 else windows[0],
-            vocabulary=vocabulary,
-            provenance={
-                "data": data,
-                "code": user_code.fingerprints(self.model, self.objective, self.training),
-                **({"initial_checkpoint": self.start.identity} if self.start else {}),
-            },
-            start=self.start,
-        )
+        return Mixture(windows, shares) if len(corpora) > 1 else windows[0], data
 
     def _windows(self, store: TokenStore, share: float) -> Windows:
         tokens = store["tokens"]
@@ -155,61 +191,16 @@ class Pretraining(_TrainingJob):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FineTuning(_TrainingJob):
-    """The architecture and the vocabulary are the checkpoint's.
-
-    Attributes:
-        method: "finetune" trains everything: a decoder to write the label's name, or else a head.
-            "probe" trains a linear head on the frozen model.
-    """
-
-    task: str = ""
-    checkpoint: str = ""
-    method: Literal["finetune", "probe"] = "finetune"
-    dropout_rate: float = 0.1
-
-    def plan(
-        self, store: TokenStore, model: TransformerConfig, vocabulary: Vocabulary, start: Any
-    ) -> Run:
-        """`start` identifies the pretrained weights, which need not exist yet."""
-        rate = self.dropout_rate if self.method == "finetune" else 0
-        learner = Learner(model, vocabulary.ids, self._objective(store, model)).with_model(
-            dropout_rate=rate
-        )
-        return Run(
-            learner=learner,
-            training=self.training,
-            rows=example_rows(learner, store),
-            vocabulary=vocabulary,
-            provenance={
-                "data": {"tokens": store.fingerprint},
-                "initial_checkpoint": start,
-                "code": user_code.fingerprints(self.training),
-            },
-        )
-
-    def _objective(self, store: TokenStore, model: TransformerConfig) -> DownstreamObjective:
-        labels, length = store.about["labels"], self.feature_lengths["inputs"]
-        per_word = store.about["kind"] == "tagging"
-        if model.positions == "learned":
-            length = min(length, model.max_positions)
-        if self.method == "probe":
-            return Probe(labels, length, per_word)
-        if per_word or not model.has_decoder:
-            return TunedHead(labels, length, per_word)
-        # One token more than the longest name and its EOS would only lengthen wrong answers.
-        longest = int(store["targets"].lengths().max()) + 1
-        return LabelText(labels, length, self.feature_lengths.get("targets", longest))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluation(Settings):
-    """A fine-tuned checkpoint is scored on `task`, and a pretrained one on held-out text."""
+    """A checkpoint is scored on each task, and a pretrained one on held-out text too."""
 
     catalog: Catalog
     checkpoint: str
     output_dir: str
-    task: str | None = None
+    feature_lengths: dict[str, int]
+    decoding: Strategy = _GREEDY
+    dtype: Dtype = "auto"
+    task: TaskNames | None = None
     corpus: tuple[str, ...] | None = None
     split: str = "validation"
     max_examples: int | None = None
@@ -217,6 +208,7 @@ class Evaluation(Settings):
 
     def check(self) -> None:
         self.require_positive("max_examples", "batch_size")
+        check_feature_lengths({"inputs": 4} | self.feature_lengths)
 
 
 def vocabulary_of(checkpoint: Checkpoint, catalog: Catalog) -> Vocabulary:
@@ -250,18 +242,3 @@ def windows_as_trained(checkpoint: Checkpoint, store: TokenStore) -> Windows:
     if "window" not in cut or isinstance(checkpoint.learner().objective, NoPretraining):
         raise UserError(f"{checkpoint.folder} has no pretraining head to read text with.")
     return Windows(store["tokens"], cut["window"], cut["join_documents"])
-
-
-@functools.lru_cache(maxsize=64)
-def example_rows(learner: Learner, store: TokenStore) -> ExampleRows:
-    objective = learner.objective
-    assert isinstance(objective, DownstreamObjective)
-    rows = objective.rows(store, learner.model, learner.ids)
-    if cut := np.count_nonzero(rows.tokens_cut):
-        logger.warning(
-            "%s (%s): %d of %d examples are cut to %d tokens for the %s. TASK_FEATURE_LENGTHS "
-            "sets the length.",
-            store.about["name"], store.about["split"], cut, len(store),
-            objective.input_length, learner.model.summary(),
-        )  # fmt: skip
-    return rows

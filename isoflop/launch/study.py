@@ -1,10 +1,11 @@
 """A study: arms × budgets × seeds × tasks."""
 
 import dataclasses
+from typing import Literal
 
 from isoflop.errors import UserError
 from isoflop.evaluation.results import BASELINE
-from isoflop.launch.jobs import FineTuning
+from isoflop.launch.finetuning import FineTuning
 from isoflop.settings import Settings
 
 
@@ -31,6 +32,7 @@ class Study(Settings):
     split: str = "validation"
     max_examples: int | None = None
     parallel_jobs: int = 1
+    over_finetune_seeds: Literal["mean", "median"] = "mean"
 
     def check(self) -> None:
         for name in ("arms", "budgets", "seeds", "finetune_seeds", "tasks"):
@@ -42,5 +44,9 @@ class Study(Settings):
         for name, (_, flops) in (self.fixed_points or {}).items():
             free = name.strip() == name and name not in ("", BASELINE, *self.arms)
             self.require("fixed_points", free and flops > 0, "named unlike any arm, with FLOPs")
+        if self.readout.choose_on == self.split:
+            raise UserError(
+                "A study chooses nothing on the split that it reports. Unset choose_on."
+            )
         if BASELINE in self.arms:
             raise UserError(f"Every study has the arm {BASELINE} already. Remove it from ARMS.")

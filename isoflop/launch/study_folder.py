@@ -84,7 +84,7 @@ class StudyFolder:
                 if not (folder / SCORES_NAME).exists():
                     continue
                 finished = storage.read_versioned(folder / SCORES_NAME, FORMAT_VERSION)
-                for metric in readout.scored.about["metrics"]:
+                for metric in readout.exam.metrics:
                     yield results.OPTIONAL | {
                         "arm": cell.arm,
                         "budget": cell.budget,
@@ -93,12 +93,13 @@ class StudyFolder:
                         "finetune_seed": readout.run.training.seed,
                         "task": readout.task,
                         "metric": metric,
-                        "examples": readout.examples,
+                        "examples": readout.exam.examples,
                         "model": cell.model,
                         "convention": "executed" if cell.run else results.PUBLISHED,
                         "protocol": self._plan.study.readout.method,
+                        "over_finetune_seeds": self._plan.study.over_finetune_seeds,
                         "status": finished["status"],
-                        "partial": readout.examples < len(readout.scored),
+                        "partial": readout.exam.partial,
                         "pretrain_run": f"pretrain/{self.pretraining(cell).name}"
                         if cell.run
                         else "",

@@ -1,6 +1,7 @@
 """Lays a study out as jobs, each keyed by all that decides its result. Nothing is trained here."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import re
@@ -11,21 +12,23 @@ import numpy as np
 
 from isoflop import settings
 from isoflop.data.batching import Table
-from isoflop.data.examples import ExampleRows
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.evaluation.results import BASELINE
 from isoflop.evaluation.verdicts import flops_text
-from isoflop.launch import gin_config, gin_sources
+from isoflop.launch import gin_config, gin_sources, user_code
+from isoflop.launch.exams import Exam
+from isoflop.launch.finetuning import Tuning
 from isoflop.launch.gin_config import Resolved
 from isoflop.launch.gin_flags import GinFlags
-from isoflop.launch.jobs import Corpora, Pretraining, example_rows, warn_of_repeats
+from isoflop.launch.jobs import Corpora, Pretraining, warn_of_repeats
 from isoflop.launch.study import Study
+from isoflop.launch.task_data import Part, TaskData
 from isoflop.models import TransformerConfig
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.no_pretraining import NoPretraining
-from isoflop.tasks.catalog import open_store
+from isoflop.tasks.catalog import GROUPS, open_store, streams
 from isoflop.training import sharding
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
@@ -45,18 +48,21 @@ _BUDGET_TOLERANCE = 0.02
 
 @dataclasses.dataclass(frozen=True)
 class Readout:
-    """Learns a task from a pretrained model, and is scored on the first `examples` of a split."""
+    """Learns a task from a pretrained model, and sits an exam. `code` is behind its metrics."""
 
     task: str
-    run: Run
-    scored: TokenStore
-    scored_rows: ExampleRows
-    examples: int
+    tuning: Tuning
+    exam: Exam
+    code: Mapping[str, str]
 
     @property
+    def run(self) -> Run:
+        return self.tuning.run
+
+    @functools.cached_property
     def key(self) -> str:
-        metrics = self.scored.about["metrics"]
-        return settings.fingerprint([self.run.key, self.scored.fingerprint, self.examples, metrics])
+        scored = self.exam.store.fingerprint, self.exam.examples, list(self.exam.metrics)
+        return settings.fingerprint([self.run.key, *scored, self.code])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +118,7 @@ def plan_study(flags: GinFlags) -> Plan:
         logger.warning("The arms have different vocabularies. To give them one, set VOCABULARY.")
     cells += planner.fixed_cells()
     cells += planner.baseline_cells()
-    remarks = dict.fromkeys(readout.scored.about["remark"] for readout in cells[0].readouts)
+    remarks = dict.fromkeys(readout.exam.store.about["remark"] for readout in cells[0].readouts)
     notes = *_differences(samples), *_head_starts(samples, study), *filter(None, remarks)
     return Plan(study, tuple(cells), notes)
 
@@ -155,14 +161,24 @@ class _Planner:
     def __init__(self, study: Study) -> None:
         self._study = study
         # Looked up first, so that a misspelt task fails before a corpus is tokenised.
-        self._tasks = {name: study.readout.catalog.task(name) for name in study.tasks}
-        self._corpora: dict[str, tuple[Corpora, Vocabulary]] = {}
+        catalog, lengths = study.readout.catalog, study.readout.feature_lengths
+        names = [task for name in study.tasks for task in GROUPS.get(name, [name])]
+        self._tasks = {name: catalog.task(name, lengths) for name in names}
+        if streamed := [name for name, source in self._tasks.items() if streams(source)]:
+            raise UserError(
+                f"{streamed[0]} makes its own tokens, and a study must give each arm the same text."
+            )
+        self._exam = functools.cache(Exam.of)
+        self._corpora: dict[str, tuple[Corpora | TaskData, Vocabulary]] = {}
         self._stores: dict[tuple[str, str, str], TokenStore] = {}
         self._baselines: dict[str, tuple[TransformerConfig, Vocabulary]] = {}
 
     def arm_cells(self, name: str, arm: Resolved) -> Iterator[Cell]:
         job: Pretraining = arm.value
         which = settings.fingerprint([job.catalog, job.task, job.corpus, job.checkpoint])
+        which += settings.fingerprint(
+            [job.mixing, job.objective, job.feature_lengths] if job.task else []
+        )
         if which not in self._corpora:
             self._corpora[which] = job.open_corpus()
         corpus = self._corpora[which]
@@ -241,17 +257,18 @@ class _Planner:
     ) -> tuple[Readout, ...]:
         study = self._study
         readouts = []
-        for task in study.tasks:
+        for task, source in self._tasks.items():
             train, scored = (
                 self._store(task, split, vocabulary) for split in ("train", study.split)
             )
             for seed in seeds:
                 training = dataclasses.replace(study.readout.training, seed=seed)
                 job = dataclasses.replace(study.readout, training=training)
-                run = job.plan(train, model, vocabulary, start)
-                examples = min(len(scored), study.max_examples or len(scored))
+                tuning = job.plan(TaskData((Part(source, train),)), model, vocabulary, start)
+                exam = self._exam(tuning.run.learner, source, scored, study.max_examples)
+                modules = job.catalog.modules or () if exam.own_metrics else ()
                 readouts.append(
-                    Readout(task, run, scored, example_rows(run.learner, scored), examples)
+                    Readout(task, tuning, exam, user_code.fingerprints(modules=modules))
                 )
         sharding.check_batch_size(study.readout.training.batch_size)
         return tuple(readouts)

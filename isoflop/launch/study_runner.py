@@ -9,8 +9,8 @@ import jax
 from etils import epath
 
 from isoflop.errors import DivergedError
-from isoflop.evaluation import scoring
 from isoflop.evaluation.verdicts import flops_text
+from isoflop.launch import jobs
 from isoflop.launch.progress import ProgressBars
 from isoflop.launch.study_folder import StudyFolder
 from isoflop.launch.study_plan import Cell, Plan, Readout
@@ -41,9 +41,9 @@ class StudyRunner:
         workers = self._plan.study.parallel_jobs if one_cpu else 1
         pool = concurrent.futures.ThreadPoolExecutor(workers)
         try:
-            jobs = [pool.submit(self._run_cell, cell) for cell in cells]
-            for count, job in enumerate(concurrent.futures.as_completed(jobs), start=1):
-                logger.info("[%d/%d] %s", count, len(jobs), job.result())
+            started = [pool.submit(self._run_cell, cell) for cell in cells]
+            for count, job in enumerate(concurrent.futures.as_completed(started), start=1):
+                logger.info("[%d/%d] %s", count, len(started), job.result())
                 self._folder.write_results()
         finally:
             self._stopping.set()
@@ -74,25 +74,22 @@ class StudyRunner:
         self, cell: Cell, readout: Readout, pretrained: Checkpoint | None, title: str
     ) -> str:
         run = dataclasses.replace(readout.run, start=pretrained)
-        folder = self._folder.readout(cell, readout)
+        folder, chooses = self._folder.readout(cell, readout), bool(readout.tuning.choosers)
         try:
-            params = self._train(f"{title}: {readout.task}", run, folder, save_last=False)
+            params = self._train(f"{title}: {readout.task}", run, folder, save_last=chooses)
         except DivergedError:
             self._folder.record_scores(cell, readout, "diverged", {})
             return f"{readout.task} diverged"
-        scores = scoring.score(
-            run.learner, params, run.vocabulary, readout.scored, readout.scored_rows,
-            run.training.batch_size, readout.examples,
-        )  # fmt: skip
-        scores.write_predictions(folder / "predictions.jsonl")
-        metrics = readout.scored.about["metrics"]
-        values = {
-            metric: {"value": scores.value(metric), "example_error": scores.standard_error(metric)}
-            for metric in metrics
-        }
-        self._folder.record_scores(cell, readout, "ok", values)
+        if chooses:
+            readout.tuning.choose_best(folder)
+            params = jobs.params_of(Checkpoint.find(folder), run.learner, run.rows)
+        answers = readout.exam.sit(params, run.vocabulary, run.training.batch_size)
+        answers.write(folder / "predictions.jsonl")
+        values, errors = readout.exam.values(answers), readout.exam.standard_errors(answers)
+        scores = {name: {"value": values[name], "example_error": errors[name]} for name in values}
+        self._folder.record_scores(cell, readout, "ok", scores)
         (folder / checkpoints.FOLDER_NAME).rmtree(missing_ok=True)
-        return f"{readout.task} {values[metrics[0]]['value']:.1f}"
+        return f"{readout.task} {next(iter(values.values())):.1f}"
 
     def _train(
         self,

@@ -28,7 +28,17 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
 
 
 class LogHandler(logging.Handler):
+    """A record logged with extra={"once": True} is shown only the first time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "once", False):
+            if record.getMessage() in self._shown:
+                return
+            self._shown.add(record.getMessage())
         if record.levelno >= logging.WARNING:
             err.print(f"Warning: {record.getMessage()}", style="yellow", soft_wrap=True)
         else:

@@ -6,7 +6,7 @@ import importlib.util
 import pathlib
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from isoflop import settings
@@ -16,12 +16,12 @@ _INSTALLED = [
 ]
 
 
-def fingerprints(*values: Any) -> dict[str, str]:
+def fingerprints(*values: Any, modules: Sequence[str] = ()) -> dict[str, str]:
     """Hashes the modules that define these settings' classes, and the user's that they import.
 
     Comments and layout do not count. Of installed packages, only a class's own is followed.
     """
-    roots = {cls.__module__ for value in values for cls in _classes(value)}
+    roots = {cls.__module__ for value in values for cls in _classes(value)} | set(modules)
     packages = {name.partition(".")[0] for name in roots} - {"isoflop", *sys.stdlib_module_names}
     found: dict[str, str] = {}
     waiting = list(roots)

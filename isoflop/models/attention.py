@@ -13,6 +13,7 @@ from isoflop.models.layers import States, dense
 from isoflop.models.randomness import KeyStream, dropout
 
 Lengths = Int[Array, " batch"]
+Owners = Int[Array, "batch length"]
 Bias = Float[Array, "#batch heads query key"]
 Heads = Float[Array, "batch length heads width"]
 
@@ -23,17 +24,21 @@ _HIDDEN = -1e30
 class View:
     """Which keys a query sees: its row's first `length`, and if `causal` those up to its own.
 
-    An encoder gives a length, a decoder is causal, and a prefix language model does both.
+    An encoder gives a length, a decoder is causal, and a prefix language model does both. In a
+    packed row a query sees only keys of its own example: `owners` numbers the queries' and keys'.
     """
 
     length: Lengths | None = None
     causal: bool = False
     bias: Bias | None = None
+    owners: tuple[Owners, Owners] | None = None
 
     def visible(self, queries: int, keys: int) -> Bool[Array, "#batch 1 #query key"]:
         visible = jnp.tri(queries, keys, dtype=bool)[None, None] if self.causal else False
         if self.length is not None:
             visible |= jnp.arange(keys) < self.length[:, None, None, None]
+        if self.owners is not None:
+            visible &= self.owners[0][:, None, :, None] == self.owners[1][:, None, None, :]
         return jnp.asarray(visible)
 
 
@@ -99,10 +104,10 @@ def fused(
     """Never holds the attention weights. A length or causality alone needs no mask either."""
     key, value = (part.swapaxes(1, 2) for part in seen)
     masking: dict[str, Any]
-    if view.length is None:
-        masking = {"is_causal": True}
-    elif view.causal:
+    if view.owners is not None or (view.causal and view.length is not None):
         masking = {"mask": view.visible(query.shape[1], key.shape[1])}
+    elif view.length is None:
+        masking = {"is_causal": True}
     else:
         masking = {"key_value_seq_lengths": jnp.maximum(view.length, 1).astype(jnp.int32)}
     bias = None if view.bias is None else view.bias.astype(query.dtype)

@@ -30,6 +30,8 @@ class TransformerConfig(Settings):
         always_project: project embeddings that are as wide as the layers too, as ALBERT does.
         layer_sets: how many sets of weights a stack has, each for a run of layers. ALBERT has 1.
         prefix_attention: a lone decoder's inputs all see each other: a prefix language model.
+        grafted: the decoder was added to a pretrained encoder, which still reads [CLS] and [SEP].
+        adapter_size: the width of a small layer after each feed-forward layer, if there is one.
         pooler: the activation of a layer between [CLS] and a classifier, or None for no layer.
         skipped_positions: unused rows at the start of the position table. RoBERTa has 2.
         vocabulary_multiple: the embedding table is padded to a multiple of this.
@@ -57,6 +59,8 @@ class TransformerConfig(Settings):
     layer_sets: int | None = None
     stacks: Stacks = "encoder"
     prefix_attention: bool = False
+    grafted: bool = False
+    adapter_size: int | None = None
     pooler: Literal["tanh", "gelu"] | None = None
 
     positions: Literal["relative", "learned"] = "relative"
@@ -118,6 +122,10 @@ class TransformerConfig(Settings):
     @property
     def has_decoder(self) -> bool:
         return self.stacks != "encoder"
+
+    @property
+    def reads_cls(self) -> bool:
+        return self.grafted or not self.has_decoder
 
     @property
     def head_width(self) -> int:

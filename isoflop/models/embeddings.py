@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from isoflop.errors import UserError
-from isoflop.models.attention import Lengths
 from isoflop.models.config import TransformerConfig
 from isoflop.models.layers import States, dense, norm
 
@@ -34,15 +33,15 @@ class Embeddings(nn.Module):
         self.output_projection = dense(config, config.embedding_width, "output_projection")
 
     def __call__(
-        self, tokens: Tokens, segments: Tokens | None = None, position: Lengths | None = None
+        self, tokens: Tokens, segments: Tokens | None = None, positions: Tokens | None = None
     ) -> States:
-        """`position` places a row of one token. Other rows start at 0."""
+        """Without `positions`, each row counts from 0."""
         config = self.config
         x = self.tokens(tokens)
         if config.positions == "learned":
             self.require_positions(tokens.shape[1])
             table = jnp.asarray(self.positions.embedding)[config.skipped_positions :]
-            x += table[: tokens.shape[1]] if position is None else table[position][:, None]
+            x += table[: tokens.shape[1]] if positions is None else table[positions]
         if config.num_segments:
             # A gather's gradient would have every token of the batch queue for the same rows.
             segment, *others = jnp.unstack(self.segments.embedding)

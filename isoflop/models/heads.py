@@ -47,6 +47,21 @@ class Pooler(nn.Module):
         return activate(dense(config, config.hidden_size, "transform", use_bias=True)(x))
 
 
+class EndHead(nn.Module):
+    """A logit for each token as a span's end, given the state at each of some starts."""
+
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(
+        self, states: States, starts: Float[Array, "batch starts hidden"]
+    ) -> Float[Array, "batch starts length"]:
+        config = self.config
+        ends = dense(config, config.hidden_size, "end", use_bias=True)(states)[:, None]
+        x = ends + dense(config, config.hidden_size, "start", use_bias=False)(starts)[:, :, None]
+        return LabelHead(1, name="logit")(ACTIVATIONS["gelu"](x))[..., 0]
+
+
 class LabelHead(nn.Module):
     """A linear classifier. It starts at zero, so its first gradients carry no noise of its own."""
 

@@ -49,6 +49,18 @@ def norm(config: TransformerConfig, name: str) -> nn.Module:
     )
 
 
+class Adapter(nn.Module):
+    """A bottleneck beside the stream, as T5 has them. It starts by adding nothing."""
+
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(self, x: States) -> States:
+        config = self.config
+        hidden = jax.nn.relu(dense(config, config.adapter_size or 0, "up")(x))
+        return x + dense(config, config.hidden_size, "down", initial_scale=0)(hidden)
+
+
 class FeedForward(nn.Module):
     config: TransformerConfig
 

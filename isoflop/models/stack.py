@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from isoflop.models.attention import Attention, Bias, KeysAndValues, Lengths, View
+from isoflop.models.attention import Attention, Bias, KeysAndValues, Lengths, Owners, View
 from isoflop.models.config import TransformerConfig
-from isoflop.models.layers import FeedForward, States, dense, norm
+from isoflop.models.layers import Adapter, FeedForward, States, dense, norm
 from isoflop.models.randomness import KeyStream, dropout, fold_in
 from isoflop.models.relative_bias import RelativeBias
 
@@ -25,6 +25,7 @@ class Memory(NamedTuple):
 
     states: States | KeysAndValues
     length: Lengths
+    owners: tuple[Owners, Owners] | None = None  # Of the decoder's tokens, and of these.
 
 
 class Seen(NamedTuple):
@@ -73,11 +74,13 @@ class Layer(nn.Module):
             read, rejoin = sublayer("cross_attention", x)
             attention, theirs = Attention(config, name="cross_attention"), memory.states
             theirs = theirs if isinstance(theirs, KeysAndValues) else attention.remember(theirs)
-            memory = Memory(theirs, memory.length)
-            x = rejoin(attention(read, theirs, View(memory.length), random))
+            memory = memory._replace(states=theirs)
+            x = rejoin(attention(read, theirs, View(memory.length, owners=memory.owners), random))
 
         read, rejoin = sublayer("mlp", x)
-        return rejoin(FeedForward(config, name="mlp")(read, random)), Seen(own, memory)
+        x = FeedForward(config, name="mlp")(read, random)
+        x = Adapter(config, name="adapter")(x) if config.adapter_size else x
+        return rejoin(x), Seen(own, memory)
 
 
 class Stack(nn.Module):
@@ -95,11 +98,20 @@ class Stack(nn.Module):
 
     @nn.compact
     def __call__(
-        self, embedded: States, length: Lengths | None, memory: Memory | None = None
+        self,
+        embedded: States,
+        length: Lengths | None,
+        memory: Memory | None = None,
+        owners: Owners | None = None,
     ) -> StackOutput:
         """Every token sees the first `length` of its row. A causal stack needs no length."""
         x = self._enter(embedded)
-        view = View(length, self.causal, self._bias(x.shape[1]))
+        view = View(
+            length,
+            self.causal,
+            self._bias(x.shape[1]),
+            None if owners is None else (owners, owners),
+        )
         layer, keys = Layer(self.config, parent=None), self.random.next()
         sets = self.config.layer_sets or self.depth
 

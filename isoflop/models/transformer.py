@@ -9,13 +9,20 @@ from jaxtyping import Array, Float, Int
 
 from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
-from isoflop.models.attention import Lengths
+from isoflop.models.attention import Lengths, Owners
 from isoflop.models.config import TransformerConfig
 from isoflop.models.embeddings import Embeddings, Logits, Tokens
 from isoflop.models.randomness import KeyStream
 from isoflop.models.stack import Memory, Seen, Stack, StackOutput
 
 NextLogits = Float[Array, "batch vocabulary"]
+
+
+class Packing(NamedTuple):
+    """Which of a row's examples each token belongs to, counted from 1."""
+
+    inputs: Owners
+    targets: Owners
 
 
 class Context(NamedTuple):
@@ -63,14 +70,18 @@ class Transformer(nn.Module):
             return self.encoder(embedded, length)
         return self.decoder(embedded, length if self.config.prefix_attention else None)
 
-    def target_logits(self, inputs: Tokens, length: Lengths, targets: Tokens) -> Logits:
+    def target_logits(
+        self, inputs: Tokens, length: Lengths, targets: Tokens, packing: Packing | None = None
+    ) -> Logits:
         """Predicts each target from the inputs and the targets before it.
 
         Padding among the targets needs no mask: it comes last, and nothing sees ahead.
         """
         if self.config.has_encoder:
             shifted = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.ids.pad)
-            return self.embeddings.logits(self._decode(inputs, length, shifted).final)
+            if packing:
+                shifted = jnp.where(_positions(packing.targets) == 0, self.ids.pad, shifted)
+            return self.embeddings.logits(self._decode(inputs, length, shifted, packing).final)
         # A lone decoder reads on from the last input.
         places = jnp.maximum(length, 1)[:, None] - 1 + jnp.arange(targets.shape[1])
         rows = jnp.arange(len(inputs))[:, None]
@@ -100,12 +111,27 @@ class Transformer(nn.Module):
         self, token: Int[Array, " batch"], context: Context, cache: Cache
     ) -> tuple[NextLogits, Cache]:
         """Reads one more target. A context's row may serve several neighbouring rows of a cache."""
-        embedded = self.embeddings(token[:, None], position=cache.length)
+        embedded = self.embeddings(token[:, None], positions=cache.length[:, None])
         past = list(map(Seen, cache.layers, context.memories))
         states, present = self.decoder.extend(embedded, cache.length, context.weights, past)
         logits = self.embeddings.logits(states)[:, 0]
         return logits, Cache(cache.length + 1, [own for own, _ in present])
 
-    def _decode(self, inputs: Tokens, length: Lengths, tokens: Tokens) -> StackOutput:
-        memory = Memory(self.encode(inputs, length).final, length)
-        return self.decoder(self.embeddings(tokens), None, memory)
+    def _decode(
+        self, inputs: Tokens, length: Lengths, tokens: Tokens, packing: Packing | None = None
+    ) -> StackOutput:
+        if packing is None:
+            memory = Memory(self.encode(inputs, length).final, length)
+            return self.decoder(self.embeddings(tokens), None, memory)
+        embedded = self.embeddings(inputs, positions=_positions(packing.inputs))
+        states = self.encoder(embedded, length, owners=packing.inputs).final
+        memory = Memory(states, length, (packing.targets, packing.inputs))
+        embedded = self.embeddings(tokens, positions=_positions(packing.targets))
+        return self.decoder(embedded, None, memory, packing.targets)
+
+
+def _positions(owners: Owners) -> Tokens:
+    """Each token's place in its own example."""
+    place = jnp.arange(owners.shape[1])
+    starts = jnp.where(owners != jnp.roll(owners, 1, axis=1), place, 0)
+    return place - jax.lax.cummax(starts, axis=1)

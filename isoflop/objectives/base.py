@@ -57,17 +57,19 @@ class Objective(Settings, abc.ABC):
 
     Attributes:
         stacks: the architectures it can train.
-        trains_backbone: if False, only the objective's own layers learn.
         continues_text: its models take a prompt as the start of a text, with no EOS after it.
     """
 
     stacks: ClassVar[tuple[Stacks, ...]] = ("encoder", "decoder", "encoder_decoder")
-    trains_backbone: ClassVar[bool] = True
     continues_text: ClassVar[bool] = False
 
     @abc.abstractmethod
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         """Runs inside the compiled step. Flax modules made here are trained with the model."""
+
+    def trains(self, path: tuple[str, ...]) -> bool:
+        """Whether the weights at this path learn."""
+        return True
 
     def diagnose(self, figures: Mapping[str, float]) -> str | None:
         """Returns a warning if figures logged well into a run show that it is going wrong."""

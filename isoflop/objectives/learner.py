@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from jaxtyping import Array, Key
 
 from isoflop.data.token_ids import TokenIds
@@ -82,6 +83,17 @@ class _Scope(nn.Module):
         corruption, dropout = KeyStream(fold_in(keys, 0)), KeyStream(fold_in(keys, 1))
         model = Transformer(self.learner.model, self.learner.ids, dropout, name=BACKBONE)
         return method(model, batch, corruption)
+
+
+def overlaid(params: Params, others: Params) -> Params:
+    """`params`, with the weights that `others` has in place of its own."""
+    flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(others)
+    return traverse_util.unflatten_dict(flat)
+
+
+def chosen(params: Params, wanted: Callable[[tuple[str, ...]], bool]) -> Params:
+    flat = traverse_util.flatten_dict(params)
+    return traverse_util.unflatten_dict({path: flat[path] for path in flat if wanted(path)})
 
 
 def example_keys(key: Key[Array, ""], first: int | Array, count: int) -> Key[Array, " count"]:

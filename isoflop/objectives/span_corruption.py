@@ -2,11 +2,24 @@
 
 import dataclasses
 import itertools
+from typing import NamedTuple
 
+from isoflop.data.token_ids import TokenIds
 from isoflop.models import KeyStream, Transformer
+from isoflop.models.embeddings import Tokens
+from isoflop.models.stack import Mask
 from isoflop.objectives import corruption, positions
 from isoflop.objectives.base import Batch, Outcome, PretrainingObjective, Shown, real_positions
 from isoflop.objectives.losses import accuracy, cross_entropy
+
+
+class Spans(NamedTuple):
+    real: Mask
+    noise: Mask
+    inputs: Tokens
+    input_mask: Mask
+    targets: Tokens
+    target_mask: Mask
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +53,8 @@ class SpanCorruption(PretrainingObjective):
         noise, spans = positions.span_counts(window, self.noise_density, self.mean_span_length)
         return int(window - noise + spans + 1), int(noise + spans + 1), int(spans)
 
-    def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
-        tokens, ids = batch["tokens"], model.ids
+    def corrupt(self, batch: Batch, ids: TokenIds, random: KeyStream) -> Spans:
+        tokens = batch["tokens"]
         real = real_positions(batch["length"], tokens.shape[1])
         input_length, target_length, num_spans = self.lengths(tokens.shape[1])
         ids.require_sentinels(num_spans)
@@ -52,8 +65,13 @@ class SpanCorruption(PretrainingObjective):
             ),
             real,
         )
-        inputs, input_mask = corruption.spans_to_sentinels(tokens, real, noise, ids, input_length)
-        targets, target_mask = corruption.spans_as_targets(tokens, noise, ids, target_length)
+        inputs = corruption.spans_to_sentinels(tokens, real, noise, ids, input_length)
+        targets = corruption.spans_as_targets(tokens, noise, ids, target_length)
+        return Spans(real, noise, *inputs, *targets)
+
+    def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
+        tokens, ids = batch["tokens"], model.ids
+        real, noise, inputs, input_mask, targets, target_mask = self.corrupt(batch, ids, random)
 
         logits = model.target_logits(inputs, input_mask.sum(axis=1), targets)
 

@@ -6,6 +6,7 @@ import logging
 import math
 import sys
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -15,24 +16,47 @@ from isoflop.data.vocabulary import Vocabulary
 from isoflop.data.vocabulary_training import BYTE_VOCABULARY_SIZE, VocabularyKind, VocabularyRecipe
 from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
-from isoflop.tasks import glue, movie_reviews, preparation, universal_dependencies
-from isoflop.tasks.corpus import C4, Corpus
+from isoflop.tasks import movie_reviews, preparation, text_files
+from isoflop.tasks.benchmarks import (
+    corpora,
+    glue,
+    reading,
+    super_glue,
+    universal_dependencies,
+    writing,
+)
+from isoflop.tasks.corpus import Corpus
 from isoflop.tasks.dataset import Dataset
+from isoflop.tasks.table_folder import Columns, TableFolder
 from isoflop.tasks.workers import Workers
 
 logger = logging.getLogger(__name__)
 
-BUILT_IN = {
+BUILT_IN: dict[str, Any] = {
     dataset.declaration.name: dataset
     for dataset in (
-        C4,
-        glue.Sst2,
+        corpora.C4,
+        corpora.Wikipedia,
+        *glue.TASKS,
+        *super_glue.TASKS,
+        reading.Squad1,
+        reading.Squad2,
+        reading.Race,
+        writing.EnglishGerman,
+        writing.EnglishFrench,
+        writing.EnglishRomanian,
+        writing.CnnDailyMail,
         universal_dependencies.UdPos,
         movie_reviews.ImdbReviews,
         movie_reviews.RottenTomatoes,
         movie_reviews.MissingWords,
         movie_reviews.SwappedWords,
     )
+}
+# As in T5, WNLI is neither trained on nor averaged.
+GROUPS = {
+    "glue": [t.declaration.name for t in glue.TASKS if t not in (glue.Mnli, glue.Wnli)],
+    "super_glue": [task.declaration.name for task in super_glue.TASKS],
 }
 
 
@@ -62,6 +86,18 @@ class Prepared:
 Source = Dataset | Prepared
 # Paths, folders and globs, or one name. A mixture gives each of its corpora a weight.
 CorpusNames = tuple[str, ...] | dict[str, float]
+# Tasks, groups of them, seqio Mixtures and corpora, perhaps each with a rate.
+TaskNames = tuple[str, ...] | dict[str, float]
+
+_FOUND_COLUMNS = Columns()
+
+
+class Member(NamedTuple):
+    """One data set of a mixture, with its own rate if it has one, and the name that led to it."""
+
+    source: Source
+    rate: float | None
+    named_by: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +107,8 @@ class Catalog(Settings):
     Attributes:
         data_dir: holds benchmarks in their publishers' layouts.
         modules: Python modules that add seqio Tasks when imported.
+        stream: read those Tasks as training goes, even if they could be stored as text.
+        columns: what to make of a task that is a folder of tables.
         vocabulary: a SentencePiece model, or a folder with one. By default one is trained.
         vocabulary_size: of a trained vocabulary, special tokens and sentinels included. This and
             the fields after it make up a VocabularyRecipe.
@@ -78,6 +116,8 @@ class Catalog(Settings):
 
     data_dir: str | None = None
     modules: tuple[str, ...] | None = None
+    stream: bool = False
+    columns: Columns = _FOUND_COLUMNS
     vocabulary: str | None = None
     vocabulary_size: int = 32_100
     vocabulary_kind: VocabularyKind = "unigram"
@@ -85,22 +125,60 @@ class Catalog(Settings):
     vocabulary_sample: int | None = None
 
     def check(self) -> None:
-        if self.vocabulary_kind == "bytes":  # It has one size, which FLOP counts must see.
+        # Whatever a model's file says, as FLOP counts must see.
+        if self.vocabulary_kind == "bytes":
             object.__setattr__(self, "vocabulary_size", BYTE_VOCABULARY_SIZE)
 
-    def task(self, name: str) -> Source:
-        if source := self._named(name):
+    def task(self, name: str, lengths: dict[str, int] | None = None) -> Source:
+        """`lengths` go to the preprocessors of a user's Task."""
+        if source := self._named(name, lengths):
             return source
-        known = [*BUILT_IN, *self.user_tasks()]
+        if storage.path_of(name).is_dir():
+            return TableFolder(storage.path_of(name), self.columns)
+        known = [*BUILT_IN, *GROUPS, *self.user_tasks()]
+        if name in known:
+            raise UserError(f"{name} is a mixture, and this takes one task. Name one of them.")
         raise UserError(
             f"There is no task named {name!r}.{suggest(name, known)} `isoflop tasks` lists them; "
-            "for your own, set MIXTURE_OR_TASK_MODULE."
+            "for your own, name a folder, or set MIXTURE_OR_TASK_MODULE."
         )
 
-    def named_or_corpus(self, task: str | None, corpus: CorpusNames | None) -> Source:
+    def members(
+        self,
+        names: TaskNames,
+        lengths: dict[str, int] | None = None,
+        leave_out: Sequence[str] = (),
+    ) -> list[Member]:
+        """Beside tasks, a path to text is a corpus."""
+        members, left_out = [], set()
+        for name in names:
+            rate = names[name] if isinstance(names, dict) else None
+            if rate is not None and rate <= 0:
+                raise UserError(f"MIXTURE_OR_TASK_NAME: the rate of {name} must be above 0.")
+            inner = self._inner_rates(name)
+            total = sum(own or 1 for own in inner.values())
+            for task, own in inner.items():
+                if task in leave_out:
+                    left_out.add(task)
+                    continue
+                source = self._corpus_among(task, names) or self.task(task, lengths)
+                members.append(Member(source, rate * (own or 1) / total if rate else own, name))
+        if missing := sorted(set(leave_out) - left_out):
+            raise UserError(f"Mixing.leave_out names {missing[0]}, which is not in the mixture.")
+        if len({member.rate is None for member in members}) != 1:
+            raise UserError(
+                "MIXTURE_OR_TASK_NAME needs one task or more, and a rate for all or for none. A "
+                "seqio Mixture has rates of its own."
+            )
+        return members
+
+    def named_or_corpus(self, task: str | TaskNames | None, corpus: CorpusNames | None) -> Source:
         """`corpus` has paths, folders and globs, or one name."""
         if task:
-            return self.task(task)
+            first, *others = [task] if isinstance(task, str) else task
+            if others:
+                raise UserError("MIXTURE_OR_TASK_NAME is a mixture, and this takes one task.")
+            return self.task(first)
         if isinstance(corpus, dict):
             raise UserError("CORPUS is a mixture, and this reads one corpus. Name one of them.")
         if not corpus or not all(name.strip() for name in corpus):
@@ -110,9 +188,14 @@ class Catalog(Settings):
             )
         return (len(corpus) == 1 and self._named(corpus[0])) or Corpus(corpus)
 
-    def mixture(self, task: str | None, corpus: CorpusNames | None) -> list[tuple[Source, float]]:
+    def mixture(
+        self, task: str | TaskNames | None, corpus: CorpusNames | None
+    ) -> list[tuple[Source, float]]:
         """Each corpus with its weight. What is not a mixture is one corpus."""
-        if task or not corpus or not isinstance(corpus, dict):
+        if task:
+            names = (task,) if isinstance(task, str) else task
+            return [(member.source, member.rate or 1.0) for member in self.members(names)]
+        if not corpus or not isinstance(corpus, dict):
             return [(self.named_or_corpus(task, corpus or None), 1.0)]
         for name, weight in corpus.items():
             if not (isinstance(weight, int | float) and 0 < weight < math.inf):
@@ -126,7 +209,10 @@ class Catalog(Settings):
         for source, weight in mixture:
             if isinstance(source, Prepared):
                 return Vocabulary.load(source.folder / "train")
+            if streams(source):
+                return source.vocabulary  # type: ignore[attr-defined]
             texts.append((source, weight))
+        texts = [(s, weight) for s, weight in texts if s.declaration.kind == "corpus"] or texts
         recipe = VocabularyRecipe(
             self.vocabulary_size, self.vocabulary_kind, self.byte_fallback, self.vocabulary_sample
         )
@@ -144,19 +230,39 @@ class Catalog(Settings):
                 ) from error
         if sys.modules.get("seqio") is None:
             return []
-        from isoflop.tasks import seqio_bridge
+        from isoflop.tasks import seqio_tasks
 
-        return seqio_bridge.task_names()
+        return seqio_tasks.names()
 
-    def _named(self, name: str) -> Source | None:
+    def _inner_rates(self, name: str) -> dict[str, float | None]:
+        if name in GROUPS:
+            return dict.fromkeys(GROUPS[name])
+        if name in self.user_tasks():
+            from isoflop.tasks import seqio_tasks
+
+            return {**(seqio_tasks.members(name) or {})} or {name: None}
+        return {name: None}
+
+    def _corpus_among(self, name: str, names: TaskNames) -> Corpus | None:
+        is_task = name in BUILT_IN or Prepared.at(name) or TableFolder.is_at(storage.path_of(name))
+        is_text = len(names) > 1 and not is_task and text_files.matching(name)
+        return Corpus([name]) if is_text and name not in self.user_tasks() else None
+
+    def _named(self, name: str, lengths: dict[str, int] | None = None) -> Source | None:
         users = self.user_tasks()
         if name in BUILT_IN:
             return BUILT_IN[name](self.data_dir)
         if name in users:
-            from isoflop.tasks import seqio_bridge
+            from isoflop.tasks import seqio_tasks
 
-            return seqio_bridge.SeqioDataset(name)
+            is_task = seqio_tasks.members(name) is None
+            return seqio_tasks.SeqioDataset(name, lengths, self.stream) if is_task else None
         return Prepared.at(name)
+
+
+def streams(source: Source) -> bool:
+    """Whether it is a user's Task that makes its own tokens."""
+    return getattr(source, "streams", False)
 
 
 def open_store(
@@ -174,6 +280,8 @@ def open_store(
     if isinstance(source, Prepared):
         store = source.store(split, vocabulary)
     else:
+        if streams(source):
+            source.require_vocabulary(vocabulary)  # type: ignore[attr-defined]
         store = preparation.store_of(source, split, vocabulary, workers)
     name = store.about["name"]
     if labelled and store.about["kind"] == "corpus":
@@ -181,5 +289,5 @@ def open_store(
     if labelled is False and store.about["kind"] != "corpus":
         raise UserError(f"{name} is a labelled task, and pretraining needs a corpus.")
     for note in store.about["notes"]:
-        logger.warning("%s (%s): %s", name, split, note)
+        logger.warning("%s (%s): %s", name, split, note, extra={"once": True})
     return store

@@ -8,7 +8,7 @@ from etils import epath
 from isoflop.errors import UserError
 from isoflop.tasks import c4_format, documents, text_files
 from isoflop.tasks.dataset import Dataset, Declaration, Example
-from isoflop.tasks.file_dataset import Benchmark, FileDataset
+from isoflop.tasks.file_dataset import FileDataset
 from isoflop.tasks.text_files import Notes
 
 _ONE_HELD_OUT_IN = 100
@@ -51,29 +51,6 @@ class Corpus(FileDataset):
             parts[-1]._files.append(file)
             held += size
         return parts
-
-
-class C4(Benchmark):
-    """C4 (Raffel et al. 2020), as released or as `isoflop clean` makes it."""
-
-    declaration = Declaration("c4", "corpus")
-    where_to_get = "`isoflop clean` writes such shards, and the allenai/c4 data set has them."
-
-    def __init__(self, data_dir: str | None) -> None:
-        super().__init__(data_dir or ".")  # So that CORPUS=c4 finds what --output=c4 wrote.
-
-    def files(self, split: str) -> Sequence[epath.Path]:
-        self.require("c4/c4-train.*")
-        return c4_format.finished(self.find(f"c4/c4-{split}.*"))
-
-    def read(self, split: str, notes: Notes) -> Iterator[Example]:
-        return self._corpus(split).read(split, notes)
-
-    def parts(self, split: str) -> Sequence[Dataset]:
-        return self._corpus(split).parts(split)
-
-    def _corpus(self, split: str) -> Corpus:
-        return Corpus([str(file) for file in self.files(split)])
 
 
 def split_of(document: str) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from isoflop import settings, storage
-from isoflop.errors import UserError
+from isoflop import settings
 from isoflop.tasks import text_files
 from isoflop.tasks.dataset import Dataset
 
@@ -22,29 +21,3 @@ class FileDataset(Dataset):
     def source_fingerprint(self, split: str) -> str:
         contents = [(file.name, text_files.digest(file)) for file in self.files(split)]
         return settings.fingerprint([type(self).__name__, self.revision, split, contents])
-
-
-class Benchmark(FileDataset):
-    """A published data set, in its publisher's layout under DATA_DIR."""
-
-    where_to_get: str
-
-    def __init__(self, data_dir: str | None) -> None:
-        self.data_dir = data_dir
-
-    def find(self, pattern: str) -> list[epath.Path]:
-        if self.data_dir is None:
-            raise UserError(
-                f"{self.declaration.name} reads {pattern} under DATA_DIR, which is not set. "
-                f"Pass --gin.DATA_DIR=FOLDER. {self.where_to_get}"
-            )
-        path = storage.path_of(self.data_dir) / pattern
-        return sorted(path.parent.glob(path.name)) if path.parent.is_dir() else []
-
-    def require(self, pattern: str) -> list[epath.Path]:
-        if found := self.find(pattern):
-            return found
-        raise UserError(
-            f"{self.declaration.name} needs {self.data_dir}/{pattern}, which is not there. "
-            f"{self.where_to_get}"
-        )

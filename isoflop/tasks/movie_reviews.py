@@ -54,8 +54,7 @@ class _MovieReviews(FileDataset):
 
 
 class ImdbReviews(_MovieReviews):
-    """25,000 film reviews, in lower case with spaced punctuation like the sentences below."""
-
+    about = "25,000 film reviews, in lower case with spaced punctuation like the sentences below."
     declaration = Declaration("imdb_reviews", "corpus")
 
     def read(self, split: str, notes: Notes) -> Iterator[Example]:
@@ -66,8 +65,7 @@ class ImdbReviews(_MovieReviews):
 
 
 class RottenTomatoes(_MovieReviews):
-    """Sentiment of 8,530 sentences from film reviews, of which 2,030 are held out."""
-
+    about = "Sentiment of 8,530 sentences from film reviews, of which 2,030 are held out."
     declaration = Declaration(
         "rotten_tomatoes", "classification", ("negative", "positive"), "sentiment", ("sentence",)
     )
@@ -78,8 +76,7 @@ class RottenTomatoes(_MovieReviews):
 
 
 class SwappedWords(_MovieReviews):
-    """Generated from the same sentences: has this word changed places with its neighbour?"""
-
+    about = "Generated from the same sentences: has this word changed places with its neighbour?"
     declaration = Declaration(
         "swapped_words",
         "tagging",
@@ -98,8 +95,9 @@ class SwappedWords(_MovieReviews):
 
 
 class MissingWords(_MovieReviews):
-    """Generated from the same sentences: what kind of small word was deleted before this one?"""
-
+    about = (
+        "Generated from the same sentences: what kind of small word was deleted before this one?"
+    )
     declaration = Declaration(
         "missing_words",
         "tagging",

@@ -2,29 +2,27 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
 from isoflop import settings, storage
 from isoflop.data import store
-from isoflop.data.examples import UNLABELLED
 from isoflop.data.store import Record, TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.data.vocabulary_training import VocabularyRecipe, train_vocabulary
 from isoflop.errors import UserError
-from isoflop.tasks.dataset import Dataset, Declaration, Example
+from isoflop.tasks.dataset import Dataset, Declaration
+from isoflop.tasks.records import records_of
 from isoflop.tasks.text_files import Notes
 from isoflop.tasks.workers import Workers
 
 logger = logging.getLogger(__name__)
 
 # Raise this with any change that makes the same examples give other vocabularies or records.
-_REVISION = 2
-_CHARACTERS_AT_ONCE = 2**22
+_REVISION = 3
 _PART_NAME = "part.json"
 
 
@@ -87,6 +85,8 @@ def store_of(
             "labels": declaration.labels,
             "metrics": declaration.metrics,
             "remark": declaration.remark,
+            "symmetric": declaration.symmetric,
+            "official_size": (declaration.sizes or {}).get(split),
             "vocabulary": vocabulary.fingerprint,
             "notes": _notes_on(declaration, split, list(done.values())),
         }
@@ -102,12 +102,12 @@ def _tokenise(split: str, model: bytes, part: _Part) -> None:
     vocabulary, notes, counts = Vocabulary(model), Notes(), {"tokens": 0, "unknown": 0}
 
     def counted(record: Record) -> Record:
-        text = record.get("tokens") or record.get("first", [])
+        text = record.get("tokens") or record.get("inputs", [])
         counts["tokens"] += len(text)
         counts["unknown"] += text.count(vocabulary.ids.unk)
         return record
 
-    records = _records(part.dataset.declaration, part.dataset.read(split, notes), vocabulary)
+    records = records_of(part.dataset.declaration, part.dataset.read(split, notes), vocabulary)
     layout = store.write_shards(part.folder, map(counted, records))
     version = {"format_version": store.FORMAT_VERSION}
     storage.write_json(part.record, {**version, **layout, **counts, "notes": notes.causes})
@@ -124,7 +124,10 @@ def _notes_on(declaration: Declaration, split: str, parts: Sequence[dict[str, An
     if not tokens:
         raise UserError(f"{declaration.name} holds no text in its {split} split.")
     rate = [f"{unknown / tokens:.3%} of its tokens are unknown"] if unknown else []
-    return notes.messages() + rate
+    count = sum(shard["records"] for part in parts for shard in part["shards"])
+    official = (declaration.sizes or {}).get(split, count)
+    size = [f"it has {count:,} examples, and the official split {official:,}"]
+    return notes.messages() + rate + size * (count != official)
 
 
 def _training_texts(dataset: Dataset) -> Iterator[str]:
@@ -132,6 +135,7 @@ def _training_texts(dataset: Dataset) -> Iterator[str]:
     for example in dataset.read("train", notes):
         empty = False
         yield from example.texts
+        yield from filter(None, example.labels if dataset.declaration.kind == "generation" else ())
     if empty:
         raise _empty(dataset.declaration, "train", notes)
 
@@ -143,37 +147,3 @@ def _empty(declaration: Declaration, split: str, notes: Notes) -> EmptySplitErro
     else:
         empty += ". Check its files."
     return EmptySplitError("\n".join([empty, *notes.messages()]))
-
-
-def _records(
-    declaration: Declaration, examples: Iterable[Example], vocabulary: Vocabulary
-) -> Iterator[Record]:
-    if declaration.kind == "corpus":
-        for documents in _in_bulk(example.texts[0] for example in examples):
-            yield from ({"tokens": tokens} for tokens in vocabulary.encode(documents))
-        return
-    numbers: dict[str | None, int] = {name: n for n, name in enumerate(declaration.labels)}
-    numbers[None] = UNLABELLED
-    for example in examples:
-        text = declaration.as_text(example)
-        *parts, inputs, targets = vocabulary.encode([*example.texts, *text.values()])
-        labels = [numbers[label] for label in example.labels]
-        if declaration.kind == "tagging":
-            words = vocabulary.encode_words(example.texts)
-            starts = list(itertools.accumulate(map(len, words[:-1]), initial=0))
-            segments = {"first": list(itertools.chain(*words)), "word_starts": starts}
-        else:
-            segments = dict(zip(("first", "second"), parts, strict=False))
-        yield {**segments, "labels": labels, "inputs": inputs, "targets": targets}
-
-
-def _in_bulk(documents: Iterable[str]) -> Iterator[list[str]]:
-    held: list[str] = []
-    characters = 0
-    for document in documents:
-        held.append(document)
-        characters += len(document)
-        if characters >= _CHARACTERS_AT_ONCE:
-            yield held
-            held, characters = [], 0
-    yield held

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from isoflop.errors import UserError
+from isoflop.tasks.dataset import Example
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # The results go under these keys, beside the record's own.
@@ -19,14 +20,16 @@ class Prompt:
 
     Attributes:
         record: what the output repeats.
-        texts: one text, a pair of them, or words to tag.
+        texts: one text, or as many as the model's task has.
         place: its file and line.
+        example: what it was made of, if it comes from a task.
     """
 
     record: dict[str, Any]
     texts: str | tuple[str, ...]
     targets: str | None
     place: str
+    example: Example | None = None
 
     def refuse(self, complaint: str) -> UserError:
         return UserError(f"{self.place}: {complaint}")

@@ -1,35 +1,21 @@
-"""Between seqio and isoflop: built-in data sets as Tasks, and users' Tasks as data sets.
+"""isoflop's data sets as seqio Tasks and Mixtures, for T5X and other users of seqio."""
 
-Importing this module imports TensorFlow, so everything else does so only when it must.
-"""
-
-import functools
-import hashlib
-import itertools
 import json
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from isoflop import storage
 from isoflop.data.sentence_pieces import SentencePieces
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.errors import UserError
+from isoflop.metrics import metrics_named
+from isoflop.objectives.written_answers import answer_of, target_of
 from isoflop.tasks.cleaning.page import Page
 from isoflop.tasks.cleaning.rules import Rules, clean_page
-from isoflop.tasks.dataset import Dataset, Declaration, Example
+from isoflop.tasks.dataset import Dataset, Example
+from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.tensorflow_imports import seqio, tf
 from isoflop.tasks.text_files import Notes
-
-os.environ.setdefault("NO_GCE_CHECK", "true")  # Or TensorFlow asks the cloud's metadata address.
-
-import seqio
-import tensorflow as tf
-
-# TensorFlow only reads data here. The accelerators are JAX's.
-tf.config.set_visible_devices([], "GPU")
-
-_MOST_LABELS = 100
-_EXAMPLES_CHECKED_FOR_RANDOMNESS = 100
 
 
 class SeqioVocabulary(seqio.SentencePieceVocabulary):
@@ -51,23 +37,39 @@ class SeqioVocabulary(seqio.SentencePieceVocabulary):
 def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
     """Adds `dataset` to seqio.TaskRegistry in T5's text-to-text form, and returns the Task."""
     declaration = dataset.declaration
-    keys = ["targets"] if declaration.kind == "corpus" else ["inputs", "targets"]
+    labelled = declaration.kind != "corpus"
+    keys = ["inputs", "targets"] if labelled else ["targets"]
+
+    def features(example: Example) -> dict[str, str]:
+        if not labelled:
+            return {"targets": example.texts[0]}
+        reference = json.dumps(declaration.reference_of(example))
+        return dict(zip(keys, declaration.text_of(example), strict=True), reference=reference)
 
     def examples(split: str, shuffle_files: bool = False, seed: int | None = None) -> Any:
         return tf.data.Dataset.from_generator(
-            lambda: map(declaration.as_text, dataset.read(split, Notes())),
-            output_signature={key: tf.TensorSpec([], tf.string) for key in keys},
+            lambda: (
+                features(example)
+                for example in dataset.read(split, Notes())
+                if example.teaches_text or split != "train"
+            ),
+            output_signature=dict.fromkeys(
+                keys + ["reference"] * labelled, tf.TensorSpec([], tf.string)
+            ),
         )
 
-    def accuracy(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-        split = str.split if declaration.kind == "tagging" else lambda text: [text]
-        right = [
-            label == guess
-            for target, prediction in zip(targets, predictions, strict=True)
-            for label, guess in itertools.zip_longest(split(target), split(prediction))
-            if label not in (None, "_")
-        ]
-        return {"accuracy": 100 * sum(right) / len(right)}
+    def postprocess(text: str, example: Mapping[str, Any], is_target: bool = False) -> Any:
+        reference = json.loads(example["reference"])
+        if is_target:
+            return target_of(reference, written=True)
+        if declaration.kind == "tagging":
+            tags = example["targets_pretokenized"].decode().split()
+            return [guess for guess, tag in zip(text.split(), tags, strict=False) if tag != "_"]
+        return answer_of(text, reference, declaration.kind, declaration.labels, vocabulary)
+
+    def scores(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
+        metrics = metrics_named(declaration.metrics, declaration.kind, declaration.labels)
+        return {name: metric(targets, predictions) for name, metric in metrics.items()}
 
     seqio.TaskRegistry.remove(declaration.name)
     return seqio.TaskRegistry.add(
@@ -75,8 +77,25 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
         source=seqio.FunctionDataSource(examples, dataset.splits),
         preprocessors=[seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim],
         output_features={key: seqio.Feature(SeqioVocabulary(vocabulary)) for key in keys},
-        metric_fns=[] if declaration.kind == "corpus" else [accuracy],
+        postprocess_fn=postprocess if labelled else None,
+        metric_fns=[scores] * labelled,
     )
+
+
+def add_mixture(
+    name: str, datasets: Sequence[Dataset], mixing: Mixing, vocabulary: Vocabulary
+) -> Any:
+    """Adds the data sets as Tasks, and their Mixture at the rates that isoflop would use."""
+    kept = [dataset for dataset in datasets if dataset.declaration.name not in mixing.leave_out]
+    rates = [
+        (
+            add_task(dataset, vocabulary).name,
+            mixing.rate_of(sum(1 for _ in dataset.read("train", Notes()))),
+        )
+        for dataset in kept
+    ]
+    seqio.MixtureRegistry.remove(name)
+    return seqio.MixtureRegistry.add(name, rates)
 
 
 def c4_preprocessor(key: str = "text", **rules: Any) -> Callable[[Any], Any]:
@@ -98,80 +117,3 @@ def c4_preprocessor(key: str = "text", **rules: Any) -> Callable[[Any], Any]:
         return example | {key: tf.ensure_shape(text, [])}
 
     return lambda dataset: dataset.map(clean).filter(lambda example: example[key] != "")
-
-
-def task_names() -> list[str]:
-    return list(seqio.TaskRegistry.names())
-
-
-class SeqioDataset(Dataset):
-    """A user's Task, read as text so that it serves a model with any vocabulary.
-
-    A Task with only "targets" is a corpus. One with "inputs" is classification, and its labels
-    are the targets of its training split.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._task = seqio.TaskRegistry.get(name)
-        self.splits = tuple(self._task.splits)
-        self._keys = [key for key in ("inputs", "targets") if key in self._task.output_features]
-        if "targets" not in self._keys:
-            raise UserError(f'The Task {name} needs "targets" among its output_features.')
-        self.declaration = Declaration(name, "corpus")
-        self.require_split("train")
-        self._refuse_randomness()
-        if "inputs" in self._keys:
-            self.declaration = Declaration(name, "classification", self._labels())
-
-    def read(self, split: str, notes: Notes) -> Iterator[Example]:
-        for *inputs, target in self._texts(split):
-            if inputs and target not in self.declaration.labels:
-                raise UserError(
-                    f"{self._task.name}: the {split} split has the target {target!r}, which the "
-                    "training split lacks."
-                )
-            yield Example(tuple(inputs), (target,)) if inputs else Example((target,))
-
-    @functools.cache  # noqa: B019
-    def source_fingerprint(self, split: str) -> str:
-        # A Task may read anything, so only what it yields can tell whether it changed.
-        content = hashlib.sha256()
-        for texts in self._texts(split):
-            content.update(json.dumps(texts).encode())
-        return content.hexdigest()
-
-    def _texts(self, split: str) -> Iterator[list[str]]:
-        examples = self._task.get_dataset(None, split, shuffle=False)
-        for example in examples.as_numpy_iterator():
-            yield [self._text(example, key) for key in self._keys]
-
-    def _text(self, example: dict[str, Any], key: str) -> str:
-        text = example.get(f"{key}_pretokenized")
-        if not isinstance(text, bytes):
-            raise UserError(
-                f'{self._task.name} keeps no text for "{key}". End its preprocessors with '
-                "seqio.preprocessors.tokenize, and leave corruption to the objective."
-            )
-        return text.decode(errors="replace")
-
-    def _refuse_randomness(self) -> None:
-        first, second = (
-            list(itertools.islice(self._texts("train"), _EXAMPLES_CHECKED_FOR_RANDOMNESS))
-            for _ in range(2)
-        )
-        if first != second:
-            raise UserError(
-                f"{self._task.name} gives other examples each time it is read, and a token store "
-                "would freeze one draw. Remove its random preprocessors."
-            )
-
-    def _labels(self) -> tuple[str, ...]:
-        labels = set()
-        for _, target in self._texts("train"):
-            labels.add(target)
-            if len(labels) > _MOST_LABELS:
-                raise UserError(
-                    f"{self._task.name} has more than {_MOST_LABELS} different targets. A Task "
-                    "with inputs is read as classification, so its targets must be label names."
-                )
-        return tuple(sorted(labels))

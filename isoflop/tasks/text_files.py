@@ -17,6 +17,7 @@ from isoflop import storage
 from isoflop.errors import UserError
 
 GZIP_MARK = b"\x1f\x8b"
+MAX_LINE_CHARACTERS = 2**27  # SQuAD 2.0's training set is one line of 42 million.
 HEAD_BYTES = 4096  # Enough to tell an encoding by.
 
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
@@ -75,21 +76,29 @@ def files_under(folder: epath.Path) -> Iterator[epath.Path]:
 
 
 def read_lines(
-    file: epath.Path, notes: Notes, stream: BinaryIO | None = None
+    file: epath.Path, notes: Notes, stream: BinaryIO | None = None, keep_returns: bool = False
 ) -> Iterator[tuple[int, str]]:
     """Numbered lines without their endings, from UTF-8, UTF-16 or Windows-1252, gzipped or not.
 
-    A `stream` is read in place of the file, which then only names it.
+    A `stream` is read in place of the file, which then only names it. With `keep_returns`, a
+    stray carriage return does not end a line, unless the file has no other endings.
     """
     try:
         with stream or file.open("rb") as stored:
             zipped = stored.read(2) == GZIP_MARK
             stored.seek(0)
             raw = gzip.GzipFile(fileobj=stored) if zipped else stored
-            encoding = encoding_of(raw.read(HEAD_BYTES), file)
+            encoding = encoding_of(head := raw.read(HEAD_BYTES), file)
+            ending = "\n" if keep_returns and b"\n" in head else None
             raw.seek(0)
-            with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as text:
-                for number, line in enumerate(text, start=1):
+            with io.TextIOWrapper(raw, encoding, "surrogateescape", ending) as text:
+                lines = iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), "")
+                for number, line in enumerate(lines, start=1):
+                    if len(line) > MAX_LINE_CHARACTERS:
+                        raise UserError(
+                            f"{file}:{number} is over {MAX_LINE_CHARACTERS:,} characters long, "
+                            "which is the limit for a line."
+                        )
                     yield number, mended(line, file, number, notes)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"{file} cannot be read to its end: {error}") from error

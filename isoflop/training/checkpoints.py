@@ -19,8 +19,8 @@ from isoflop import settings, storage
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.models import TransformerConfig
-from isoflop.objectives.downstream import LABEL_HEAD
-from isoflop.objectives.learner import BACKBONE, Learner, Params
+from isoflop.objectives.label_heads import LABEL_HEAD
+from isoflop.objectives.learner import BACKBONE, Learner, Params, chosen
 from isoflop.training import sharding
 from isoflop.training.step import State
 
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FOLDER_NAME = "checkpoints"
+BEST_NAME = "best.json"
 
 # Orbax numbers its operations with a counter that the whole process shares.
 _ORBAX = threading.Lock()
@@ -40,25 +41,40 @@ class Checkpoint:
     folder: epath.Path
 
     @classmethod
-    def newest(cls, run_folder: epath.Path) -> "Checkpoint | None":
+    def all_in(cls, run_folder: epath.Path) -> list["Checkpoint"]:
         # Orbax gives a folder its bare number only once it is whole.
         parent = run_folder / FOLDER_NAME
-        steps = (
-            [int(f.name) for f in parent.iterdir() if f.name.isdigit()] if parent.is_dir() else []
-        )
-        return cls(parent / str(max(steps))) if steps else None
+        names = [folder.name for folder in parent.iterdir()] if parent.is_dir() else []
+        return [cls(parent / name) for name in sorted(filter(str.isdigit, names), key=int)]
 
     @classmethod
-    def find(cls, path: storage.PathLike) -> "Checkpoint":
-        """Takes one step's folder, or a run folder and so its newest checkpoint."""
+    def newest(cls, run_folder: epath.Path) -> "Checkpoint | None":
+        return next(reversed(cls.all_in(run_folder)), None)
+
+    @staticmethod
+    def best_in(run_folder: epath.Path) -> dict[str, dict[str, Any]]:
+        """For each task, the step that was chosen for it, if the run chose any."""
+        file = run_folder / BEST_NAME
+        return storage.read_versioned(file, FORMAT_VERSION)["tasks"] if file.exists() else {}
+
+    @classmethod
+    def find(cls, path: storage.PathLike, task: str | None = None) -> "Checkpoint":
+        """Takes one step's folder, or a run folder and so its newest checkpoint.
+
+        Of a run that chose its best, it is the best for `task`, or for the run's only task.
+        """
         folder = storage.path_of(path)
         if (folder / "about").is_dir():
             return cls(folder)
+        best = cls.best_in(folder)
+        if choice := best.get(task or "") or (len(best) == 1 and next(iter(best.values()))):
+            return cls(folder / FOLDER_NAME / str(choice["step"]))
         if found := cls.newest(folder):
             if found.step < (total := found.about.get("total_steps", 0)):
                 logger.warning(
-                    "%s is unfinished: it is at step %d of %d.", folder, found.step, total
-                )
+                    "%s is unfinished: it is at step %d of %d.", folder, found.step, total,
+                    extra={"once": True},
+                )  # fmt: skip
             return found
         raise UserError(
             f"There is no checkpoint in {folder}. Name a MODEL_DIR, or one step's folder in its "
@@ -110,19 +126,16 @@ class Checkpoint:
         That is the backbone and each head that was saved, but a classifier only for its own task.
         """
         before, now = self.about["objective"], settings.describe(learner.objective)
-        same_task = all(before.get(key) == now.get(key) for key in ("type", "labels"))
-        taken = {
-            name: part
-            for name, part in shapes.items()
-            if name in self.shapes and (same_task or name != LABEL_HEAD)
-        }
-        saved = self.shapes[BACKBONE]["embeddings"]
-        embeddings = {
-            name: part
-            for name, part in taken[BACKBONE]["embeddings"].items()
-            if name in saved or not name.startswith("output")
-        }
-        return taken | {BACKBONE: taken[BACKBONE] | {"embeddings": embeddings}}
+        same_task = all(before.get(k) == now.get(k) for k in ("type", "labels", "method", "joint"))
+        saved, grafting = traverse_util.flatten_dict(self.shapes), not self.model.has_decoder
+
+        def taken(path: tuple[str, ...]) -> bool:
+            if path[0] != BACKBONE:
+                return path[0] in self.shapes and (same_task or path[0] != LABEL_HEAD)
+            added = path[2].startswith("output") or "adapter" in path
+            return path in saved or not (added or (grafting and path[1] == "decoder"))
+
+        return chosen(shapes, taken)
 
     def restore_params(self, shapes: Params) -> Params:
         """Reads the weights that `shapes` has, which may be fewer than were saved."""

@@ -25,10 +25,13 @@ class Optimizer(Settings, abc.ABC):
         clip_norm: the most that the norm of all gradients together may be.
         layer_decay: the top layer learns at this share of the rate, the next at its square, and
             so on down to the embeddings. Heads learn at the full rate.
+        unfreezing_steps: each stack's layers start to learn one by one from the top, at even
+            intervals over so many steps.
     """
 
     clip_norm: float | None = None
     layer_decay: float = 1.0
+    unfreezing_steps: int | None = None
 
     def check(self) -> None:
         self.require_positive("clip_norm", "layer_decay")
@@ -39,7 +42,10 @@ class Optimizer(Settings, abc.ABC):
 
     def build(self) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
-        return optax.chain(clip, _layer_by_layer(self.rule()), _decay_by_depth(self.layer_decay))
+        stages = [clip, _layer_by_layer(self.rule()), _decay_by_depth(self.layer_decay)]
+        if self.unfreezing_steps:
+            stages.append(_unfreeze(self.unfreezing_steps))
+        return optax.chain(*stages)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,6 +114,20 @@ def _layer_by_layer(rule: optax.GradientTransformation) -> optax.GradientTransfo
         return traverse_util.unflatten_dict(updates, sep="/"), new_state
 
     return optax.GradientTransformation(init, update)
+
+
+def _unfreeze(steps: int) -> optax.GradientTransformation:
+    def update(updates: Params, count: Any, params: Params | None = None) -> tuple[Params, Any]:
+        def gated(path: Path, stacked: Any) -> Any:
+            if LAYERS not in path:
+                return stacked
+            first_step = np.arange(len(stacked))[::-1] * steps // len(stacked)
+            return stacked * (count >= first_step).reshape(-1, *[1] * (stacked.ndim - 1))
+
+        flat = traverse_util.flatten_dict(updates)
+        return traverse_util.unflatten_dict({p: gated(p, u) for p, u in flat.items()}), count + 1
+
+    return optax.GradientTransformation(lambda _: jnp.zeros((), jnp.int32), update)
 
 
 def _decay_by_depth(decay: float) -> optax.GradientTransformation:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -71,7 +72,7 @@ class Run:
         return self.training.duration.in_steps(
             self.cost.total_flops,
             self.batch_shape["tokens"].size,
-            len(self.rows) / self.training.batch_size,
+            len(self.rows) / self.training.batch_size or None,
         )
 
     @property
@@ -80,7 +81,8 @@ class Run:
 
     @property
     def epochs(self) -> float:
-        return self.steps * self.training.batch_size / len(self.rows)
+        """NaN for a stream, which has no end."""
+        return self.steps * self.training.batch_size / (len(self.rows) or math.nan)
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from isoflop.objectives.base import Batch, Mean
-from isoflop.objectives.learner import BACKBONE, Learner, Params, example_keys
+from isoflop.objectives.learner import Learner, Params, chosen, example_keys, overlaid
 from isoflop.training import sharding
 from isoflop.training.optimizers import Optimizer
 from isoflop.training.tally import Sums
@@ -25,7 +25,7 @@ class State(NamedTuple):
 
 def initial_state(learner: Learner, optimizer: Optimizer, seed: Scalar, batch: Batch) -> State:
     params = learner.initialise(jax.random.fold_in(jax.random.key(seed), 0), batch)
-    return State(params, optimizer.build().init(trainable(learner, params)))
+    return State(params, optimizer.build().init(chosen(params, learner.objective.trains)))
 
 
 def train_step(
@@ -42,26 +42,20 @@ def train_step(
     keys = example_keys(key, 0, len(batch["length"]))
 
     def loss_of(weights: Params) -> tuple[Float[Array, ""], Sums]:
-        outcome = learner.outcome(state.params | weights, batch, keys)
+        outcome = learner.outcome(overlaid(state.params, weights), batch, keys)
         terms = [
             outcome.coefficients.get(name, 1.0) * term.value
             for name, term in outcome.losses.items()
         ]
         return jnp.stack(terms).sum(), Sums.of(outcome)
 
-    weights = trainable(learner, state.params)
+    weights = chosen(state.params, learner.objective.trains)
     gradients, sums = jax.grad(loss_of, has_aux=True)(weights)
     updates, statistics = optimizer.build().update(gradients, state.optimizer, weights)
     weights = jax.tree.map(lambda old, update: old + learning_rate * update, weights, updates)
 
     sums = sums.adding(gradient_norm=Mean(optax.tree.norm(gradients), jnp.ones(())))
-    return State(state.params | weights, statistics), sums
-
-
-def trainable(learner: Learner, params: Params) -> Params:
-    if learner.objective.trains_backbone:
-        return params
-    return {name: layers for name, layers in params.items() if name != BACKBONE}
+    return State(overlaid(state.params, weights), statistics), sums
 
 
 @functools.lru_cache(maxsize=32)

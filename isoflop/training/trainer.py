@@ -10,12 +10,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from etils import epath
-from flax import traverse_util
 
-from isoflop.data.batching import prefetch, training_batches
+from isoflop.data.batching import Stream, prefetch, training_batches
 from isoflop.errors import DivergedError
 from isoflop.objectives.base import Batch
-from isoflop.objectives.learner import Params
+from isoflop.objectives.learner import Params, overlaid
 from isoflop.training import checkpoints, run_folder, sharding
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.logs import Logs
@@ -57,7 +56,9 @@ def train(
         resumed = Checkpoint.newest(folder)
         state = _starting_state(run, resumed)
         books = opened.enter_context(contextlib.closing(_Books(run, folder, resumed, on_step)))
-        batches = opened.enter_context(contextlib.closing(prefetch(_batches(run, books.step))))
+        batches = opened.enter_context(
+            contextlib.closing(prefetch(_batches(run, books.step, folder)))
+        )
 
         def save() -> None:
             books.settle()  # Raises if a step diverged, so that only good states are saved.
@@ -89,13 +90,17 @@ def _starting_state(run: Run, resumed: Checkpoint | None) -> State:
     if run.start is None:
         return state
     inherited = run.start.restore_params(run.start.inheritance(run.learner, state.params))
-    weights = traverse_util.flatten_dict(state.params) | traverse_util.flatten_dict(inherited)
-    return state._replace(params=traverse_util.unflatten_dict(weights))
+    return state._replace(params=overlaid(state.params, inherited))
 
 
-def _batches(run: Run, start: int) -> Iterator[tuple[Batch, int]]:
+def _batches(run: Run, start: int, folder: epath.Path) -> Iterator[tuple[Batch, int]]:
     """Batches on the devices, each with its number of real tokens."""
-    for batch in training_batches(run.rows, run.training.batch_size, run.training.seed, start):
+    size, seed = run.training.batch_size, run.training.seed
+    if isinstance(run.rows, Stream):
+        batches = run.rows.batches(size, seed, start, folder, run.training.checkpoint_period)
+    else:
+        batches = training_batches(run.rows, size, seed, start)
+    for batch in batches:
         yield jax.device_put(batch, sharding.by_example()), int(batch["length"].sum())
 
 

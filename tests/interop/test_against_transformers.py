@@ -10,6 +10,7 @@ import sentencepiece
 from etils import epath
 
 from isoflop.data.examples import Framing, segment_rows
+from isoflop.data.imported_pieces import plain_ids
 from isoflop.data.store import Field
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
@@ -17,7 +18,6 @@ from isoflop.data.vocabulary_training import VocabularyRecipe
 from isoflop.interop import portable, transformers_export, transformers_import
 from isoflop.interop.families import FAMILIES
 from isoflop.interop.portable import Portable
-from isoflop.interop.tokenizer_import import plain_ids
 from isoflop.launch import gin_config, gin_sources
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.objectives.no_pretraining import NoPretraining
@@ -66,7 +66,7 @@ def batch_for(model):
 
 def imported(model, folder, **options):
     model.save_pretrained(folder, **options)
-    return transformers_import.read_model(epath.Path(folder), plain_ids(40))
+    return transformers_import.read_model(epath.Path(folder), Vocabulary(plain_ids(40)))
 
 
 @pytest.mark.parametrize(
@@ -118,6 +118,7 @@ def test_logits_and_gradients_equal_transformers(tmp_path, architecture, changes
     [
         *(f"{name}ForSequenceClassification" for name in ("Bert", "Electra", "Roberta", "Albert")),
         *(f"{name}ForTokenClassification" for name in SIZES),
+        *(f"{name}ForQuestionAnswering" for name in ("Bert", "Electra")),
         *(f"{name}Model" for name in ("Bert", "Roberta")),
     ],
 )
@@ -129,7 +130,7 @@ def test_task_heads_come_in_and_go_out(tmp_path, architecture):
     assert transformers_export.write_model(epath.Path(tmp_path / "out"), source) == architecture
     again = peers.opened(tmp_path / "out")
     peers.assert_same_logits(source, again, batch_for(model))
-    assert "For" not in architecture or again.config.id2label == model.config.id2label
+    assert "Classification" not in architecture or again.config.id2label == model.config.id2label
 
 
 def test_bfloat16_files_are_read(tmp_path):
@@ -161,7 +162,7 @@ def test_a_model_trained_here_gives_the_same_logits_from_raw_text(
 
     ids, encoded = source.vocabulary.ids, source.vocabulary.encode(texts)
     fields = {"first": encoded, "second": encoded[::-1], "labels": [[0], [0]]}
-    framing = Framing.t5(ids) if source.model.has_decoder else Framing.bert(ids)
+    framing = Framing.of(ids, source.model.reads_cls)
     rows = segment_rows({name: Field.of(part) for name, part in fields.items()}, framing, 128)
     width = rows.columns["length"][0]
     assert batch["input_ids"] == rows.columns["tokens"][:, :width].tolist()

@@ -13,9 +13,10 @@ import safetensors.numpy
 from etils import epath
 from flax import serialization
 
+from isoflop.data.imported_pieces import plain_ids
+from isoflop.data.vocabulary import Vocabulary
 from isoflop.interop import portable, transformers_files
 from isoflop.interop.portable import Portable
-from isoflop.interop.tokenizer_import import plain_ids
 from isoflop.models import KeyStream, Transformer
 from isoflop.objectives import (
     MaskedLanguageModel,
@@ -23,7 +24,7 @@ from isoflop.objectives import (
     SpanCorruption,
     cross_entropy,
 )
-from isoflop.objectives.downstream import Probe, TunedHead
+from isoflop.objectives.label_heads import Classification, Regression, Tagging
 from isoflop.training.checkpoints import Checkpoint
 from tests import tiny
 
@@ -67,8 +68,9 @@ def exported(isoflop, vocabulary, tmp_path):
         (MaskedLanguageModel(), tiny.BERT),
         (MaskedLanguageModel(), dataclasses.replace(tiny.BERT, layer_sets=1)),
         (ReplacedTokenDetection(generator_width=0.5), tiny.BERT),
-        (TunedHead(LABELS, 8), tiny.BERT),
-        (TunedHead(LABELS, 8, per_word=True), tiny.T5),
+        (Classification(labels=LABELS, input_length=8), tiny.BERT),
+        (Tagging(labels=LABELS, input_length=8), tiny.T5),
+        (Regression(input_length=8), tiny.BERT),
     ],
 )
 def test_import_after_export_gives_the_same_weights(
@@ -100,8 +102,18 @@ def test_large_exports_are_sharded(isoflop, exported, tmp_path):
         (MaskedLanguageModel(), {"norm_position": "pre"}, "transformers", "norm_position is 'pre'"),
         (MaskedLanguageModel(), {"tie_output": False}, "transformers", "tie_output is False"),
         (MaskedLanguageModel(), {}, "t5x", "stacks is 'encoder'"),
-        (Probe(LABELS, 8), {}, "transformers", "--backbone_only"),
-        (TunedHead(LABELS, 8), {"layer_sets": 1}, "transformers", "pooler = 'tanh'"),
+        (
+            Classification(labels=LABELS, input_length=8, method="probe"),
+            {},
+            "transformers",
+            "--backbone_only",
+        ),
+        (
+            Classification(labels=LABELS, input_length=8),
+            {"layer_sets": 1},
+            "transformers",
+            "pooler = 'tanh'",
+        ),
     ],
 )
 def test_what_has_no_counterpart_is_refused_by_name(
@@ -188,7 +200,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub_and_no_output_is_overwritten(
 
 
 def test_an_objective_that_the_vocabulary_cannot_serve_is_refused(isoflop, tmp_path):
-    start = saved(tmp_path / "ours", SpanCorruption(), SEQ2SEQ, plain_ids(30))
+    start = saved(tmp_path / "ours", SpanCorruption(), SEQ2SEQ, Vocabulary(plain_ids(30)))
     (tmp_path / "text.txt").write_text("3 4 5 6 7 8 9")
     flags = [
         "train", "--gin_file=runs/pretrain.gin", "--gin_file=objectives/span_corruption.gin",

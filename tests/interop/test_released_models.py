@@ -8,6 +8,7 @@ import pytest
 
 from isoflop.interop import transformers_files, transformers_import
 from isoflop.interop.portable import Portable
+from isoflop.launch import cli
 from isoflop.training.checkpoints import Checkpoint
 from tests import peers
 from tests.peers import torch, transformers
@@ -24,6 +25,13 @@ PROMPTS = [
     "members agreed to build a new library and to repair the bridge before the winter.",
     "The <extra_id_0> walks in <extra_id_1> park.",
 ]
+
+
+@pytest.fixture(scope="module")
+def t5_small(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("t5_small")
+    assert cli.run(["import", "google-t5/t5-small", f"--output={folder}"]) == 0
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -130,3 +138,32 @@ def test_an_imported_model_goes_on_pretraining_is_tuned_and_is_exported(
     classify = transformers.pipeline("text-classification", str(tmp_path / "out"))
     answers = classify(["a lovely cook .", "the ugly horse ."])
     assert [answer["label"] for answer in answers] == ["positive", "negative"]
+
+
+@pytest.mark.parametrize(
+    "task", ["cola", "sst2", "mrpc", "rte", "stsb", "copa", "squad", "wmt_ende"]
+)
+def test_t5_small_gives_its_reference_predictions_through_eval(
+    isoflop, real, t5_small, tmp_path, task
+):
+    expected = json.loads((real / "reference/t5_small_predictions.json").read_text())[task]
+    names = {"copa": "super_glue_copa", "squad": "squad_v1", "wmt_ende": "wmt_ende"}
+    name = names.get(task, f"glue_{task}")
+    isoflop(
+        "eval", f"--gin.CHECKPOINT_PATH={t5_small}", f"--gin.MIXTURE_OR_TASK_NAME={name}",
+        f"--gin.DATA_DIR={real}/data", f"--gin.EVAL_OUTPUT_DIR={tmp_path}",
+        f"--gin.MAX_EXAMPLES={expected['scores']['examples']}",
+    )  # fmt: skip
+    scores = json.loads((tmp_path / "metrics.json").read_text())[name]
+    expected["scores"].pop("spearman_vs_rounded_targets", None)
+    lines = (tmp_path / f"{name}.predictions.jsonl").read_text().splitlines()
+    same = [
+        str(json.loads(line)["prediction"]).replace(" ", "") == text.replace(" ", "")
+        for line, text in zip(lines, expected["predictions"], strict=True)
+    ]
+    print(task, scores, sum(same), len(same))
+    assert {key: scores[key] for key in expected["scores"]} == pytest.approx(
+        expected["scores"], abs=0.3
+    )
+    assert sum(same) >= 0.99 * len(same)
+    assert ("partial" in scores) == (task in ("squad", "wmt_ende"))

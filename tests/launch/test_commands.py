@@ -84,10 +84,10 @@ def test_tensorboard_gets_the_logged_losses(pretrained):
 @pytest.mark.parametrize(
     ("objective", "run", "task", "expected"),
     [
-        ("mlm", "finetune", "glue_sst2", "TunedHead"),
-        ("span_corruption", "finetune_t5", "glue_sst2", "LabelText"),
-        ("rtd", "finetune", "ud_pos", "TunedHead"),
-        ("span_corruption", "probe", "ud_pos", "Probe"),
+        ("mlm", "finetune", "glue_sst2", "Classification"),
+        ("span_corruption", "finetune_t5", "glue_sst2", "TextToText"),
+        ("rtd", "finetune", "ud_pos", "Tagging"),
+        ("span_corruption", "probe", "ud_pos", "Tagging"),
     ],
 )
 def test_tasks_are_learned_and_scored(

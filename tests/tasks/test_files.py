@@ -4,14 +4,14 @@ import os
 
 import pytest
 from etils import epath
+from isoflop.tasks.glue import Sst2
+from isoflop.tasks.universal_dependencies import UdPos
 
 from isoflop.errors import UserError
 from isoflop.tasks import preparation, text_files
 from isoflop.tasks.corpus import Corpus
 from isoflop.tasks.dataset import Example
-from isoflop.tasks.glue import Sst2
 from isoflop.tasks.text_files import Notes
-from isoflop.tasks.universal_dependencies import UdPos
 from tests import made_up
 
 SAVED_AS = pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from typing import Any
 
 from etils import epath
@@ -10,12 +11,23 @@ from isoflop import storage
 from isoflop.data.store import TokenStore
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
-from isoflop.launch import gin_config, gin_sources, jobs, terminal
+from isoflop.launch import gin_config, gin_sources, jobs, task_data, terminal
+from isoflop.launch.exams import Exam
 from isoflop.launch.gin_flags import GinFlags
-from isoflop.objectives.downstream import DownstreamObjective, LabelObjective
+from isoflop.metrics.averages import complete_averages
+from isoflop.objectives import SpanCorruption
+from isoflop.objectives.downstream import DownstreamObjective
+from isoflop.objectives.label_heads import Head
 from isoflop.objectives.learner import Learner
-from isoflop.tasks.catalog import open_store
+from isoflop.objectives.text_to_text import TextToText
+from isoflop.tasks.catalog import Source, open_store
 from isoflop.training.checkpoints import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+Figures = dict[str, Any]
+
+_T5S_INPUTS = 512
 
 
 def run(flags: GinFlags) -> None:
@@ -24,75 +36,115 @@ def run(flags: GinFlags) -> None:
     if not isinstance(job, jobs.Evaluation):
         raise UserError("This config does not evaluate. Use --gin_file=runs/eval.gin alone.")
     gin_config.check_all_used([resolved])
-
-    source = job.catalog.named_or_corpus(job.task, job.corpus)
-    checkpoint = Checkpoint.find(job.checkpoint)
-    vocabulary = jobs.vocabulary_of(checkpoint, job.catalog)
-    job.catalog.user_tasks()  # The user's module may define the checkpoint's objective.
-    learner = checkpoint.learner()
-    store = open_store(source, job.split, vocabulary)
-    output = storage.path_of(job.output_dir)
-    learner = _fitted(checkpoint, learner, store)
-    if isinstance(learner.objective, DownstreamObjective):
-        figures = _on_task(job, checkpoint, learner, store, output)
+    if job.task:
+        sources = [member.source for member in job.catalog.members(job.task, job.feature_lengths)]
     else:
-        figures = _on_text(job, checkpoint, learner, store)
+        sources = [job.catalog.named_or_corpus(None, job.corpus)]
 
-    name = store.about["name"]
+    # Whatever can be refused is refused before anything is scored.
+    sittings = [_prepare(job, source) for source in sources]
+    output = storage.path_of(job.output_dir)
     file = output / "metrics.json"
-    earlier = json.loads(file.read_bytes()) if file.exists() else {}
-    storage.write_json(file, earlier | {name: figures})
-    rows = [(key, f"{value:.6g}") for key, value in figures.items()]
-    terminal.print_table(f"{name} ({job.split})", ("metric", "value"), rows)
-    terminal.say(f"\nWrote {output / 'metrics.json'}.")
-
-
-def _fitted(checkpoint: Checkpoint, learner: Learner, store: TokenStore) -> Learner:
-    """The learner, with its labels spelt as the task spells them."""
-    objective, name = learner.objective, store.about["name"]
-    if not isinstance(objective, DownstreamObjective):
-        if store.about["kind"] != "corpus":
-            raise UserError(
-                f"{checkpoint.folder} is only pretrained, so it cannot answer {name}. Train it "
-                "with runs/finetune.gin or runs/probe.gin first."
-            )
-        return learner
-    per_word = isinstance(objective, LabelObjective) and objective.per_word
-    ours, theirs = (
-        list(map(str.lower, names)) for names in (objective.labels, store.about["labels"])
-    )
-    if (ours, per_word) != (theirs, store.about["kind"] == "tagging"):
-        raise UserError(
-            f"{checkpoint.folder} was trained on the labels {', '.join(objective.labels)}, which "
-            f"are not those of {name}."
+    scores: dict[str, Figures] = json.loads(file.read_bytes()) if file.exists() else {}
+    fresh = {}
+    for checkpoint, store, exam in sittings:
+        name = store.about["name"]
+        fresh[name] = (
+            _on_task(job, checkpoint, exam, output) if exam else _on_text(job, checkpoint, store)
         )
-    objective = dataclasses.replace(objective, labels=store.about["labels"])
-    return dataclasses.replace(learner, objective=objective)
+        _print(f"{name} ({job.split})", fresh[name])
+        storage.write_json(file, scores | fresh)
+    averages = _averages(fresh)
+    for name, figures in averages.items():
+        _print(name, figures)
+    storage.write_json(file, scores | fresh | averages)
+    terminal.say(f"\nWrote {file}.")
+
+
+def _prepare(job: jobs.Evaluation, source: Source) -> tuple[Checkpoint, TokenStore, Exam | None]:
+    vocabulary = jobs.vocabulary_of(Checkpoint.find(job.checkpoint), job.catalog)
+    store = open_store(source, job.split, vocabulary)
+    checkpoint = Checkpoint.find(job.checkpoint, store.about["name"])
+    learner = checkpoint.learner().with_model(**{"dtype": job.dtype} if job.dtype != "auto" else {})
+    if store.about["kind"] == "corpus":
+        return checkpoint, store, None
+    learner = dataclasses.replace(learner, objective=_objective(job, checkpoint, learner, store))
+    return checkpoint, store, Exam.of(learner, source, store, job.max_examples)
+
+
+def _objective(
+    job: jobs.Evaluation, checkpoint: Checkpoint, learner: Learner, store: TokenStore
+) -> DownstreamObjective:
+    objective, about, lengths = learner.objective, store.about, job.feature_lengths
+    if isinstance(objective, Head):
+        ours = getattr(objective, "labels", None)
+        theirs = ours and about["labels"]
+        if (
+            objective.kind != about["kind"]
+            or str(list(ours or ())).lower() != str(theirs or []).lower()
+        ):
+            trained = f"the labels {', '.join(ours)}" if ours else f"a {objective.kind} task"
+            raise UserError(
+                f"{checkpoint.folder} was trained on {trained}, unlike {about['name']}."
+            )
+        changes = {"labels": theirs} if ours else {}
+        return dataclasses.replace(
+            objective, input_length=lengths.get("inputs", objective.input_length), **changes
+        )
+    if about["kind"] == "tagging" or not isinstance(objective, TextToText | SpanCorruption):
+        raise UserError(
+            f"{checkpoint.folder} is only pretrained, or has no head for {about['name']}. Train it "
+            "with runs/finetune.gin or runs/probe.gin first."
+        )
+    if isinstance(objective, TextToText):
+        usual = {"inputs": objective.input_length, "targets": objective.target_length}
+    else:
+        longest = task_data.LONGEST_TEXT.get(about["kind"], 1)
+        usual = {"inputs": _T5S_INPUTS, "targets": longest}
+    lengths = usual | lengths
+    written = TextToText(
+        input_length=lengths["inputs"], target_length=lengths["targets"], decoding=job.decoding
+    )
+    return task_data.fitted(written, learner.model)
 
 
 def _on_task(
-    job: jobs.Evaluation,
-    checkpoint: Checkpoint,
-    learner: Learner,
-    store: TokenStore,
-    output: epath.Path,
-) -> dict[str, Any]:
-    rows = jobs.example_rows(learner, store)
-    params = jobs.params_of(checkpoint, learner, rows)
-    scores = scoring.score(
-        learner, params, checkpoint.vocabulary, store, rows, job.batch_size, job.max_examples
-    )
-    scores.write_predictions(output / f"{store.about['name']}.predictions.jsonl")
-    values = {metric: scores.value(metric) for metric in store.about["metrics"]}
-    return {"examples": len(scores.targets), **values, "loss": scores.loss}
+    job: jobs.Evaluation, checkpoint: Checkpoint, exam: Exam, output: epath.Path
+) -> Figures:
+    name = exam.store.about["name"]
+    if Checkpoint.best_in(storage.path_of(job.checkpoint)).get(name, {}).get("split") == job.split:
+        logger.warning("%s: the checkpoint was chosen on this split, which flatters it.", name)
+    params = jobs.params_of(checkpoint, exam.learner, exam.rows)
+    answers = exam.sit(params, checkpoint.vocabulary, job.batch_size)
+    answers.write(output / f"{name}.predictions.jsonl")
+    partial = {"partial": True} if exam.partial else {}
+    return {"examples": exam.examples, **exam.values(answers), "loss": answers.loss, **partial}
 
 
-def _on_text(
-    job: jobs.Evaluation, checkpoint: Checkpoint, learner: Learner, store: TokenStore
-) -> dict[str, Any]:
-    rows = jobs.windows_as_trained(checkpoint, store)
+def _on_text(job: jobs.Evaluation, checkpoint: Checkpoint, store: TokenStore) -> Figures:
+    rows, learner = jobs.windows_as_trained(checkpoint, store), checkpoint.learner()
     count = min(len(rows), job.max_examples or len(rows))
     params = jobs.params_of(checkpoint, learner, rows)
-    return {"examples": count} | scoring.held_out_figures(
-        learner, params, rows, job.batch_size, count
-    )
+    figures = scoring.held_out_figures(learner, params, rows, job.batch_size, count)
+    return {"examples": count} | figures
+
+
+def _averages(scores: dict[str, Figures]) -> dict[str, Figures]:
+    averages: dict[str, Figures] = {}
+    scored = {(task, metric) for task, figures in scores.items() for metric in figures}
+    for name, weights in complete_averages(scored).items():
+        tasks = [scores[task] for task in {task for task, _ in weights}]
+        averages[name] = {
+            "examples": sum(figures["examples"] for figures in tasks),
+            "score": sum(
+                weight * scores[task][metric] for (task, metric), weight in weights.items()
+            ),
+            **({"partial": True} if any("partial" in figures for figures in tasks) else {}),
+        }
+    return averages
+
+
+def _print(title: str, figures: Figures) -> None:
+    rows = [(key, f"{value:.6g}") for key, value in figures.items() if key != "partial"]
+    remark = ": a partial split, not comparable with published scores" * ("partial" in figures)
+    terminal.print_table(title + remark, ("metric", "value"), rows)

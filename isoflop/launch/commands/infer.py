@@ -17,9 +17,12 @@ from isoflop.errors import UserError
 from isoflop.launch import gin_config, gin_sources
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.launch.inference import Answerer, Inference, answerer_for
-from isoflop.objectives.downstream import LabelObjective
+from isoflop.objectives.label_heads import Head
+from isoflop.objectives.written_answers import answer_of
 from isoflop.tasks import text_files
-from isoflop.tasks.catalog import Prepared
+from isoflop.tasks.benchmarks import submissions
+from isoflop.tasks.catalog import Prepared, Source
+from isoflop.tasks.dataset import Dataset
 from isoflop.tasks.prompts import Prompt, read_prompts
 from isoflop.tasks.text_files import Notes
 
@@ -37,6 +40,7 @@ def run(
     input_format: str | None,
     score: bool,
     special_tokens: bool,
+    submission: str | None,
 ) -> None:
     flags = flags.binding(CHECKPOINT_PATH=checkpoint)
     resolved = gin_config.resolve(gin_sources.collect(flags, ["runs/infer.gin"]))
@@ -47,10 +51,16 @@ def run(
     if job.task and file:
         raise UserError("Name a file or MIXTURE_OR_TASK_NAME, not both.")
     job.catalog.user_tasks()  # The user's module may define the checkpoint's objective.
-    answerer = answerer_for(job, score, special_tokens)
+    if submission:
+        _submit(job, storage.path_of(submission), special_tokens)
+        return
+    dataset = _as_text(job.catalog.named_or_corpus(job.task, None), job) if job.task else None
+    answerer = answerer_for(
+        job, dataset.declaration.name if dataset else None, score, special_tokens
+    )
 
     typed = not job.task and file in (None, "-") and sys.stdin.isatty()
-    read = _reader(job, answerer, file, input_format, typed)
+    read = _reader(job, dataset, answerer, file, input_format, typed)
     notes = Notes()
     if not typed:  # A broken line should not be found after hours of work.
         for prompt in itertools.islice(read(notes), job.max_examples):
@@ -75,10 +85,15 @@ def run(
 
 
 def _reader(
-    job: Inference, answerer: Answerer, file: str | None, input_format: str | None, typed: bool
+    job: Inference,
+    dataset: Dataset | None,
+    answerer: Answerer,
+    file: str | None,
+    input_format: str | None,
+    typed: bool,
 ) -> Callable[[Notes], Iterator[Prompt]]:
-    if job.task:
-        return lambda notes: _task_prompts(job, answerer, notes)
+    if dataset:
+        return lambda notes: _task_prompts(job, dataset, answerer, notes)
     if file and file != "-":
         if not (path := storage.path_of(file)).exists():
             raise UserError(f"There is no file {file}.")
@@ -97,19 +112,62 @@ def _reader(
     return read
 
 
-def _task_prompts(job: Inference, answerer: Answerer, notes: Notes) -> Iterator[Prompt]:
-    dataset = job.catalog.task(job.task or "")
-    if isinstance(dataset, Prepared) or dataset.declaration.kind == "corpus":
-        raise UserError(f"{job.task} has no inputs as text. Name a labelled task.")
-    dataset.require_split(job.split)
-    by_head = isinstance(answerer.learner.objective, LabelObjective)
+def _as_text(source: Source, job: Inference) -> Dataset:
+    if isinstance(source, Prepared) or source.declaration.kind == "corpus":
+        raise UserError("MIXTURE_OR_TASK_NAME has no inputs as text. Name a labelled task.")
+    source.require_split(job.split)
+    return source
+
+
+def _task_prompts(
+    job: Inference, dataset: Dataset, answerer: Answerer, notes: Notes
+) -> Iterator[Prompt]:
+    declaration, head = dataset.declaration, answerer.learner.objective
+    if isinstance(head, Head) and head.kind != declaration.kind:
+        raise UserError(f"The checkpoint has a {head.kind} head, unlike {declaration.name}.")
     for number, example in enumerate(dataset.read(job.split, notes), start=1):
-        text, place = dataset.declaration.as_text(example), f"{job.task}, example {number}"
-        if by_head:
-            labels = example.labels if dataset.declaration.kind == "tagging" else example.labels[0]
-            yield Prompt({"inputs": example.texts, "targets": labels}, example.texts, None, place)
+        place, reference = (
+            f"{declaration.name}, example {number}",
+            declaration.reference_of(example),
+        )
+        record = {key: reference[key] for key in ("id", "choices") if key in reference}
+        if isinstance(head, Head):
+            record |= {"inputs": example.texts, "targets": reference["target"]}
+            yield Prompt(record, example.texts, None, place, example)
         else:
-            yield Prompt(dict(text), text["inputs"], text["targets"], place)
+            inputs, targets = declaration.text_of(example)
+            yield Prompt(
+                record | {"inputs": inputs, "targets": targets}, inputs, targets, place, example
+            )
+
+
+def _submit(job: Inference, folder: epath.Path, special_tokens: bool) -> None:
+    sources = [member.source for member in job.catalog.members(job.task)] if job.task else [None]
+    for source in sources:
+        submissions.require_leaderboard(source)
+    if job.max_examples:
+        raise UserError("A submission has every example. Unset MAX_EXAMPLES.")
+    for dataset in (_as_text(source, job) for source in sources if source):
+        declaration, notes = dataset.declaration, Notes()
+        answerer = answerer_for(job, declaration.name, False, special_tokens)
+        prompts = list(_task_prompts(job, dataset, answerer, notes))
+        guesses = [result["prediction"] for result in answerer.answer(prompts, 0)]
+        if not isinstance(answerer.learner.objective, Head):
+            references = (declaration.reference_of(p.example) for p in prompts if p.example)
+            guesses = [
+                answer_of(
+                    text, reference, declaration.kind, declaration.labels, answerer.vocabulary
+                )
+                for text, reference in zip(guesses, references, strict=True)
+            ]
+        ids = [prompt.record["id"] for prompt in prompts]
+        name, content, mended = submissions.submission(dataset, ids, guesses)
+        storage.write_atomically(folder / name, content)
+        logger.info("Wrote %s: the %s split's %d examples.", folder / name, job.split, len(ids))
+        for message in notes.messages() + [
+            f"{mended} answers were no label, and became the first"
+        ] * bool(mended):
+            logger.warning("%s: %s", declaration.name, message)
 
 
 def _destination(job: Inference, output: str | None, file: str | None) -> epath.Path | None:

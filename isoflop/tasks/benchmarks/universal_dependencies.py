@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from etils import epath
 
 from isoflop.tasks import text_files
+from isoflop.tasks.benchmarks.published import Published, Row
 from isoflop.tasks.dataset import Declaration, Example
-from isoflop.tasks.file_dataset import Benchmark
 from isoflop.tasks.text_files import Notes
 
 _TAGS = (
@@ -17,31 +17,30 @@ _TAGS = (
 _COLUMNS = 10
 
 
-class UdPos(Benchmark):
-    """Each word's universal part of speech, from the treebanks in DATA_DIR/ud."""
-
-    declaration = Declaration("ud_pos", "tagging", _TAGS, "pos", ("sentence",))
-    splits = ("train", "validation", "test")
+class UdPos(Published):
+    about = "Each word's universal part of speech, from the treebanks in DATA_DIR/ud."
     where_to_get = "Treebanks are at universaldependencies.org."
+    declaration = Declaration("ud_pos", "tagging", _TAGS, "pos", ("sentence",))
 
-    def files(self, split: str) -> Sequence[epath.Path]:
+    def patterns(self, split: str) -> Sequence[str]:
         if self.find("ud/*train.conllu"):
-            part = "dev" if split == "validation" else split
-        else:
-            part = "dev" if split == "train" else "test"
-        return self.require(f"ud/*{part}.conllu")
+            return [f"ud/*{split.replace('validation', 'dev')}.conllu"]
+        return [f"ud/*{'dev' if split == 'train' else 'test'}.conllu"]
 
-    def read(self, split: str, notes: Notes) -> Iterator[Example]:
-        for file in self.files(split):
-            if split == "train" and not file.name.endswith("train.conllu"):
+    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
+        for file in files:
+            if split == "train" and "train.conllu" not in file.name:
                 notes.add("no train file, so it trains on dev and scores on test", file)
             lines = text_files.read_lines(file, notes)
             for blank, block in itertools.groupby(lines, key=lambda line: not line[1].strip()):
                 if not blank and (sentence := _sentence(block, file, notes)):
                     yield sentence
 
+    def examples(self, row: Row, split: str) -> Iterator[Example]:
+        yield Example(tuple(row["tokens"]), tuple(row["upos"]))
 
-def _sentence(lines: Iterator[tuple[int, str]], file: epath.Path, notes: Notes) -> Example | None:
+
+def _sentence(lines: Iterator[tuple[int, str]], file: epath.Path, notes: Notes) -> Row | None:
     words, tags = [], []
     for number, line in lines:
         if line.startswith("#"):
@@ -57,4 +56,4 @@ def _sentence(lines: Iterator[tuple[int, str]], file: epath.Path, notes: Notes) 
             return None
         words.append(cells[1])
         tags.append(cells[3].upper())
-    return Example(tuple(words), tuple(tags)) if words else None
+    return {"tokens": words, "upos": tags} if words else None

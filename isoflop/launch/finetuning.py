@@ -1,0 +1,218 @@
+"""The job of runs/finetune.gin: a pretrained model learns a task, or a mixture of them."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from etils import epath
+
+from isoflop import storage
+from isoflop.data.batching import Rows
+from isoflop.data.shuffle import shuffled
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.launch import exams, jobs, task_data, user_code
+from isoflop.launch.exams import Exam
+from isoflop.launch.task_data import Part, TaskData
+from isoflop.models import TransformerConfig
+from isoflop.models.config import Dtype
+from isoflop.models.decoding import Greedy, Strategy
+from isoflop.objectives import SpanCorruption
+from isoflop.objectives.downstream import DownstreamObjective
+from isoflop.objectives.label_heads import Classification, Head, MultipleChoice, Regression, Tagging
+from isoflop.objectives.learner import Learner
+from isoflop.objectives.span_extraction import SpanExtraction
+from isoflop.tasks.catalog import open_store
+from isoflop.training import checkpoints
+from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.run import Run
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 2000
+_GREEDY, _T5S_CORRUPTION = Greedy(), SpanCorruption()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """A run, and for each task the examples on which its best checkpoint is chosen, if any."""
+
+    run: Run
+    choosers: Mapping[str, Exam]
+
+    def choose_best(self, folder: epath.Path) -> None:
+        """Records each task's best checkpoint by its primary metric. A tie goes to the later."""
+        run, best = self.run, {}
+        for checkpoint in Checkpoint.all_in(folder) if self.choosers else ():
+            params = jobs.params_of(checkpoint, run.learner, run.rows)
+            for task, exam in self.choosers.items():
+                answers = exam.sit(params, run.vocabulary, run.training.batch_size)
+                metric, value = next(iter(exam.values(answers).items()))
+                logger.debug("%s, step %d: %s %.2f", task, checkpoint.step, metric, value)
+                if task not in best or value >= best[task]["value"]:
+                    found = {"step": checkpoint.step, "metric": metric, "value": value}
+                    best[task] = found | {"split": exam.store.about["split"]}
+        if best:
+            record = {"format_version": checkpoints.FORMAT_VERSION, "tasks": best}
+            storage.write_json(folder / checkpoints.BEST_NAME, record)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FineTuning(jobs.TrainingJob):
+    """The architecture and the vocabulary are the checkpoint's.
+
+    Attributes:
+        method: "finetune" trains everything, "adapters" small layers added to each block and the
+            norms, and "probe" a head on the frozen model.
+        view: "text" has a decoder write the answer, and "head" adds a head. By default a model
+            with a decoder writes, unless it is probed or must tag.
+        decoder_layers: of the decoder that an encoder gets when it must write; by default as
+            many as it has itself.
+        swap_pairs: a head also learns MRPC and STS-B with their sentences swapped.
+        joint_spans: predict a span's end from its start, as ELECTRA does and BERT does not.
+        gradual_unfreezing: the layers start to learn one by one from the top, evenly over the run.
+        candidates: keep so many evenly spaced checkpoints, and choose the best for each task.
+        choose_on: a split. By default a tenth of the training examples is held out for it.
+        corruption: for a corpus among the tasks.
+    """
+
+    checkpoint: str = ""
+    method: Literal["finetune", "adapters", "probe"] = "finetune"
+    view: Literal["text", "head"] | None = None
+    dropout_rate: float = 0.1
+    dtype: Dtype = "auto"
+    adapter_size: int = 64
+    decoder_layers: int | None = None
+    decoding: Strategy = _GREEDY
+    swap_pairs: bool = True
+    joint_spans: bool = True
+    gradual_unfreezing: bool = False
+    candidates: int = 1
+    choose_on: str | None = None
+    corruption: SpanCorruption = _T5S_CORRUPTION
+
+    def check(self) -> None:
+        super().check()
+        self.require_positive("adapter_size", "decoder_layers", "candidates")
+
+    def plan(
+        self, data: TaskData, model: TransformerConfig, vocabulary: Vocabulary, start: Any
+    ) -> Tuning:
+        """`start` identifies the pretrained weights, which need not exist yet."""
+        tasks = [part for part in data.parts if part.kind != "corpus"]
+        if data.parts and not tasks:
+            raise UserError(f"{data.parts[0].name} is a corpus, and has no labels to learn.")
+        if data.streamed and self.candidates > 1:
+            raise UserError("A streamed Task has no best checkpoint. Score each with `eval`.")
+        holds_out = self.candidates > 1 and self.choose_on is None
+        held = {part.name: _held_out(len(part.store)) for part in tasks if holds_out}
+        writes = self._writes(data, model)
+        model = self._adapted(model, writes)
+
+        objective: DownstreamObjective
+        rows: Rows
+        if writes:
+            objective, rows, identity = task_data.text_run(
+                data, model, vocabulary, self.feature_lengths, self.mixing, self.packing,
+                self.corruption, held,
+            )  # fmt: skip
+            objective = dataclasses.replace(objective, method=self.method, decoding=self.decoding)
+        else:
+            (part,) = tasks
+            objective, identity = self._head(part, model), {"tokens": part.store.fingerprint}
+            swap = {"swap": True} if self.swap_pairs and part.store.about["symmetric"] else {}
+            whole = exams.rows_of(Learner(model, vocabulary.ids, objective), part.store, **swap)
+            rows, identity = (
+                task_data.learnable(whole, part.store, held.get(part.name)),
+                identity | swap,
+            )
+        if self.candidates > 1:
+            identity |= {"candidates": self.candidates, "choose_on": self.choose_on}
+
+        learner = Learner(model, vocabulary.ids, objective)
+        code = user_code.fingerprints(self.training)
+        provenance = {"data": identity, "initial_checkpoint": start, "code": code}
+        run = Run(
+            learner=learner, training=self.training, rows=rows, vocabulary=vocabulary,
+            provenance=provenance,
+        )  # fmt: skip
+        choosers = {
+            part.name: self._chooser(learner, part, vocabulary, held)
+            for part in tasks
+            if self.candidates > 1
+        }
+        return Tuning(self._timed(run), choosers)
+
+    def _writes(self, data: TaskData, model: TransformerConfig) -> bool:
+        kinds = [part.kind for part in data.parts]
+        must = len(kinds) != 1 or kinds == ["generation"]
+        by_head = self.view == "head" or self.method == "probe"
+        if must and by_head:
+            raise UserError(
+                "A mixture, a streamed Task or a task whose answer is free text needs a decoder "
+                "that learns, and so neither a probe nor FineTuning.view = 'head'."
+            )
+        usually = model.has_decoder and not by_head and kinds != ["tagging"]
+        writes = must or usually or self.view == "text"
+        if writes and self.method != "finetune" and not model.has_decoder:
+            raise UserError("A fresh decoder must be trained whole. Use the method 'finetune'.")
+        if self.packing and not writes:
+            raise UserError("PACKING is for text-to-text training, and this task gets a head.")
+        return writes
+
+    def _adapted(self, model: TransformerConfig, writes: bool) -> TransformerConfig:
+        changes: dict[str, Any] = {
+            "dropout_rate": 0 if self.method == "probe" else self.dropout_rate
+        }
+        changes |= {"dtype": self.dtype} if self.dtype != "auto" else {}
+        changes |= {"adapter_size": self.adapter_size} if self.method == "adapters" else {}
+        if writes and not model.has_decoder:
+            changes |= {"stacks": "encoder_decoder", "grafted": True}
+            changes |= {"num_decoder_layers": self.decoder_layers}
+        return dataclasses.replace(model, **changes)
+
+    def _head(self, part: Part, model: TransformerConfig) -> Head:
+        length = self.feature_lengths["inputs"]
+        common: dict[str, Any] = {
+            "input_length": min(length, model.max_positions)
+            if model.positions == "learned"
+            else length,
+            "method": self.method,
+        }
+        if part.kind == "span":
+            unanswerable = bool((part.store["labels"].lengths() == 0).any())
+            return SpanExtraction(joint=self.joint_spans, answerability=unanswerable, **common)
+        if part.kind in ("classification", "tagging"):
+            head = Classification if part.kind == "classification" else Tagging
+            return head(labels=part.store.about["labels"], **common)
+        return Regression(**common) if part.kind == "regression" else MultipleChoice(**common)
+
+    def _chooser(
+        self, learner: Learner, part: Part, vocabulary: Vocabulary, held: Mapping[str, np.ndarray]
+    ) -> Exam:
+        if self.choose_on is None:
+            return Exam(learner, part.source, part.store, held[part.name])
+        return Exam.of(
+            learner, part.source, open_store(part.source, self.choose_on, vocabulary), None
+        )
+
+    def _timed(self, run: Run) -> Run:
+        """The run, with the settings that depend on how many steps it has."""
+        changes: dict[str, Any] = {}
+        if self.candidates > 1:
+            period = max(1, math.ceil(run.steps / self.candidates))
+            changes |= {"checkpoint_period": period, "checkpoints_kept": self.candidates}
+        if self.gradual_unfreezing:
+            optimizer = dataclasses.replace(run.training.optimizer, unfreezing_steps=run.steps)
+            changes |= {"optimizer": optimizer}
+        return dataclasses.replace(run, training=dataclasses.replace(run.training, **changes))
+
+
+def _held_out(examples: int) -> np.ndarray:
+    count = min(max(1, round(_HELD_OUT_SHARE * examples)), _MOST_HELD_OUT)
+    held = np.zeros(examples, bool)
+    held[shuffled(np.arange(count), examples, seed=0)] = True
+    return held

@@ -1,0 +1,1 @@
+"""The benchmarks of the papers, from their publishers' files or from TensorFlow Datasets."""

@@ -1,0 +1,119 @@
+"""A published data set. Its own files and TFDS give the same rows, and rows give examples."""
+
+import abc
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.errors import UserError
+from isoflop.tasks import text_files
+from isoflop.tasks.dataset import Example
+from isoflop.tasks.file_dataset import FileDataset
+from isoflop.tasks.text_files import Notes
+
+# With TFDS's names and types: a class label is its number, or −1 where it is withheld.
+Row = Mapping[str, Any]
+
+_TFDS_INFO = "dataset_info.json"
+
+
+class Published(FileDataset):
+    """Files under DATA_DIR come first. Nothing is downloaded.
+
+    Attributes:
+        tfds_names: the folders of its versions in a TFDS data folder. RACE has two.
+    """
+
+    where_to_get: str
+    tfds_names: tuple[str, ...] = ()
+    splits: tuple[str, ...] = ("train", "validation", "test")
+
+    def __init__(self, data_dir: str | None = None) -> None:
+        self.data_dir = data_dir
+
+    @abc.abstractmethod
+    def patterns(self, split: str) -> Sequence[str]:
+        """Globs under DATA_DIR. The first that matches is used, gzipped or not."""
+
+    @abc.abstractmethod
+    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]: ...
+
+    @abc.abstractmethod
+    def examples(self, row: Row, split: str) -> Iterator[Example]: ...
+
+    def tfds_split(self, split: str) -> str:
+        return split
+
+    def own_files(self, split: str) -> list[epath.Path]:
+        found = (self.find(pattern) for pattern in self.patterns(split))
+        return next(filter(None, found), [])
+
+    def find(self, pattern: str) -> list[epath.Path]:
+        if self.data_dir is None:
+            return []
+        path = storage.path_of(self.data_dir) / pattern
+        if not path.parent.is_dir():
+            return []
+        plain, zipped = (set(path.parent.glob(path.name + end)) for end in ("", ".gz"))
+        return sorted(plain | {file for file in zipped if file.with_suffix("") not in plain})
+
+    def files(self, split: str) -> Sequence[epath.Path]:
+        if found := self.own_files(split):
+            return found
+        prepared = list(filter(None, map(self._tfds_info, self.tfds_names)))
+        if prepared and len(prepared) == len(self.tfds_names):
+            return prepared
+        wanted = self.patterns(split)[0]
+        missing = (
+            f"needs {self.data_dir}/{wanted}, which is not there."
+            if self.data_dir
+            else f"reads {wanted} under DATA_DIR, which is not set. Pass --gin.DATA_DIR=FOLDER."
+        )
+        other = f" Or prepare {' and '.join(self.tfds_names)} with TFDS, in TFDS_DATA_DIR."
+        raise UserError(
+            f"{self.declaration.name} {missing} {self.where_to_get}{other * bool(self.tfds_names)}"
+        )
+
+    def read(self, split: str, notes: Notes) -> Iterator[Example]:
+        files = self.files(split)
+        if files[0].name == _TFDS_INFO:
+            from isoflop.tasks import tfds_folders
+
+            name = self.tfds_split(split)
+            rows: Iterator[Row] = (
+                r for file in files for r in tfds_folders.rows(file.parent, name)
+            )
+        else:
+            rows = self.rows(files, split, notes)
+        for row in rows:
+            yield from self.examples(row, split)
+
+    def _tfds_info(self, name: str) -> epath.Path | None:
+        """Of the newest version that is whole."""
+        roots = self.data_dir, os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+        for root in filter(None, roots):
+            found = storage.path_of(root).glob(f"{name}/*.*.*/{_TFDS_INFO}")
+            if whole := [info for info in found if info.parent.name.replace(".", "").isdigit()]:
+                return max(
+                    whole, key=lambda i: (i.parent.parent.name, *map(int, i.parent.name.split(".")))
+                )
+        return None
+
+
+def sizes(*counts: int) -> dict[str, int]:
+    return dict(zip(("train", "validation", "test"), counts, strict=False))
+
+
+def json_rows(file: epath.Path, notes: Notes, flatten: Any) -> Iterator[Row]:
+    """`flatten` makes rows of each line's object. A line that it cannot read is counted."""
+    for number, line in text_files.read_lines(file, notes):
+        try:
+            yield from list(flatten(json.loads(line))) if line.strip() else ()
+        except KeyError as error:
+            notes.add(f"lines skipped for lacking {error}", file, number)
+        except (ValueError, TypeError, AttributeError, IndexError):
+            notes.add("lines skipped as not this task's JSON", file, number)

@@ -1,0 +1,101 @@
+"""Turns examples into the records of a token store."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from isoflop.data.examples import UNLABELLED
+from isoflop.data.store import Field, Record
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.metrics.text import answer_words
+from isoflop.tasks.dataset import Declaration, Example
+
+_CHARACTERS_AT_ONCE = 2**22
+
+
+def records_of(
+    declaration: Declaration, examples: Iterable[Example], vocabulary: Vocabulary
+) -> Iterator[Record]:
+    if declaration.kind == "corpus":
+        for documents in _in_bulk(example.texts[0] for example in examples):
+            yield from ({"tokens": tokens} for tokens in vocabulary.encode(documents))
+        return
+    for example in examples:
+        inputs, targets = example.tokens or vocabulary.encode(declaration.text_of(example))
+        reference = declaration.reference_of(example)
+        yield {
+            **_for_heads(declaration, example, reference, vocabulary),
+            "inputs": inputs,
+            "targets": targets,
+            "not_a_target": [] if example.teaches_text else [1],
+            "reference": list(json.dumps(reference).encode()),
+        }
+
+
+def in_memory(
+    declaration: Declaration, examples: Iterable[Example], vocabulary: Vocabulary
+) -> dict[str, Field]:
+    held = list(records_of(declaration, examples, vocabulary))
+    return {name: Field.of([record[name] for record in held]) for name in held[0]}
+
+
+def _for_heads(
+    declaration: Declaration, example: Example, reference: dict[str, Any], vocabulary: Vocabulary
+) -> Record:
+    kind, (texts, labels) = declaration.kind, example[:2]
+    if kind == "generation":
+        return {}
+    if kind == "span":
+        return _span(example, vocabulary)
+    if kind == "multiple_choice":
+        first, *choices = vocabulary.encode(texts)
+        return {
+            "first": first,
+            "choices": list(itertools.chain(*choices)),
+            "choice_ends": list(itertools.accumulate(map(len, choices))),
+            "labels": [n for n, name in enumerate(reference["choices"]) if name in labels],
+        }
+    if kind == "regression":
+        numbers = [int(np.float32(reference["target"] or 0).view(np.int32))]
+    else:
+        numbers = [UNLABELLED if n is None else declaration.label_numbers[n] for n in labels]
+    if kind == "tagging":
+        words = vocabulary.encode_words(texts)
+        starts = list(itertools.accumulate(map(len, words[:-1]), initial=0))
+        return {"first": list(itertools.chain(*words)), "word_starts": starts, "labels": numbers}
+    segments = dict(zip(("first", "second"), vocabulary.encode(texts), strict=False))
+    return segments | {"labels": numbers}
+
+
+def _span(example: Example, vocabulary: Vocabulary) -> Record:
+    """`labels` are the answer's first and last token, or nothing if there is no answer.
+
+    They are −1 if those tokens would not score as the answer, as "1990s" does not for "1990".
+    """
+    question, context = example.texts
+    tokens, offsets = vocabulary.encode_with_offsets(context)
+    labels: list[int] = []
+    if answer := next(iter(example.labels), None):
+        start = example.answer_start + len(answer) - len(answer.lstrip())
+        stop = start + len(answer.strip())
+        # A character's bytes but the last are empty spans, and stand where it begins.
+        within = [n for n, (a, b) in enumerate(offsets) if a < stop and (b > start or a == start)]
+        pointed = context[offsets[within[0]][0] : offsets[within[-1]][1]] if within else ""
+        exact = within and answer_words(pointed) == answer_words(answer)
+        labels = [within[0], within[-1]] if exact else [UNLABELLED, UNLABELLED]
+    return {"first": vocabulary.encode([question])[0], "second": tokens, "labels": labels}
+
+
+def _in_bulk(documents: Iterable[str]) -> Iterator[list[str]]:
+    held: list[str] = []
+    characters = 0
+    for document in documents:
+        held.append(document)
+        characters += len(document)
+        if characters >= _CHARACTERS_AT_ONCE:
+            yield held
+            held, characters = [], 0
+    yield held

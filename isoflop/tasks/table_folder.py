@@ -1,0 +1,218 @@
+"""A user's task with no Python: a folder with `train` and `validation` as tables or parallel text."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from etils import epath
+
+from isoflop import settings
+from isoflop.errors import UserError
+from isoflop.metrics import metrics_named
+from isoflop.settings import Settings
+from isoflop.tasks import documents, parallel_files, tables
+from isoflop.tasks.dataset import Declaration, Example
+from isoflop.tasks.file_dataset import FileDataset
+from isoflop.tasks.tables import normal
+from isoflop.tasks.text_files import Notes
+
+MOST_LABELS = 100
+
+_STEMS = {"train": "train", "validation": "validation|valid|val|dev", "test": "test"}
+_TEXTS = (
+    ("sentence1", "sentence2"), ("text1", "text2"), ("texta", "textb"), ("text", "textpair"),
+    ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence"), ("inputs",),
+    ("input",), ("text",), ("sentence",), ("source",),
+)  # fmt: skip
+_LABELS = ("label", "labels", "targets", "target", "output", "class", "score")
+_SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"), ("inputs", "targets"))
+_LANGUAGES = {"en": "English", "de": "German", "fr": "French", "ro": "Romanian"}
+_METRICS = {
+    "classification": ("accuracy", "f1", "matthews"),
+    "regression": ("spearman", "pearson"),
+    "generation": ("bleu", "em", "f1", "rouge1", "rouge2", "rougeLsum"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns(Settings):
+    """What to make of a folder of tables. Whatever is None is worked out from the files.
+
+    Attributes:
+        text: one column, or two. For parallel files, the suffix of the source.
+        label: a column, or the suffix of the target.
+        prefix: T5's inputs start with it.
+        metrics: the first is the primary one.
+    """
+
+    text: tuple[str, ...] | None = None
+    label: str | None = None
+    kind: Literal["classification", "regression", "generation"] | None = None
+    prefix: str | None = None
+    metrics: tuple[str, ...] | None = None
+
+    def check(self) -> None:
+        self.require("text", self.text is None or len(self.text) in (1, 2), "one column or two")
+
+    def find(self, header: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+        """The texts' columns and the label's, of which either may be none."""
+        texts = [tuple(map(normal, self.text))] if self.text else _TEXTS
+        labels = [normal(self.label)] if self.label else _LABELS
+        text = next((names for names in texts if set(names) <= set(header)), ())
+        return text, [name for name in labels if name in header][:1]
+
+
+class TableFolder(FileDataset):
+    def __init__(self, folder: epath.Path, columns: Columns) -> None:
+        self._folder, self._columns = folder, columns
+        self.splits = tuple(split for split in _STEMS if _files_of(folder, split))
+        if not self.is_at(folder):
+            raise UserError(
+                f"{folder} needs train and validation (or dev) as .csv, .tsv, .jsonl or .parquet, "
+                "or as parallel files such as train.en and train.de."
+            )
+
+    @classmethod
+    def is_at(cls, folder: epath.Path) -> bool:
+        return folder.is_dir() and all(_files_of(folder, s) for s in ("train", "validation"))
+
+    def files(self, split: str) -> Sequence[epath.Path]:
+        """Tables of one format, or a source file and its target."""
+        found = _files_of(self._folder, split)
+        by_suffix = {documents.suffix(file)[1:]: file for file in found}
+        if formats := [suffix for suffix in by_suffix if f".{suffix}" in tables.SUFFIXES]:
+            if formats[1:]:
+                raise UserError(f"{self._folder} has {split} as {' and '.join(formats)}. Keep one.")
+            return [file for file in found if documents.suffix(file) in tables.SUFFIXES]
+        named = [(*self._columns.text, self._columns.label)] if self._columns.text else _SIDES
+        from_english = [("en", other) for other in by_suffix if other != "en" and len(found) == 2]
+        for sides in (*named, *from_english * (not self._columns.text)):
+            if set(sides) <= by_suffix.keys():
+                return [by_suffix[str(side)] for side in sides]
+        raise UserError(
+            f"{self._folder} has {', '.join(file.name for file in found)}. Say which suffix is the "
+            "source and which the target: --gin.Columns.text=de --gin.Columns.label=fr."
+        )
+
+    def source_fingerprint(self, split: str) -> str:
+        return settings.fingerprint([super().source_fingerprint(split), self._columns])
+
+    @functools.cached_property
+    def declaration(self) -> Declaration:  # type: ignore[override]
+        kind, labels = self._kind_and_labels()
+        metrics = self._columns.metrics or _METRICS[kind]
+        metrics_named(metrics, kind, labels)
+        prefix = self._columns.prefix
+        if prefix is None and self._parallel:
+            names = [_LANGUAGES.get(documents.suffix(file)[1:]) for file in self.files("train")]
+            prefix = f"translate {names[0]} to {names[1]}:" if all(names) else None
+        pair = len(next(self._rows("train", Notes()))[2]) == 2
+        fields = ("sentence1", "sentence2") if pair else ()
+        name = self._folder.resolve().name
+        return Declaration(name, kind, labels, prefix or "", fields, metrics)  # type: ignore[arg-type]
+
+    def read(self, split: str, notes: Notes) -> Iterator[Example]:
+        declaration = self.declaration
+        for file, number, texts, label in self._rows(split, notes):
+            if label and declaration.kind == "regression":
+                label = f"{_number(label, f'{file}:{number}', self._commas_are_decimal):g}"
+            elif label and declaration.kind == "classification":
+                if (label := _label_name(label)) not in declaration.labels:
+                    raise UserError(
+                        f"{file}:{number}: the label {label!r} is not in the training set, which "
+                        f"has {', '.join(declaration.labels)}."
+                    )
+            yield Example(texts, (label,))
+
+    @property
+    def _parallel(self) -> bool:
+        return documents.suffix(self.files("train")[0]) not in tables.SUFFIXES
+
+    def _rows(
+        self, split: str, notes: Notes
+    ) -> Iterator[tuple[epath.Path, int, tuple[str, ...], str | None]]:
+        files = self.files(split)
+        if documents.suffix(files[0]) not in tables.SUFFIXES:
+            for number, (source, target) in enumerate(parallel_files.read_pairs(*files, notes), 1):
+                yield files[1], number, (source,), target
+            return
+        width = 0
+
+        def choose(header: Sequence[str]) -> list[str] | None:
+            nonlocal width
+            text, label = self._columns.find(header)
+            width = len(text)
+            return [*text, *label] if text and (label or split == "test") else None
+
+        for file in files:
+            for number, cells in tables.read_table(file, choose, notes):
+                texts, label = cells[:width], next(iter(cells[width:]), None) or None
+                if not all(texts):
+                    notes.add("rows skipped for having no text", file, number)
+                elif label is None and split != "test":
+                    notes.add("rows skipped for having no label", file, number)
+                else:
+                    yield file, number, tuple(map(str, texts)), label
+
+    @functools.cached_property
+    def _training_labels(self) -> tuple[set[str], int]:
+        """The different ones, up to more than a classifier may have, and how many rows were read."""
+        notes, found, count = Notes(), set(), 0
+        for count, (*_, label) in enumerate(self._rows("train", notes), start=1):  # noqa: B007
+            found.add(str(label))
+            if len(found) > 100 * MOST_LABELS and self._columns.kind != "classification":
+                break
+        if not found:
+            raise UserError(
+                "\n".join([f"{self.files('train')[0]} has no rows.", *notes.messages()])
+            )
+        return found, count
+
+    @functools.cached_property
+    def _commas_are_decimal(self) -> bool:
+        return any(
+            re.fullmatch(r"-?\d*,(\d\d?|\d{4,})|-?0,\d+", n) for n in self._training_labels[0]
+        )
+
+    def _kind_and_labels(self) -> tuple[str, tuple[str, ...]]:
+        written, rows = self._training_labels
+        names, kind = set(map(_label_name, written)), self._columns.kind
+        numeric = [name for name in names if re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", name)]
+        whole = all(name.lstrip("-").isdigit() for name in numeric)
+        few = len(names) <= MOST_LABELS and len(names) <= max(rows / 2, 2)
+        if kind is None and self._parallel:
+            kind = "generation"
+        elif kind is None and len(numeric) > 0.9 * len(names) and not (whole and few):
+            kind = "regression"
+        elif kind is None:
+            kind = "classification" if few else "generation"
+        if kind == "classification" and len(names) < 2:
+            raise UserError(f"{self.files('train')[0]} has only the label {names.pop()!r}.")
+        ordered = sorted(names, key=lambda n: (int(n) if whole and n in numeric else math.inf, n))
+        return kind, tuple(ordered) if kind == "classification" else ()
+
+
+def _files_of(folder: epath.Path, split: str) -> list[epath.Path]:
+    named = re.compile(rf"({_STEMS[split]})([-_.].*)?\.\w+", re.IGNORECASE)
+    return sorted(f for f in folder.iterdir() if named.fullmatch(f.name) and not f.is_dir())
+
+
+def _label_name(label: str) -> str:
+    """ " Positive" is "positive", and a spreadsheet's "1,0" is "1"."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(label.casefold().split()))
+
+
+def _number(cell: str, place: str, decimal_commas: bool) -> float:
+    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) and not decimal_commas:
+        raise UserError(
+            f"{place}: the comma in {cell} may mark decimals or thousands. Use a point."
+        )
+    try:
+        if math.isfinite(value := float(cell.replace(",", "."))):
+            return value
+    except ValueError:
+        pass
+    raise UserError(f"{place}: {cell!r} is not a plain number, as the other labels are.")

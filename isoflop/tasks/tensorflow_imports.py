@@ -1,0 +1,16 @@
+"""TensorFlow, TFDS and seqio, kept off the network and the accelerators.
+
+They take ten seconds to import, so modules that use this one are imported only when needed.
+"""
+
+import os
+
+os.environ.setdefault("NO_GCE_CHECK", "true")  # Or TensorFlow asks the cloud's metadata address.
+
+import seqio
+import tensorflow as tf
+import tensorflow_datasets as tfds
+
+tf.config.set_visible_devices([], "GPU")
+
+__all__ = ["seqio", "tf", "tfds"]

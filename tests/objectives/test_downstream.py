@@ -1,0 +1,121 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from isoflop.data.batching import training_batches
+from isoflop.data.examples import reference_of
+from isoflop.data.text_rows import PackedRows
+from isoflop.launch.task_data import Part, TaskData, text_run
+from isoflop.metrics.text import answer_words
+from isoflop.objectives import SpanCorruption
+from isoflop.objectives.label_heads import MultipleChoice
+from isoflop.objectives.learner import Learner
+from isoflop.objectives.span_extraction import SpanExtraction
+from isoflop.objectives.text_to_text import TextToText
+from isoflop.tasks import preparation, records
+from isoflop.tasks.catalog import BUILT_IN, Catalog, open_store
+from isoflop.tasks.corpus import Corpus
+from isoflop.tasks.dataset import Declaration, Example
+from isoflop.tasks.mixing import Mixing
+from isoflop.training.optimizers import AdamW
+from tests import made_up, tiny
+
+SEQ2SEQ = dataclasses.replace(tiny.T5, stacks="encoder_decoder")
+
+
+def rows_by_example(rows):
+    batch, grouped = rows.take(np.arange(len(rows))), {}
+    for place, example in enumerate(rows.owners.tolist()):
+        grouped.setdefault(example, []).append({name: c[place] for name, c in batch.items()})
+    return grouped
+
+
+@pytest.mark.parametrize("style", [tiny.T5, tiny.BERT], ids=["t5", "bert"])
+def test_a_packed_batch_gives_the_loss_of_its_examples_unpacked(vocabulary, style):
+    texts = [" ".join(text.split()[:n]) for n in (1, 2, 3) for text in made_up.documents(4)]
+    examples = [Example((a,), (b,)) for a, b in zip(texts, texts[::-1], strict=True)]
+    fields = records.in_memory(Declaration("t", "generation"), examples, vocabulary)
+    objective = TextToText(input_length=32, target_length=32)
+    learner = Learner(
+        dataclasses.replace(style, stacks="encoder_decoder"), vocabulary.ids, objective
+    )
+    apart = objective.rows(fields, learner.model, vocabulary.ids)
+    packed = PackedRows(apart, 32, 32)
+    assert len(packed) <= len(apart) / 2
+    batches = [rows.take(np.arange(len(rows))) for rows in (apart, packed)]
+    params = tiny.weights(learner, batches[0])
+    loss = tiny.quickly_compiled(
+        lambda batch: learner.outcome(params, batch, tiny.keys(len(batch["length"]))).losses
+    )
+    np.testing.assert_allclose(*(loss(batch)["text_loss"] for batch in batches), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mixing", "packing", "rates"),
+    [
+        (Mixing(), False, [400, 24]),
+        (Mixing(), True, [400, 24]),
+        (Mixing(limit=100), False, [100, 24]),
+        (Mixing(temperature=2), False, [20, 24**0.5]),
+        (Mixing("equal"), False, [1, 1]),
+    ],
+)
+def test_examples_are_drawn_at_t5s_rates(benchmarks, vocabulary, mixing, packing, rates):
+    sources = [BUILT_IN[name](str(benchmarks)) for name in ("glue_sst2", "glue_stsb")]
+    data = TaskData(tuple(Part(s, open_store(s, "train", vocabulary)) for s in sources))
+    lengths = {"inputs": 256, "targets": 64}
+    _, rows, _ = text_run(data, SEQ2SEQ, vocabulary, lengths, mixing, packing, SpanCorruption())
+    batch = next(training_batches(rows, 2000, seed=0, start=0))
+    texts = " ".join(vocabulary.decode(row[row > 1]) for row in batch["tokens"])
+    assert texts.count("stsb") / texts.count("sst2") == pytest.approx(rates[1] / rates[0], rel=0.05)
+
+
+def test_groups_are_spelt_out_and_tasks_left_out(benchmarks):
+    catalog = Catalog(data_dir=str(benchmarks))
+    names = [m.source.declaration.name for m in catalog.members(("glue",), leave_out=["glue_rte"])]
+    assert (len(names), "glue_rte" in names, "glue_wnli" in names) == (8, False, False)
+
+
+def test_every_squad_span_decodes_to_its_answer_or_is_counted_as_lost(real):
+    corpus = Corpus([str(real / "data/text/c4_en_sample.jsonl.gz")])
+    vocabulary = preparation.vocabulary_of([(corpus, 1)], preparation.VocabularyRecipe(4096))
+    store = open_store(BUILT_IN["squad_v1"](str(real / "data")), "train", vocabulary)
+    head = SpanExtraction(input_length=192)
+    rows = head.rows(store, tiny.BERT, vocabulary.ids)
+    assert len(rows) > 1.5 * len(store)
+    for example, windows in rows_by_example(rows).items():
+        reference = reference_of(store, example)
+        pointing = [window for window in windows if window["labels"][1]]
+        assert bool(pointing) != rows.unlearnable[example]
+        for window in pointing:
+            first, last = window["labels"]
+            pointed = window | {"start": first, "end": last, "score": np.ones(())}
+            answer = head.read([pointed], reference, vocabulary)
+            assert answer_words(answer) == answer_words(reference["target"][0])
+            whole = store["second"][example][slice(*(store["labels"][example] + np.array([0, 1])))]
+            assert window["tokens"][first : last + 1].tolist() == whole.tolist()
+    assert rows.unlearnable.mean() < 0.01
+
+
+def test_a_right_choice_in_every_row_does_not_win_a_tie(vocabulary):
+    names = [f"choice {n}" for n in range(12)]
+    example = Example(("a text", *names), (names[9],), about={"choices": names})
+    fields = records.in_memory(Declaration("t", "multiple_choice"), [example], vocabulary)
+    head = MultipleChoice(input_length=24)
+    (rows,) = rows_by_example(head.rows(fields, tiny.BERT, vocabulary.ids)).values()
+    assert [row["labels"].sum() for row in rows] == [1, 1]
+    for best, expected in ((None, 0), (11, 11)):
+        answered = [row | {"logits": (row["choices"] == best) * 1.0} for row in rows]
+        assert head.read(answered, reference_of(fields, 0), vocabulary) == names[expected]
+
+
+def test_layers_unfreeze_from_the_top():
+    params = {"backbone": {"encoder": {"layers": {"w": np.zeros((3, 1), np.float32)}}}}
+    rule = AdamW(unfreezing_steps=6).build()
+    state, learning, update = rule.init(params), [], jax.jit(rule.update)
+    for _ in range(6):
+        updates, state = update(jax.tree.map(np.ones_like, params), state, params)
+        learning.append(np.flatnonzero(jax.tree.leaves(updates)[0]).tolist())
+    assert learning == [[2], [2], [1, 2], [1, 2], [0, 1, 2], [0, 1, 2]]

@@ -49,6 +49,7 @@ def with_commands():
 def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatch, own_modules):
     shutil.copytree(corpus, tmp_path / "corpus")
     shutil.copytree(data_dir, tmp_path / "data")
+    shutil.copytree(data_dir / "glue/SST-2", tmp_path / "reviews")
     (tmp_path / "examples").symlink_to(tiny.ROOT / "examples")
     (tmp_path / "prompts.txt").write_text("translate English to German: Good morning.\n")
     made_up_crawl.write_crawl(tmp_path)

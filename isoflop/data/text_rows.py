@@ -63,7 +63,8 @@ class PackedRows:
     def __init__(self, rows: TextRows, max_inputs: int, max_targets: int) -> None:
         self._rows, self.widths = rows, (max_inputs, max_targets)
         order = rows.owners[shuffled(np.arange(len(rows)), len(rows), seed=0)]
-        pack_of, open_packs, count = np.empty(len(order), np.int64), [], 0
+        pack_of, count = np.empty(len(order), np.int64), 0
+        open_packs: list[list[int]] = []  # Each one's number, and its room on both sides.
         for place, (inputs, targets) in enumerate(map(np.ndarray.tolist, rows.lengths[order])):
             pack = next((p for p in open_packs if p[1] >= inputs and p[2] >= targets), None)
             if pack is None:

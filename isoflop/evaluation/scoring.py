@@ -55,7 +55,7 @@ def answer(
     rows: ExampleRows,
     batch_size: int,
 ) -> Answers:
-    """Predicts the examples of `store` that `rows` has. `about` gives the task's kind and labels."""
+    """Predicts the examples of `store` that `rows` has. `about` has its kind and labels."""
     objective, answers, tally = learner.objective, Answers(), Tally()
     assert isinstance(objective, DownstreamObjective)
 

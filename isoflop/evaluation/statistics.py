@@ -89,7 +89,7 @@ def _averages(results: pd.DataFrame) -> Iterator[pd.DataFrame]:
                     metric="score",
                     value=(its["value"] * weight).sum(skipna=False),
                     example_error=math.hypot(*errors),
-                    partial=its["partial"].any(),
+                    partial=bool(its["partial"].any()),
                 )
 
 

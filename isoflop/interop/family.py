@@ -15,7 +15,8 @@ HeadKind = Literal["text", "mlm", "rtd", "sequence", "token", "span"] | None
 # Under this key, an exported config.json keeps settings for which Transformers has no word.
 OWN_KEY = "isoflop"
 _OWN_SETTINGS = (
-    "stacks", "grafted", "pooler", "relative_bias_scale", "weight_std", "embedding_std", "scan_layers",
+    "stacks", "grafted", "pooler", "relative_bias_scale", "weight_std", "embedding_std",
+    "scan_layers",
 )  # fmt: skip
 _TORCH_LEAVES = {"kernel": ".weight", "scale": ".weight", "embedding": ".weight", "bias": ".bias"}
 

@@ -85,7 +85,8 @@ class Exam:
     def _marked(self, answers: Answers) -> tuple[list[Any], list[Any]]:
         if not self.own_metrics:
             return answers.targets, answers.predictions
-        scores = answers.target_scores or [None] * len(answers.predictions)
+        scores: list[Any] = answers.target_scores
+        scores = scores or [None] * len(answers.predictions)
         return answers.targets, list(zip(answers.predictions, scores, strict=True))
 
 

@@ -45,7 +45,8 @@ class Tuning:
 
     def choose_best(self, folder: epath.Path) -> None:
         """Records each task's best checkpoint by its primary metric. A tie goes to the later."""
-        run, best = self.run, {}
+        run = self.run
+        best: dict[str, dict[str, Any]] = {}
         for checkpoint in Checkpoint.all_in(folder) if self.choosers else ():
             params = jobs.params_of(checkpoint, run.learner, run.rows)
             for task, exam in self.choosers.items():

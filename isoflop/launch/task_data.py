@@ -179,7 +179,8 @@ def learnable(rows: ExampleRows, store: TokenStore, held_out: np.ndarray | None)
             else "no span of tokens in one window gives their answer"
         )
         say_once(
-            f"{store.about['name']}: {lost:,} of {len(store):,} examples are not trained on, as {why}."
+            f"{store.about['name']}: {lost:,} of {len(store):,} examples are not trained on, as "
+            f"{why}."
         )
     left = rows.only(~rows.unlearnable if held_out is None else ~(rows.unlearnable | held_out))
     if not len(left):

@@ -48,7 +48,7 @@ def _corpus_bleu(counts: Units) -> float:
 
 
 def rouge(name: str) -> Metric:
-    """The mean F-measure, without stemming. As in T5, " . " ends a sentence as a line break does."""
+    """The mean F-measure, without stemming. As in T5, " . " ends a sentence too."""
 
     def units(targets: Sequence[str], predictions: Sequence[str]) -> list[Any]:
         from rouge_score import rouge_scorer

@@ -38,7 +38,7 @@ class SeqioStream(Stream):
     def batches(
         self, batch_size: int, seed: int, start: int, folder: epath.Path, period: int
     ) -> Iterator[HostBatch]:
-        """The iterator is saved before each step that may be resumed at, being ahead of the trainer."""
+        """The iterator runs ahead of the trainer, so it saves itself at each checkpoint's step."""
         iterator = iter(self._dataset(batch_size, seed))
         state, places = tf.train.Checkpoint(iterator=iterator), folder / _FOLDER_NAME
         if (places / str(start)).exists():

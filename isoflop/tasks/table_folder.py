@@ -1,4 +1,4 @@
-"""A user's task with no Python: a folder with `train` and `validation` as tables or parallel text."""
+"""A user's task with no Python: a folder of tables or of parallel text."""
 
 import dataclasses
 import functools
@@ -120,7 +120,8 @@ class TableFolder(FileDataset):
             if label and declaration.kind == "regression":
                 label = f"{_number(label, f'{file}:{number}', self._commas_are_decimal):g}"
             elif label and declaration.kind == "classification":
-                if (label := _label_name(label)) not in declaration.labels:
+                label = _label_name(label)
+                if label not in declaration.labels:
                     raise UserError(
                         f"{file}:{number}: the label {label!r} is not in the training set, which "
                         f"has {', '.join(declaration.labels)}."
@@ -136,7 +137,9 @@ class TableFolder(FileDataset):
     ) -> Iterator[tuple[epath.Path, int, tuple[str, ...], str | None]]:
         files = self.files(split)
         if documents.suffix(files[0]) not in tables.SUFFIXES:
-            for number, (source, target) in enumerate(parallel_files.read_pairs(*files, notes), 1):
+            for number, (source, target) in enumerate(
+                parallel_files.read_pairs(files[0], files[1], notes), 1
+            ):
                 yield files[1], number, (source,), target
             return
         width = 0
@@ -159,7 +162,7 @@ class TableFolder(FileDataset):
 
     @functools.cached_property
     def _training_labels(self) -> tuple[set[str], int]:
-        """The different ones, up to more than a classifier may have, and how many rows were read."""
+        """The different ones, up to more than a classifier has, and how many rows were read."""
         notes, found, count = Notes(), set(), 0
         for count, (*_, label) in enumerate(self._rows("train", notes), start=1):  # noqa: B007
             found.add(str(label))

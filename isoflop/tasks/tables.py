@@ -120,7 +120,7 @@ class _Layout:
 
     def rows(self, quoted: bool, notes: Notes) -> Iterator[tuple[int, list[str]]]:
         numbered = itertools.islice(text_files.read_lines(self.file, notes), self.header_line, None)
-        csv.field_size_limit(text_files.MAX_LINE_CHARACTERS)
+        csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_LINE_CHARACTERS))
         reader = csv.reader(
             (f"{line}\n" for _, line in numbered),
             delimiter=self.delimiter,

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from isoflop.data.examples import Framing, segment_rows, text_rows, word_rows
+from isoflop.data.examples import Framing, segment_rows, word_rows
+from isoflop.data.text_rows import TextRows
 from isoflop.errors import UserError
+from isoflop.launch.task_data import target_length
 from tests import tiny
 from tests.tiny import IDS
 
@@ -22,7 +24,7 @@ def test_the_longer_segment_is_cut_and_the_cut_is_counted(stored):
         {"first": [10, 11, 12, 13, 14, 15], "second": [20, 21], "labels": [1]},
         {"first": [10], "second": [20], "labels": [0]},
     )
-    rows = segment_rows(store, Framing.bert(IDS), 8)
+    rows = segment_rows(store, Framing.of(IDS, with_cls=True), 8)
     assert rows.columns["tokens"].tolist() == [
         [CLS, 10, 11, 12, SEP, 20, 21, SEP],
         [CLS, 10, SEP, 20, SEP, 0, 0, 0],
@@ -34,7 +36,8 @@ def test_the_longer_segment_is_cut_and_the_cut_is_counted(stored):
 def test_a_long_sentence_is_split_between_words_and_loses_none(stored):
     pieces = [10, 11, 12, 13, 14, 15, 16, 17, 18]
     store = stored({"first": pieces, "word_starts": [0, 2, 4, 8], "labels": [5, 6, 7, 8]})
-    columns = word_rows(store, Framing.t5(IDS), 4).columns
+    rows = word_rows(store, Framing.of(IDS, with_cls=False), 4)
+    columns = rows.columns
     assert columns["tokens"].tolist() == [
         [10, 11, EOS, 0],
         [12, 13, EOS, 0],
@@ -42,16 +45,22 @@ def test_a_long_sentence_is_split_between_words_and_loses_none(stored):
         [17, 18, EOS, 0],
     ]
     assert columns["labels"][columns["labels"] >= 0].tolist() == [5, 6, 7, 8]
-    assert columns["example"].tolist() == [0, 0, 0, 0]
+    assert rows.owners.tolist() == [0, 0, 0, 0]
 
 
 def test_inputs_keep_their_eos_and_labels_are_never_cut(stored):
-    store = stored({"inputs": [10, 11, 12, 13, 14], "targets": [20, 21]})
-    rows = text_rows(store, IDS, 4, 3)
-    assert rows.columns["tokens"].tolist() == [[10, 11, 12, EOS]]
-    assert (rows.columns["targets"].tolist(), np.count_nonzero(rows.tokens_cut)) == (
-        [[20, 21, EOS]],
-        1,
-    )
-    with pytest.raises(UserError, match="A label takes 3 tokens"):
-        text_rows(store, IDS, 4, 2)
+    store = stored({"inputs": [10, 11, 12, 13, 14], "targets": [20, 21], "not_a_target": []})
+    rows = TextRows(store, Framing.of(IDS, with_cls=False), EOS, 4, 3)
+    batch = rows.take(np.array([0]))
+    assert batch["tokens"].tolist() == [[10, 11, 12, EOS]]
+    assert (batch["targets"].tolist(), rows.tokens_cut.tolist()) == ([[20, 21, EOS]], [2])
+    store.about |= {"name": "t", "kind": "classification"}
+    with pytest.raises(UserError, match="A label of t takes 3 tokens"):
+        target_length([store], 2)
+
+
+def test_swapped_pairs_are_learned_both_ways(stored):
+    store = stored({"first": [10], "second": [20, 21], "labels": [1]})
+    rows = segment_rows(store, Framing.of(IDS, with_cls=True), 6, swap=True).columns
+    assert rows["tokens"].tolist() == [[CLS, 10, SEP, 20, 21, SEP], [CLS, 20, 21, SEP, 10, SEP]]
+    assert rows["labels"].tolist() == [1, 1]

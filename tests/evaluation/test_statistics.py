@@ -5,9 +5,8 @@ from scipy import stats
 from sklearn.metrics import accuracy_score
 
 from isoflop.evaluation import verdicts
-from isoflop.evaluation.scoring import Scores
 from isoflop.evaluation.statistics import summarise
-from isoflop.metrics import accuracy
+from isoflop.metrics.labels import accuracy, word_accuracy
 
 
 def rows(arm, values, error=0.0, budget=1e9, **more):
@@ -64,9 +63,8 @@ def test_intervals_cover_a_known_truth(seed_spread, example_error):
 def test_words_that_fail_together_count_as_one_example():
     targets = [["a"] * 10] * 400
     predictions = [["a"] * 10] * 320 + [["b"] * 10] * 80
-    scores = Scores(targets, predictions, per_word=True, loss=0)
-    assert scores.value("accuracy") == 80
-    assert scores.standard_error("accuracy") == pytest.approx(
+    assert word_accuracy(targets, predictions) == 80
+    assert word_accuracy.standard_error(targets, predictions) == pytest.approx(
         100 * (0.8 * 0.2 / 400) ** 0.5, rel=0.1
     )
 

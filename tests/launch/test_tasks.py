@@ -174,7 +174,7 @@ from t5.evaluation import metrics
 lines = pathlib.Path({text!r}).read_text().splitlines()[:200]
 texts = [json.loads(line)["text"] for line in lines]
 vocabulary = seqio.SentencePieceVocabulary({model!r}, extra_ids=100)
-features = {{"inputs": seqio.Feature(vocabulary, required=False), "targets": seqio.Feature(vocabulary)}}
+features = dict(inputs=seqio.Feature(vocabulary, required=False), targets=seqio.Feature(vocabulary))
 
 def source(**columns):
     def read(split, shuffle_files, seed=None):

@@ -6,9 +6,10 @@ import pytest
 
 from isoflop.errors import UserError
 from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection, SpanCorruption
-from isoflop.objectives.downstream import LabelText
 from isoflop.objectives.learner import example_keys
 from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.objectives.text_to_text import TextToText
+from isoflop.objectives.written_answers import answer_of
 from tests import tiny
 
 PRETRAINING = pytest.mark.parametrize(
@@ -104,11 +105,13 @@ def test_a_pairing_that_cannot_work_is_refused():
 
 
 def test_generated_text_is_a_label_only_if_it_is_exactly_one(vocabulary):
-    objective, eos = LabelText(("negative", "so  so…"), 16), vocabulary.ids.eos
-    negative, so_so = vocabulary.encode(objective.labels)
+    objective, eos = TextToText(input_length=16, target_length=8), vocabulary.ids.eos
+    labels = ("negative", "so  so…")
+    negative, so_so = vocabulary.encode(labels)
 
     def read(ids):
-        return objective.read(np.array([*ids, eos, eos]), {}, vocabulary)
+        text = objective.read([{"written": np.array([*ids, eos, eos])}], {}, vocabulary)
+        return [answer_of(text, {}, "classification", labels, vocabulary)]
 
     assert (read(negative), read(so_so)) == (["negative"], ["so  so…"])
     assert read(negative * 2) == ["negative negative"]

@@ -4,11 +4,11 @@ import os
 
 import pytest
 from etils import epath
-from isoflop.tasks.glue import Sst2
-from isoflop.tasks.universal_dependencies import UdPos
 
 from isoflop.errors import UserError
 from isoflop.tasks import preparation, text_files
+from isoflop.tasks.benchmarks.glue import Sst2
+from isoflop.tasks.benchmarks.universal_dependencies import UdPos
 from isoflop.tasks.corpus import Corpus
 from isoflop.tasks.dataset import Example
 from isoflop.tasks.text_files import Notes
@@ -58,9 +58,9 @@ def test_corpora_as_people_save_them(tmp_path, save):
 @SAVED_AS
 def test_glue_as_people_save_it_with_quotation_marks_as_text(tmp_path, save):
     write(tmp_path / "glue/SST-2/train.tsv", save('Sentence\t Label\n"café is \t1\nnot" good\t0\n'))
-    assert read(Sst2(str(tmp_path)))[0] == [
-        Example(('"café is ',), ("positive",)),
-        Example(('not" good',), ("negative",)),
+    assert [example[:2] for example in read(Sst2(str(tmp_path)))[0]] == [
+        (('"café is ',), ("positive",)),
+        (('not" good',), ("negative",)),
     ]
 
 
@@ -83,7 +83,7 @@ def test_broken_rows_are_counted_with_file_and_line(tmp_path):
     examples, notes = read(Sst2(str(tmp_path)))
     assert len(examples) == 1
     assert f"not having 2 columns (2): {file}:3, {file}:4" in notes
-    assert f"not 0 or 1 (1): {file}:5" in notes
+    assert f"the task does not have (1): {file}:5" in notes
 
     file = write(
         tmp_path / "ud/xx-ud-train.conllu", "1\tword\t_\n\n" + made_up.conllu((["a"], ["DET"]))
@@ -160,7 +160,9 @@ def test_the_real_benchmarks_are_read_whole(real):
     (train, train_notes), (dev, dev_notes) = read(sst2), read(sst2, "validation")
     assert (len(train), len(dev), train_notes + dev_notes) == (67_349, 872, "")
     t5s = json.loads((real / "reference/t5_text_formats.json").read_text())["sst2"]
-    assert [sst2.declaration.as_text(example) for example in dev[:2]] == t5s
+    assert list(map(sst2.declaration.text_of, dev[:2])) == [
+        (x["inputs"], x["targets"]) for x in t5s
+    ]
 
     (train, notes), (scored, _) = read(ud), read(ud, "validation")
     assert (len(train), len(scored)) == (2001, 2077)

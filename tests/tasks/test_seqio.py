@@ -4,6 +4,7 @@ from isoflop.errors import UserError
 from isoflop.tasks import preparation
 from isoflop.tasks.catalog import BUILT_IN, Catalog
 from isoflop.tasks.corpus import Corpus
+from isoflop.tasks.mixing import Mixing
 
 
 @pytest.fixture(scope="module")
@@ -13,11 +14,11 @@ def bridge():
     return seqio_bridge
 
 
-@pytest.mark.parametrize("name", ["corpus", *BUILT_IN])
+@pytest.mark.parametrize("name", ["corpus", *sorted(BUILT_IN.keys() - {"c4"})])
 def test_every_data_set_is_a_task_with_the_stores_tokens(
-    bridge, name, corpus, data_dir, vocabulary
+    bridge, name, corpus, benchmarks, vocabulary
 ):
-    dataset = Corpus([str(corpus)]) if name == "corpus" else BUILT_IN[name](str(data_dir))
+    dataset = Corpus([str(corpus)]) if name == "corpus" else BUILT_IN[name](str(benchmarks))
     bridge.add_task(dataset, vocabulary)
     task = bridge.seqio.get_mixture_or_task(name)
     store = preparation.store_of(dataset, "validation", vocabulary)
@@ -29,6 +30,28 @@ def test_every_data_set_is_a_task_with_the_stores_tokens(
         field = store["tokens" if "tokens" in store else key]
         for number, example in enumerate(examples):
             assert example[key].tolist() == [*field[number], vocabulary.ids.eos]
+    if name.startswith(("glue", "super", "squad", "race", "ud")) and "stsb" not in name:
+        texts = [example["targets_pretokenized"].decode() for example in examples]
+        targets, guesses = (
+            [
+                task.postprocess_fn(t, example=e, is_target=flag)
+                for t, e in zip(texts, examples, strict=True)
+            ]
+            for flag in (True, False)
+        )
+        scores = task.metric_fns[0](targets, guesses)
+        assert set(scores.values()) == {100} or "wsc" in name  # Its targets name wrong nouns too.
+
+
+def test_a_mixture_is_a_seqio_mixture_with_the_same_rates(bridge, benchmarks, vocabulary):
+    tasks = [BUILT_IN[name](str(benchmarks)) for name in ("glue_sst2", "glue_rte", "glue_cola")]
+    mixture = bridge.add_mixture(
+        "mine", tasks, Mixing(limit=100, leave_out="glue_cola"), vocabulary
+    )
+    assert {t.name: mixture.get_rate(t) for t in mixture.tasks} == {
+        "glue_sst2": 100,
+        "glue_rte": 24,
+    }
 
 
 def test_seqio_sees_the_same_sentinels_and_keeps_their_names_as_text(bridge, vocabulary):
@@ -41,7 +64,9 @@ def test_seqio_sees_the_same_sentinels_and_keeps_their_names_as_text(bridge, voc
 
 def test_a_tasks_metric_counts_missing_words_as_wrong(bridge, data_dir, vocabulary):
     (metric,) = bridge.add_task(BUILT_IN["ud_pos"](str(data_dir)), vocabulary).metric_fns
-    assert metric(["DET NOUN VERB", "X"], ["DET ADJ", "X X"]) == {"accuracy": 50}
+    assert metric([["DET", "NOUN", "VERB"], ["X"]], [["DET", "ADJ"], ["X", "X"]]) == {
+        "accuracy": 50
+    }
 
 
 def users_task(bridge, name, columns, *preprocessors):
@@ -69,14 +94,13 @@ def test_a_random_task_is_not_frozen_into_a_store(bridge):
     def noisy(example, seed):
         return {"targets": bridge.tf.strings.as_string(seed[0])}
 
-    with pytest.raises(UserError, match="other examples each time it is read"):
-        users_task(bridge, "users_noise", {"targets": ["a", "b"]}, noisy)
+    assert users_task(bridge, "users_noise", {"targets": ["a", "b"]}, noisy).streams
 
 
 def test_free_text_targets_are_not_taken_for_labels(bridge):
     texts = [str(number) for number in range(200)]
-    with pytest.raises(UserError, match="more than 100 different targets"):
-        users_task(bridge, "users_translation", {"inputs": texts, "targets": texts})
+    task = users_task(bridge, "users_translation", {"inputs": texts, "targets": texts})
+    assert (task.declaration.kind, task.streams) == ("generation", False)
 
 
 def test_c4s_rules_are_a_preprocessor(bridge, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from isoflop.errors import UserError
 from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection, SpanCorruption
-from isoflop.objectives.downstream import Probe
+from isoflop.objectives.label_heads import Classification
 from isoflop.training import step
 from isoflop.training.duration import Duration
 from isoflop.training.flops import step_cost, traced_flops
@@ -62,7 +62,11 @@ def test_span_corruption_by_hand():
 
 def test_a_frozen_backbone_costs_only_its_forward_pass():
     layer = 10 * (4 * 2 * 16 * 16 + 2 * 2 * 16 * 24) + 2 * 2 * 10 * 10 * 16
-    cost = step_cost(tiny.learner(Probe(("a", "b"), 10)), AdamW(), shapes(10, labels=(3,)))
+    cost = step_cost(
+        tiny.learner(Classification(labels=("a", "b"), input_length=10, method="probe")),
+        AdamW(),
+        shapes(10, labels=(3,)),
+    )
     assert cost.flops["encoder"] == 3 * 2 * layer
 
 

@@ -87,7 +87,7 @@ def _objective(
             raise UserError(
                 f"{checkpoint.folder} was trained on {trained}, unlike {about['name']}."
             )
-        changes = {"labels": theirs} if ours else {}
+        changes: dict[str, Any] = {"labels": theirs} if ours else {}
         return dataclasses.replace(
             objective, input_length=lengths.get("inputs", objective.input_length), **changes
         )

@@ -130,7 +130,7 @@ def _task_prompts(
             f"{declaration.name}, example {number}",
             declaration.reference_of(example),
         )
-        record = {key: reference[key] for key in ("id", "choices") if key in reference}
+        record = {key: value for key, value in reference.items() if key in ("id", "choices")}
         if isinstance(head, Head):
             record |= {"inputs": example.texts, "targets": reference["target"]}
             yield Prompt(record, example.texts, None, place, example)

@@ -84,7 +84,7 @@ def _measure(
     sought: Set[Ngram | str], ngram: int, part: Dataset
 ) -> tuple[_Measured, Float[np.ndarray, " documents"]]:
     measured, eases = _Measured(), array.array("f")
-    for (text,), _ in part.read("train", Notes()):
+    for text in (example.texts[0] for example in part.read("train", Notes())):
         words = reading_ease.words_of(text)
         if measured.counts_types:
             measured.types.update(words)

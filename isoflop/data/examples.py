@@ -3,6 +3,7 @@
 docs/formats.md lists the fields of a labelled record.
 """
 
+import copy
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from jaxtyping import Bool, Int
 
-from isoflop.data.batching import Rows, Table
+from isoflop.data.batching import HostBatch, Rows, Table
 from isoflop.data.store import Field, TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
@@ -95,16 +96,24 @@ class HeadRows(Table):
         unlearnable: Sequence[bool] | np.ndarray | None = None,
     ) -> None:
         super().__init__(columns)
+        self._kept = np.arange(len(owners))
         self.owners, self.tokens_cut = np.asarray(owners), np.asarray(tokens_cut)
         self.unlearnable = np.asarray(
             [False] * len(tokens_cut) if unlearnable is None else unlearnable
         )
 
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch:
+        return super().take(self._kept[indices])
+
     def only(self, kept: Bool[np.ndarray, " examples"]) -> "HeadRows":
-        rows = np.flatnonzero(kept[self.owners])
-        return HeadRows(
-            self.take(rows), self.owners[rows], self.tokens_cut * kept, self.unlearnable
-        )
+        """Shares the columns, which a study would otherwise hold once for each job."""
+        fewer, rows = copy.copy(self), kept[self.owners]
+        fewer._kept, fewer.owners = self._kept[rows], self.owners[rows]
+        fewer.tokens_cut = self.tokens_cut * kept
+        return fewer
 
 
 def segment_rows(store: Fields, framing: Framing, max_length: int, swap: bool = False) -> HeadRows:

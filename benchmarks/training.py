@@ -18,9 +18,10 @@ import numpy as np
 from benchmarks import timing
 from benchmarks.timing import Work
 from isoflop import storage
-from isoflop.data.batching import HostBatch, Windows, training_batches
+from isoflop.data.batching import HostBatch, training_batches
 from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
+from isoflop.data.windows import Windows
 from isoflop.launch import gin_config, gin_sources, runtime, terminal
 from isoflop.launch.gin_flags import GinFlags, split_off_bindings
 from isoflop.launch.jobs import Pretraining

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from isoflop.data.batching import Mixture, Rows, Windows, most_repeats
+from isoflop.data.batching import Mixture, Rows, most_repeats
 from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
+from isoflop.data.windows import Windows
 from isoflop.errors import UserError, suggest
 from isoflop.launch import task_data, user_code
 from isoflop.launch.task_data import TaskData

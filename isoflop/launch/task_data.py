@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from isoflop.data.batching import Mixture, Rows, Windows
+from isoflop.data.batching import Mixture, Rows
 from isoflop.data.examples import ExampleRows
 from isoflop.data.store import TokenStore
 from isoflop.data.text_rows import PackedRows, TextRows, Widened
 from isoflop.data.vocabulary import Vocabulary
+from isoflop.data.windows import Windows
 from isoflop.errors import UserError
 from isoflop.launch import user_code
 from isoflop.models import TransformerConfig

@@ -6,16 +6,17 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from isoflop.settings import Settings
+from isoflop.settings import Settings, incidental
 
 Stacks = Literal["encoder", "decoder", "encoder_decoder"]
 Dtype = Literal["auto", "float32", "bfloat16"]
+Recompute = Literal["nothing", "all_but_projections", "everything"]
 
 # These say how a network starts, trains or is stored, or which head it gets.
 _NOT_ARCHITECTURE = frozenset({
     "pooler", "relative_bias_scale", "vocabulary_multiple", "weight_std", "embedding_std",
     "dropout_rate", "dropout_in_mlp", "dropout_in_attention", "dtype", "scan_layers",
-    "fused_attention",
+    "fused_attention", "recompute",
 })  # fmt: skip
 
 
@@ -46,6 +47,7 @@ class TransformerConfig(Settings):
         dtype: of activations; "auto" is bfloat16 on accelerators. Weights stay float32.
         scan_layers: compile one layer and loop over it. Unrolled layers have the same weights.
         fused_attention: use cuDNN's kernel where it applies.
+        recompute: what of each layer the backward pass works out again, to save memory.
     """
 
     hidden_size: int
@@ -91,6 +93,7 @@ class TransformerConfig(Settings):
     dtype: Dtype = "auto"
     scan_layers: bool = True
     fused_attention: bool = True
+    recompute: Recompute = incidental("nothing")
 
     def check(self) -> None:
         self.require_positive(

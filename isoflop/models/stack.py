@@ -19,6 +19,11 @@ Mask = Bool[Array, "batch length"]
 # Every array under this name holds one slice for each set of weights, along its first axis.
 LAYERS = "layers"
 
+_KEPT_FOR_BACKWARD = {
+    "all_but_projections": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "everything": jax.checkpoint_policies.nothing_saveable,
+}
+
 
 class Memory(NamedTuple):
     """The encoder's output, or what one decoder layer has made of it."""
@@ -129,6 +134,8 @@ class Stack(nn.Module):
             result: Any = layer.apply(params, x, view, memory, KeyStream(fold_in(keys, number)))
             return result[0], result
 
+        if kept := _KEPT_FOR_BACKWARD.get(self.config.recompute):
+            apply = jax.checkpoint(apply, policy=kept, prevent_cse=not self.config.scan_layers)
         if self.config.scan_layers:
             own_weights = stacked if sets == self.depth else None
             last, outputs = jax.lax.scan(apply, x, (jnp.arange(self.depth), own_weights))

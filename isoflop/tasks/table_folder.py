@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -188,7 +189,7 @@ class TableFolder(FileDataset):
         few = len(names) <= MOST_LABELS and len(names) <= max(rows / 2, 2)
         if kind is None and self._parallel:
             kind = "generation"
-        elif kind is None and len(numeric) > 0.9 * len(names) and not (whole and few):
+        elif kind is None and len(numeric) > len(names) / 2 and not (whole and few):
             kind = "regression"
         elif kind is None:
             kind = "classification" if few else "generation"
@@ -205,7 +206,8 @@ def _files_of(folder: epath.Path, split: str) -> list[epath.Path]:
 
 def _label_name(label: str) -> str:
     """ " Positive" is "positive", and a spreadsheet's "1,0" is "1"."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(label.casefold().split()))
+    words = unicodedata.normalize("NFKC", label).casefold().split()
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(words))
 
 
 def _number(cell: str, place: str, decimal_commas: bool) -> float:

@@ -53,8 +53,9 @@ def _step_cost(
     learner: Learner, optimizer: Optimizer, shapes: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
 ) -> StepCost:
     model = dataclasses.replace(
-        learner.model, dtype="float32", scan_layers=True, fused_attention=False, dropout_rate=0
-    )
+        learner.model, dtype="float32", scan_layers=True, fused_attention=False, dropout_rate=0,
+        recompute="nothing",
+    )  # fmt: skip
     canonical, batch = dataclasses.replace(learner, model=model), dict(shapes)
     state = jax.eval_shape(functools.partial(initial_state, canonical, optimizer), 0, batch)
     step = functools.partial(train_step, canonical, optimizer)

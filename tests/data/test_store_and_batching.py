@@ -13,7 +13,6 @@ from scipy import stats
 from isoflop.data.batching import (
     Mixture,
     Table,
-    Windows,
     most_repeats,
     ordered_batches,
     prefetch,
@@ -21,6 +20,7 @@ from isoflop.data.batching import (
 )
 from isoflop.data.shuffle import shuffled
 from isoflop.data.store import TokenStore
+from isoflop.data.windows import Windows
 from isoflop.errors import UserError
 from tests import tiny
 

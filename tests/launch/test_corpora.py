@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from etils import epath
 
-from isoflop.data.batching import Windows
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
+from isoflop.data.windows import Windows
 from isoflop.launch.gin_flags import GinFlags, split_off_bindings
 from isoflop.launch.study_plan import plan_study
 from isoflop.tasks.profiling import profile, reading_ease

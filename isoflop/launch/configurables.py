@@ -14,6 +14,8 @@ from isoflop.models.decoding import Greedy, Sampling
 from isoflop.objectives import (
     CausalLanguageModel,
     MaskedLanguageModel,
+    ObjectiveMixture,
+    ObjectiveSchedule,
     ReplacedTokenDetection,
     SpanCorruption,
 )
@@ -35,7 +37,7 @@ def register() -> None:
         *(Cleaning, Rules),
         *(Columns, Mixing, Greedy, BeamSearch, Sampling),
         *(TransformerConfig, SpanCorruption, MaskedLanguageModel, ReplacedTokenDetection),
-        CausalLanguageModel,
+        *(CausalLanguageModel, ObjectiveMixture, ObjectiveSchedule),
         *(Training, Duration, AdamW, Adafactor, Constant, InverseSqrt, LinearDecay),
     ):
         gin.external_configurable(settings, module="isoflop")

@@ -15,6 +15,7 @@ from isoflop.objectives.losses import accuracy, binary_cross_entropy, cross_entr
 from isoflop.objectives.mlm import MaskedLanguageModel
 from isoflop.objectives.rtd import ReplacedTokenDetection
 from isoflop.objectives.span_corruption import SpanCorruption
+from isoflop.objectives.turns import ObjectiveMixture, ObjectiveSchedule
 
 __all__ = [
     "Batch",
@@ -22,6 +23,8 @@ __all__ = [
     "MaskedLanguageModel",
     "Mean",
     "Objective",
+    "ObjectiveMixture",
+    "ObjectiveSchedule",
     "Outcome",
     "PretrainingObjective",
     "ReplacedTokenDetection",

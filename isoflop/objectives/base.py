@@ -2,17 +2,20 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from isoflop.models import KeyStream, Transformer
+from isoflop.errors import UserError
+from isoflop.models import KeyStream, Transformer, TransformerConfig
 from isoflop.models.config import Stacks
 from isoflop.settings import Settings
 
 Batch = Mapping[str, Array]
+Params = dict[str, Any]
 
 
 class Mean(NamedTuple):
@@ -57,28 +60,70 @@ class Objective(Settings, abc.ABC):
 
     Attributes:
         stacks: the architectures it can train.
+        because: why it cannot train the others.
         continues_text: its models take a prompt as the start of a text, with no EOS after it.
     """
 
     stacks: ClassVar[tuple[Stacks, ...]] = ("encoder", "decoder", "encoder_decoder")
+    because: ClassVar[str] = ""
     continues_text: ClassVar[bool] = False
 
     @abc.abstractmethod
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         """Runs inside the compiled step. Flax modules made here are trained with the model."""
 
+    def require_fit(self, model: TransformerConfig) -> None:
+        """Refuses an architecture that it cannot train."""
+        if model.stacks not in self.stacks:
+            raise UserError(
+                f"{type(self).__name__} cannot train a model whose TransformerConfig.stacks is "
+                f"{model.stacks!r}{self.because and ': '}{self.because}. It needs "
+                f"{' or '.join(map(repr, self.stacks))}."
+            )
+
     def trains(self, path: tuple[str, ...]) -> bool:
         """Whether the weights at this path learn."""
         return True
+
+    def begin(self, params: Params) -> Params:
+        """Adjusts the first weights, whether they are fresh or a checkpoint's."""
+        return params
+
+    def derive(self, params: Params) -> Params:
+        """Works out the weights that follow from others, before each loss and after each update."""
+        return params
 
     def diagnose(self, figures: Mapping[str, float]) -> str | None:
         """Returns a warning if figures logged well into a run show that it is going wrong."""
         return None
 
+    # Only objectives that take turns override the rest.
+
+    def turns(self) -> tuple["Objective", ...]:
+        """Each step trains one of these."""
+        return (self,)
+
+    def step_shares(self, costs: Sequence[int]) -> list[float]:
+        """Each turn's share of the steps, given the FLOPs of one step of each."""
+        return [1.0]
+
+    def steps_taken(self, step: int, steps: int, costs: Sequence[int]) -> list[int]:
+        """How many of the first `step` of a run's `steps` went to each turn."""
+        return [step]
+
+    def tokens_read(self, length: Int[np.ndarray, " batch"], width: int) -> int:
+        """How many tokens a turn reads of rows that are `width` wide."""
+        return int(length.sum())
+
 
 @dataclasses.dataclass(frozen=True)
 class PretrainingObjective(Objective):
     """Learns from raw text: `batch["tokens"]`, of which `batch["length"]` in each row are real."""
+
+    @property
+    def columns(self) -> frozenset[str]:
+        """What else it wants in a batch."""
+        return frozenset()
 
     def window(self, input_length: int) -> int:
         """How many raw tokens make an input of `input_length`."""

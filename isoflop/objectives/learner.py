@@ -14,11 +14,10 @@ from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
 from isoflop.models import KeyStream, Transformer, TransformerConfig
 from isoflop.models.randomness import fold_in
-from isoflop.objectives.base import Batch, Objective, Outcome
+from isoflop.objectives.base import Batch, Objective, Outcome, Params
 from isoflop.settings import Settings
 
 T = TypeVar("T")
-Params = dict[str, Any]
 
 # The objective's own layers stand beside this entry of the parameters.
 BACKBONE = "backbone"
@@ -33,24 +32,48 @@ class Learner(Settings):
     objective: Objective
 
     def check(self) -> None:
-        if self.model.stacks not in self.objective.stacks:
-            raise UserError(
-                f"{type(self.objective).__name__} cannot train a model whose "
-                f"TransformerConfig.stacks is {self.model.stacks!r}. It needs "
-                f"{' or '.join(map(repr, self.objective.stacks))}."
-            )
+        for turn in self.objective.turns():
+            turn.require_fit(self.model)
+
+    def turns(self) -> list["Learner"]:
+        return [dataclasses.replace(self, objective=turn) for turn in self.objective.turns()]
 
     def initialise(self, key: Key[Array, ""], batch: Batch) -> Params:
         """Fresh weights. For one key, the backbone's are the same under every objective."""
         keys = jax.random.split(key, len(batch["length"]))
-        return dict(_Scope(self).init(key, self.objective.loss, batch, keys)["params"])
+        flat: dict[tuple[str, ...], Array] = {}
+        for turn in self.objective.turns():
+            own = _Scope(self).init(key, turn.loss, batch, keys)["params"]
+            for path, weights in traverse_util.flatten_dict(own).items():
+                if flat.setdefault(path, weights).shape != weights.shape:
+                    raise UserError(
+                        f"Objectives that take turns share their {path[0]}, so it must be of one "
+                        "size in all of them."
+                    )
+        return self.begin(traverse_util.unflatten_dict(flat))
+
+    def begin(self, params: Params) -> Params:
+        for turn in self.objective.turns():
+            params = turn.begin(params)
+        return params
 
     def shapes(self, batch: Mapping[str, Any]) -> Params:
         """The weights' shapes, without the weights."""
         return jax.eval_shape(self.initialise, jax.random.key(0), batch)
 
     def outcome(self, params: Params, batch: Batch, keys: Key[Array, " batch"]) -> Outcome:
-        return self.call(self.objective.loss, params, batch, keys)
+        """Of objectives that take turns, it has all their figures and their mean loss."""
+        each = [turn.call(turn.objective.loss, params, batch, keys) for turn in self.turns()]
+        return Outcome(
+            losses={name: term for one in each for name, term in one.losses.items()},
+            coefficients={
+                name: one.coefficients.get(name, 1.0) / len(each)
+                for one in each
+                for name in one.losses
+            },
+            metrics={name: figure for one in each for name, figure in one.metrics.items()},
+            shown={name: stage for one in each for name, stage in one.shown.items()},
+        )
 
     def call(
         self,
@@ -60,7 +83,8 @@ class Learner(Settings):
         keys: Key[Array, " batch"],
     ) -> T:
         """Runs one of the objective's methods with the given weights."""
-        result: Any = _Scope(self).apply({"params": params}, method, batch, keys)
+        weights = {"params": self.objective.derive(params)}
+        result: Any = _Scope(self).apply(weights, method, batch, keys)
         return result
 
     def with_model(self, **changes: Any) -> "Learner":

@@ -19,7 +19,7 @@ class Duration(Settings):
         self.require_positive("flops", "tokens", "epochs")
         self.require("steps", self.steps is None or self.steps >= 0, "at least 0")
 
-    def in_steps(self, step_flops: int, step_tokens: int, steps_per_epoch: float | None) -> int:
+    def in_steps(self, step_flops: int, step_tokens: float, steps_per_epoch: float | None) -> int:
         """The nearest whole number of steps."""
         given = {unit: n for unit, n in dataclasses.asdict(self).items() if n is not None}
         if len(given) != 1:

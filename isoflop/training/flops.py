@@ -5,9 +5,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
@@ -29,10 +31,15 @@ _OPAQUE = frozenset({
 
 @dataclasses.dataclass(frozen=True)
 class StepCost:
-    """The FLOPs of one step, and the number of weights, each by part of the network."""
+    """The FLOPs of one step, and the number of weights, each by part of the network.
+
+    If objectives take turns, `flops` and `tokens` are means, and `turns` has each one's FLOPs.
+    """
 
     flops: Mapping[str, int]
     parameters: Mapping[str, int]
+    tokens: float
+    turns: tuple[int, ...]
 
     @property
     def total_flops(self) -> int:
@@ -58,14 +65,24 @@ def _step_cost(
     )  # fmt: skip
     canonical, batch = dataclasses.replace(learner, model=model), dict(shapes)
     state = jax.eval_shape(functools.partial(initial_state, canonical, optimizer), 0, batch)
-    step = functools.partial(train_step, canonical, optimizer)
     parts = {**state.params, **state.params[BACKBONE]}
     del parts[BACKBONE]
+    steps = [
+        functools.partial(train_step, canonical, optimizer, turn=turn)
+        for turn in range(len(learner.turns()))
+    ]
+    traces = [traced_flops(step, state, batch, 0, 0, 0.0) for step in steps]
+    turns = tuple(trace.total() for trace in traces)
+    width, tokens = batch["tokens"].shape[-1], 0.0
     flops: collections.Counter[str] = collections.Counter()
-    for scope, count in traced_flops(step, state, batch, 0, 0, 0.0).items():
-        flops[_part(scope, state.params)] += count
+    for turn, trace, share in zip(
+        learner.objective.turns(), traces, learner.objective.step_shares(turns), strict=True
+    ):
+        tokens += share * turn.tokens_read(np.full(batch["tokens"].size // width, width), width)
+        for scope, count in trace.items():
+            flops[_part(scope, state.params)] += round(Fraction(share) * count)
     sizes = {name: sum(leaf.size for leaf in jax.tree.leaves(part)) for name, part in parts.items()}
-    return StepCost(dict(flops), sizes)
+    return StepCost(dict(flops), sizes, tokens, turns)
 
 
 def traced_flops(function: Callable[..., Any], *arguments: Any) -> collections.Counter[str]:

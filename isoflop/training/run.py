@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -71,13 +72,23 @@ class Run:
     def steps(self) -> int:
         return self.training.duration.in_steps(
             self.cost.total_flops,
-            self.batch_shape["tokens"].size,
+            self.cost.tokens,
             len(self.rows) / self.training.batch_size or None,
         )
 
     @property
     def total_flops(self) -> int:
-        return self.steps * self.cost.total_flops
+        return self.flops_until(self.steps)
+
+    def flops_until(self, step: int) -> int:
+        return sum(map(operator.mul, self._steps_taken(step), self.cost.turns))
+
+    def turn_at(self, step: int) -> int:
+        """Which of the objective's turns trains in update number `step`."""
+        return int(np.subtract(self._steps_taken(step + 1), self._steps_taken(step)).argmax())
+
+    def _steps_taken(self, step: int) -> list[int]:
+        return self.learner.objective.steps_taken(step, self.steps, self.cost.turns)
 
     @property
     def epochs(self) -> float:

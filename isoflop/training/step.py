@@ -36,13 +36,15 @@ def train_step(
     seed: Scalar,
     step: Scalar,
     learning_rate: Float[Array, ""] | Any,
+    turn: int = 0,
 ) -> tuple[State, Sums]:
     """Seed, step and rate are arguments, so all of a study's seeds and budgets share a compile."""
     key = jax.random.fold_in(jax.random.key(seed), step + 1)
     keys = example_keys(key, 0, len(batch["length"]))
+    current = learner.turns()[turn]
 
     def loss_of(weights: Params) -> tuple[Float[Array, ""], Sums]:
-        outcome = learner.outcome(overlaid(state.params, weights), batch, keys)
+        outcome = current.outcome(overlaid(state.params, weights), batch, keys)
         terms = [
             outcome.coefficients.get(name, 1.0) * term.value
             for name, term in outcome.losses.items()
@@ -53,14 +55,15 @@ def train_step(
     gradients, sums = jax.grad(loss_of, has_aux=True)(weights)
     updates, statistics = optimizer.build().update(gradients, state.optimizer, weights)
     weights = jax.tree.map(lambda old, update: old + learning_rate * update, weights, updates)
+    params = overlaid(state.params, chosen(weights, current.objective.trains))
 
     sums = sums.adding(gradient_norm=Mean(optax.tree.norm(gradients), jnp.ones(())))
-    return State(overlaid(state.params, weights), statistics), sums
+    return State(current.objective.derive(params), statistics), sums
 
 
 @functools.lru_cache(maxsize=32)
 def compiled(
-    learner: Learner, optimizer: Optimizer
+    learner: Learner, optimizer: Optimizer, turn: int = 0
 ) -> tuple[Callable[..., State], Callable[..., tuple[State, Sums]]]:
     """`initial_state` and `train_step` for the mesh. The step reuses its state's memory."""
     everywhere, split = sharding.replicated(), sharding.by_example()
@@ -70,7 +73,7 @@ def compiled(
         compiler_options={"xla_backend_optimization_level": 0},  # It runs once.
     )
     step = jax.jit(
-        functools.partial(train_step, learner, optimizer),
+        functools.partial(train_step, learner, optimizer, turn=turn),
         in_shardings=(everywhere, split, None, None, None),
         out_shardings=everywhere,
         donate_argnums=0,

@@ -1,6 +1,7 @@
 """Sums of losses and metrics, carried from the device and added up on the host."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 import jax
@@ -12,6 +13,7 @@ from isoflop.errors import UserError
 from isoflop.objectives.base import Mean, Outcome
 
 _RESERVED = frozenset({"step", "loss", "flops", "tokens", "learning_rate", "gradient_norm"})
+_BATCHES = "step"  # A name that no figure has.
 
 
 @jax.tree_util.register_dataclass
@@ -43,23 +45,29 @@ class Sums:
 
 
 class Tally:
-    """Total over total weight, for any number of batches."""
+    """Total over total weight, for any number of batches.
+
+    In `loss`, a term counts for the share of the batches that had it: objectives may take turns.
+    """
 
     def __init__(self, sums: Mapping[str, list[float]] | None = None) -> None:
         self.sums = dict(sums or {})
-        self._coefficients: dict[str, float] = {}
 
     def add(self, batch: Sums) -> None:
-        self._coefficients = dict(zip(batch.names, batch.coefficients, strict=False))
+        coefficients = dict(zip(batch.names, batch.coefficients, strict=False))
         for name, (total, weight) in zip(
             batch.names, np.asarray(batch.values).tolist(), strict=True
         ):
-            so_far = self.sums.get(name, [0.0, 0.0])
-            self.sums[name] = [so_far[0] + total, so_far[1] + weight]
+            self._add(name, total, weight, coefficients.get(name, 0.0))
+        self._add(_BATCHES, 0, 1, 0)
 
     def figures(self) -> dict[str, float]:
         means = {
-            name: total / weight if weight else 0.0 for name, (total, weight) in self.sums.items()
+            name: total / (weight or math.inf) for name, (total, weight, _) in self.sums.items()
         }
-        loss = sum(coefficient * means[name] for name, coefficient in self._coefficients.items())
-        return {"loss": loss, **means}
+        loss = sum(means[name] * sums[2] for name, sums in self.sums.items() if sums[2])
+        del means[_BATCHES]
+        return {"loss": loss / self.sums[_BATCHES][1], **means}
+
+    def _add(self, name: str, *more: float) -> None:
+        self.sums[name] = [a + b for a, b in zip(self.sums.get(name, [0.0] * 3), more, strict=True)]

@@ -50,7 +50,8 @@ def train(
     training = run.training
     if run.steps:
         sharding.check_batch_size(training.batch_size)
-    _, train_step = compiled(run.learner, training.optimizer)
+    turns = range(len(run.learner.turns()))
+    train_steps = [compiled(run.learner, training.optimizer, turn)[1] for turn in turns]
 
     with run_folder.claim(folder, run, gin_text), contextlib.ExitStack() as opened:
         resumed = Checkpoint.newest(folder)
@@ -70,7 +71,7 @@ def train(
         for step in range(books.step, run.steps):
             batch, tokens = next(batches)
             rate = training.schedule.rate(step, run.steps)
-            state, sums = train_step(state, batch, training.seed, step, rate)
+            state, sums = train_steps[run.turn_at(step)](state, batch, training.seed, step, rate)
             books.expect(sums, tokens, rate)
             if (step + 1) % training.checkpoint_period == 0 and step + 1 < run.steps:
                 save()
@@ -82,7 +83,7 @@ def train(
 
 
 def _starting_state(run: Run, resumed: Checkpoint | None) -> State:
-    initialise, _ = compiled(run.learner, run.training.optimizer)
+    initialise, _ = compiled(run.learner, run.training.optimizer, 0)
     if resumed:
         return resumed.restore_state(jax.eval_shape(initialise, 0, run.batch_shape))
     blank = {name: np.zeros(part.shape, part.dtype) for name, part in run.batch_shape.items()}
@@ -90,7 +91,7 @@ def _starting_state(run: Run, resumed: Checkpoint | None) -> State:
     if run.start is None:
         return state
     inherited = run.start.restore_params(run.start.inheritance(run.learner, state.params))
-    return state._replace(params=overlaid(state.params, inherited))
+    return state._replace(params=run.learner.begin(overlaid(state.params, inherited)))
 
 
 def _batches(run: Run, start: int, folder: epath.Path) -> Iterator[tuple[Batch, int]]:
@@ -100,8 +101,10 @@ def _batches(run: Run, start: int, folder: epath.Path) -> Iterator[tuple[Batch, 
         batches = run.rows.batches(size, seed, start, folder, run.training.checkpoint_period)
     else:
         batches = training_batches(run.rows, size, seed, start)
-    for batch in batches:
-        yield jax.device_put(batch, sharding.by_example()), int(batch["length"].sum())
+    turns, width = run.learner.objective.turns(), run.batch_shape["tokens"].shape[-1]
+    for step, batch in enumerate(batches, start):
+        tokens = turns[run.turn_at(step)].tokens_read(batch["length"], width)
+        yield jax.device_put(batch, sharding.by_example()), tokens
 
 
 class _Books:
@@ -158,7 +161,7 @@ class _Books:
                 + (f"The last good checkpoint is {kept.folder}. " if kept else "")
                 + "Try a lower LEARNING_RATE."
             )
-        flops = self.step * run.cost.total_flops
+        flops = run.flops_until(self.step)
         self._on_step(Progress(self.step, self._tokens, flops, figures["loss"]))
         if self.step % run.training.log_period == 0 or self.step == run.steps:
             totals = {"flops": flops, "tokens": self._tokens, "learning_rate": rate}

@@ -36,8 +36,8 @@ def run(flags: GinFlags, convention: str, as_json: bool) -> None:
         "tokens": jax.ShapeDtypeStruct((training.batch_size, job.window), np.int32),
         "length": jax.ShapeDtypeStruct((training.batch_size,), np.int32),
     }
-    cost, step_tokens = step_cost(learner, training.optimizer, batch), batch["tokens"].size
-    steps = None
+    cost = step_cost(learner, training.optimizer, batch)
+    steps, step_tokens = None, round(cost.tokens)
     if training.duration != Duration():
         steps = training.duration.in_steps(cost.total_flops, step_tokens, steps_per_epoch=None)
 

@@ -1,0 +1,172 @@
+"""Objectives that take turns on one model: mixed step by step, or one after the other."""
+
+import abc
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Int
+
+from isoflop.models import KeyStream, Transformer, TransformerConfig
+from isoflop.objectives.base import Batch, Objective, Outcome, Params, PretrainingObjective
+
+
+@dataclasses.dataclass(frozen=True)
+class TakingTurns(PretrainingObjective):
+    """Each step trains one of `objectives`, and costs what that one costs. Equal heads are shared.
+
+    Attributes:
+        weights: each objective's share of the run. By default the shares are equal.
+        unit: whether those are shares of the steps or of the FLOPs.
+    """
+
+    objectives: tuple[PretrainingObjective, ...]
+    weights: tuple[float, ...] | None = None
+    unit: Literal["steps", "flops"] = "steps"
+
+    def check(self) -> None:
+        self.require("objectives", len(self.objectives) > 1, "two or more")
+        fit = len(self._weights) == len(self.objectives) and min(self._weights) > 0
+        self.require("weights", fit, "one number above 0 for each objective")
+
+    @abc.abstractmethod
+    def divide(self, step: int, steps: int, shares: Sequence[float]) -> list[int]:
+        """How many of the first `step` of `steps` steps each objective gets."""
+
+    @property
+    def continues_text(self) -> bool:  # type: ignore[override]
+        return self.objectives[-1].continues_text
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return frozenset().union(*(objective.columns for objective in self.objectives))
+
+    def window(self, input_length: int) -> int:
+        return max(objective.window(input_length) for objective in self.objectives)
+
+    def trains(self, path: tuple[str, ...]) -> bool:
+        return any(objective.trains(path) for objective in self.objectives)
+
+    def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
+        raise NotImplementedError("Each of turns() has its own loss.")
+
+    def turns(self) -> tuple[Objective, ...]:
+        return tuple(
+            _Turn(self, inner, number)
+            for number, objective in enumerate(self.objectives)
+            for inner in objective.turns()
+        )
+
+    def step_shares(self, costs: Sequence[int]) -> list[float]:
+        return [
+            share * inner
+            for share, (objective, own) in zip(self._shares(costs), self._with(costs), strict=True)
+            for inner in objective.step_shares(own)
+        ]
+
+    def steps_taken(self, step: int, steps: int, costs: Sequence[int]) -> list[int]:
+        shares = self._shares(costs)
+        so_far, in_all = self.divide(step, steps, shares), self.divide(steps, steps, shares)
+        return [
+            count
+            for number, (objective, own) in enumerate(self._with(costs))
+            for count in objective.steps_taken(so_far[number], in_all[number], own)
+        ]
+
+    def diagnose(self, figures: Mapping[str, float]) -> str | None:
+        for number, objective in enumerate(self.objectives):
+            prefix = _prefix(number)
+            own = {k.removeprefix(prefix): v for k, v in figures.items() if k.startswith(prefix)}
+            if own and (warning := objective.diagnose(own)):
+                return warning
+        return None
+
+    @property
+    def _weights(self) -> Sequence[float]:
+        return self.weights or [1.0] * len(self.objectives)
+
+    def _with(self, costs: Sequence[int]) -> Iterator[tuple[Objective, list[int]]]:
+        """Each objective with the costs of its own turns."""
+        left = iter(costs)
+        for objective in self.objectives:
+            yield objective, list(itertools.islice(left, len(objective.turns())))
+
+    def _shares(self, costs: Sequence[int]) -> list[float]:
+        weights = np.array(self._weights)
+        if self.unit == "flops":
+            weights /= [np.dot(part.step_shares(own), own) for part, own in self._with(costs)]
+        return (weights / weights.sum()).tolist()
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectiveMixture(TakingTurns):
+    """Spreads each objective's steps evenly over the run, as in: A B A C A B A C."""
+
+    def divide(self, step: int, steps: int, shares: Sequence[float]) -> list[int]:
+        counts: list[int] = []
+        for number, share in enumerate(shares):
+            counts.append(int((step - sum(counts)) * (share / sum(shares[number:])) + 0.5))
+        return counts
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectiveSchedule(TakingTurns):
+    """Changes objective part-way, as in: A A A A A A B B. Optimiser and rate run on."""
+
+    unit: Literal["steps", "flops"] = "flops"
+
+    def divide(self, step: int, steps: int, shares: Sequence[float]) -> list[int]:
+        ends = np.round(np.cumsum([0, *shares]) * steps).astype(int)
+        return np.diff(ends.clip(max=step)).tolist()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Turn(Objective):
+    """One objective within `whole`. It reads the start of each row, and numbers its figures."""
+
+    whole: TakingTurns
+    inner: Objective
+    number: int
+
+    def require_fit(self, model: TransformerConfig) -> None:
+        self.inner.require_fit(model)
+
+    def tokens_read(self, length: Int[np.ndarray, " batch"], width: int) -> int:
+        window = self._window(width)
+        return self.inner.tokens_read(length.clip(max=window), window)
+
+    def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
+        window = self._window(batch["tokens"].shape[1])
+        cut = {k: v[:, :window] if v.ndim > 1 else v.clip(max=window) for k, v in batch.items()}
+        outcome = self.inner.loss(model, cut, random)
+
+        def numbered(figures: Mapping[str, Any]) -> dict[str, Any]:
+            return {_prefix(self.number) + name: value for name, value in figures.items()}
+
+        return Outcome(**{part: numbered(figures) for part, figures in vars(outcome).items()})
+
+    def trains(self, path: tuple[str, ...]) -> bool:
+        return self.inner.trains(path)
+
+    def begin(self, params: Params) -> Params:
+        return self.inner.begin(params)
+
+    def derive(self, params: Params) -> Params:
+        return self.inner.derive(params)
+
+    def _window(self, width: int) -> int:
+        return self.whole.objectives[self.number].window(_input_length(self.whole, width))
+
+
+@functools.cache
+def _input_length(objective: PretrainingObjective, width: int) -> int:
+    """Inverts `window`, which is at least half of its argument."""
+    return bisect.bisect_left(range(2 * width + 8), width, lo=4, key=objective.window)
+
+
+def _prefix(number: int) -> str:
+    return f"{number + 1}/"

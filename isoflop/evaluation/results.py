@@ -5,7 +5,7 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 from etils import epath
@@ -18,6 +18,10 @@ FILE_NAME = "results.csv"
 BASELINE = "no_pretraining"
 # The convention of FLOPs that were not counted here.
 PUBLISHED = "published"
+
+# What arms must share, unless their study is about it. Its column of keys then says VARIES.
+Variable = Literal["corpus", "vocabulary", "protocol"]
+VARIES = "varies"
 
 REQUIRED = (
     "arm", "budget", "pretrain_flops", "pretrain_seed", "finetune_seed", "task", "metric", "value",
@@ -34,6 +38,9 @@ OPTIONAL: dict[str, Any] = {
     "partial": False,
     "pretrain_run": "",
     "finetune_run": "",
+    "corpus_key": "",
+    "vocabulary_key": "",
+    "protocol_key": "",
     "format_version": FORMAT_VERSION,
 }
 _NUMBERS = {*REQUIRED, "example_error", "format_version"} - {"arm", "task", "metric"}

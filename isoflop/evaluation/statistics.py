@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special
 
 from isoflop.errors import UserError
-from isoflop.evaluation.results import BASELINE, completed
+from isoflop.evaluation.results import BASELINE, VARIES, completed
 from isoflop.metrics.averages import complete_averages
 
 
@@ -44,6 +44,7 @@ class Point:
 
     arm: str
     model: str
+    protocol: str
     task: str
     metric: str
     budget: float
@@ -61,14 +62,16 @@ def summarise(results: pd.DataFrame) -> list[Point]:
     _refuse_unlike_rows(results)
     results = pd.concat([results, *_averages(results)], ignore_index=True)
     primary = results[results["metric"] == results.groupby("task")["metric"].transform("first")]
-    groups = primary.groupby(["task", "arm", "model", "budget"], sort=False, dropna=False)
+    groups = primary.groupby(
+        ["task", "arm", "model", "protocol", "budget"], sort=False, dropna=False
+    )
     return [_point(rows) for _, rows in groups]
 
 
 def baseline_of(point: Point, points: Sequence[Point]) -> Point | None:
     """The same architecture on the same task, without pretraining."""
-    wanted = BASELINE, point.model, point.task
-    return next((p for p in points if (p.arm, p.model, p.task) == wanted), None)
+    wanted = BASELINE, point.model, point.protocol, point.task
+    return next((p for p in points if (p.arm, p.model, p.protocol, p.task) == wanted), None)
 
 
 def _averages(results: pd.DataFrame) -> Iterator[pd.DataFrame]:
@@ -78,7 +81,7 @@ def _averages(results: pd.DataFrame) -> Iterator[pd.DataFrame]:
         rows = results[
             [score in weights for score in zip(results["task"], results["metric"], strict=True)]
         ]
-        seeds = ["arm", "model", "budget", "pretrain_seed", "finetune_seed"]
+        seeds = ["arm", "model", "protocol", "budget", "pretrain_seed", "finetune_seed"]
         for _, its in rows.groupby(seeds, sort=False, dropna=False):
             if len(its) == len(weights):
                 weight = [weights[score] for score in zip(its["task"], its["metric"], strict=True)]
@@ -95,8 +98,9 @@ def _averages(results: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 def _refuse_unlike_rows(results: pd.DataFrame) -> None:
     """Two studies' rows in one file would otherwise be averaged."""
-    point = ["task", "metric", "arm", "model", "budget"]
-    for among, column in ((["task"], "protocol"), (["task"], "examples"), (point, "convention")):
+    point = ["task", "metric", "arm", "model", "protocol", "budget"]
+    alike = [] if (results["protocol_key"] == VARIES).all() else [(["task"], "protocol")]
+    for among, column in (*alike, (["task"], "examples"), (point, "convention")):
         for key, rows in results.groupby(among, dropna=False):
             if len(kinds := rows[column].unique()) > 1:
                 raise UserError(
@@ -131,6 +135,7 @@ def _point(rows: pd.DataFrame) -> Point:
     return Point(
         arm=str(first["arm"]),
         model=str(first["model"]),
+        protocol=str(first["protocol"]),
         task=str(first["task"]),
         metric=str(first["metric"]),
         budget=float(first["budget"]),

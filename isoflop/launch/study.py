@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from isoflop.errors import UserError
-from isoflop.evaluation.results import BASELINE
+from isoflop.evaluation.results import BASELINE, Variable
 from isoflop.launch.finetuning import FineTuning
 from isoflop.settings import Settings
 
@@ -16,6 +16,8 @@ class Study(Settings):
     Attributes:
         arms: for each name, the gin files and lines of gin that make the arm.
         fixed_points: for each name, a checkpoint and the FLOPs that are published for it.
+        sizes: the gin of each model size that every arm is run at.
+        variables: what the arms may differ in, besides objective, architecture and size.
         budgets: in executed pretraining FLOPs.
         readout: how every checkpoint learns every task.
         parallel_jobs: how many jobs share a CPU at once. Only tiny models gain.
@@ -29,6 +31,8 @@ class Study(Settings):
     readout: FineTuning
     model_dir: str
     fixed_points: dict[str, tuple[str, float]] | None = None
+    sizes: tuple[tuple[str, ...], ...] = ()
+    variables: tuple[Variable, ...] = ()
     split: str = "validation"
     max_examples: int | None = None
     parallel_jobs: int = 1

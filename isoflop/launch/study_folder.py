@@ -36,6 +36,11 @@ class StudyFolder:
             if (self.path / kind).is_dir()
             for folder in (self.path / kind).iterdir()
         }
+        # A job that arms share is named after them all, whichever of them asks for it first.
+        for cell in plan.cells:
+            self.pretraining(cell)
+            for readout in cell.readouts:
+                self.readout(cell, readout)
 
     def pretraining(self, cell: Cell) -> epath.Path:
         return self._place("pretrain", _label(cell), cell.key)
@@ -78,7 +83,8 @@ class StudyFolder:
         return self._by_key.setdefault(key, self.path / kind / f"{name}-{key}")
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        for cell in self._plan.cells:
+        keys = {f"{variable}_key": key for variable, key in self._plan.keys.items()}
+        for cell in self._plan.by_arm:
             for readout in cell.readouts:
                 folder = self.readout(cell, readout)
                 if not (folder / SCORES_NAME).exists():
@@ -96,7 +102,7 @@ class StudyFolder:
                         "examples": readout.exam.examples,
                         "model": cell.model,
                         "convention": "executed" if cell.run else results.PUBLISHED,
-                        "protocol": self._plan.study.readout.method,
+                        "protocol": readout.protocol,
                         "over_finetune_seeds": self._plan.study.over_finetune_seeds,
                         "status": finished["status"],
                         "partial": readout.exam.partial,
@@ -104,6 +110,7 @@ class StudyFolder:
                         if cell.run
                         else "",
                         "finetune_run": f"finetune/{folder.name}",
+                        **keys,
                         **finished["scores"].get(metric, {"value": float("nan")}),
                     }
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import logging
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,15 +14,21 @@ from isoflop.data.batching import Table
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
-from isoflop.evaluation.results import BASELINE
+from isoflop.evaluation.results import BASELINE, VARIES
 from isoflop.evaluation.verdicts import flops_text
-from isoflop.launch import gin_config, gin_sources, user_code
+from isoflop.launch import user_code
 from isoflop.launch.exams import Exam
-from isoflop.launch.finetuning import Tuning
-from isoflop.launch.gin_config import Resolved
+from isoflop.launch.finetuning import FineTuning, Tuning
 from isoflop.launch.gin_flags import GinFlags
-from isoflop.launch.jobs import Corpora, Pretraining, warn_of_repeats
+from isoflop.launch.jobs import Corpora, warn_of_repeats
 from isoflop.launch.study import Study
+from isoflop.launch.study_arms import (
+    Arm,
+    differences,
+    readout_settings,
+    require_alike,
+    resolve_study,
+)
 from isoflop.launch.task_data import Part, TaskData
 from isoflop.models import TransformerConfig
 from isoflop.objectives.learner import Learner
@@ -38,11 +43,6 @@ from isoflop.training.schedules import Constant
 
 logger = logging.getLogger(__name__)
 
-_BASE = ("runs/study.gin",)
-_SET_BY_THE_STUDY = {
-    "TRAIN_STEPS": "BUDGETS", "TRAIN_FLOPS": "BUDGETS", "TRAIN_TOKENS": "BUDGETS",
-    "TRAIN_EPOCHS": "BUDGETS", "RANDOM_SEED": "SEEDS",
-}  # fmt: skip
 _BUDGET_TOLERANCE = 0.02
 
 
@@ -51,6 +51,7 @@ class Readout:
     """Learns a task from a pretrained model, and sits an exam. `code` is behind its metrics."""
 
     task: str
+    protocol: str
     tuning: Tuning
     exam: Exam
     code: Mapping[str, str]
@@ -98,61 +99,68 @@ class Cell:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`notes` says what else differs between the arms, and what to know of the tasks."""
+    """A study's jobs.
+
+    Attributes:
+        by_arm: the cells of each arm. Two that differ only in their read-out have one key.
+        keys: for each variable, what another study must have too to be merged with this one.
+        notes: what else differs between the arms, and what to know of the tasks.
+    """
 
     study: Study
-    cells: tuple[Cell, ...]
+    by_arm: tuple[Cell, ...]
+    keys: Mapping[str, str]
     notes: tuple[str, ...]
+
+    @functools.cached_property
+    def cells(self) -> tuple[Cell, ...]:
+        """What is to be run: each pretraining once, with the read-outs of all who share it."""
+        sharers: dict[str, list[Cell]] = {}
+        for cell in self.by_arm:
+            sharers.setdefault(cell.key, []).append(cell)
+        return tuple(
+            dataclasses.replace(
+                cells[0],
+                arm=", ".join(dict.fromkeys(cell.arm for cell in cells)),
+                readouts=tuple({r.key: r for cell in cells for r in cell.readouts}.values()),
+            )
+            for cells in sharers.values()
+        )
 
 
 def plan_study(flags: GinFlags) -> Plan:
-    study, arms = _resolve(flags)
+    study, arms = resolve_study(flags)
     planner = _Planner(study)
-    cells = [cell for name, arm in arms.items() for cell in planner.arm_cells(name, arm)]
-    first = study.budgets[0], study.seeds[0]
-    samples = {c.arm: c.run for c in cells if c.run and (c.budget, c.seed) == first}
-    for (one, run), (other, same) in itertools.combinations(samples.items(), 2):
-        if run.key == same.key:
-            raise UserError(f"The arms {one} and {other} are the same run. Remove or change one.")
-    if len({run.vocabulary.fingerprint for run in samples.values() if not run.start}) > 1:
-        logger.warning("The arms have different vocabularies. To give them one, set VOCABULARY.")
+    vocabularies = [(arm.name, {"tokens": planner.corpus(arm)[1].fingerprint}) for arm in arms]
+    require_alike(study, "vocabulary", vocabularies, "Set VOCABULARY to give them one")
+    by_arm = [(arm, list(planner.arm_cells(arm))) for arm in arms]
+    _refuse_twins([its for _, its in by_arm])
+    cells = [cell for _, its in by_arm for cell in its]
     cells += planner.fixed_cells()
     cells += planner.baseline_cells()
+    samples = [(arm, run) for arm, (first, *_) in by_arm if (run := first.run)]
     remarks = dict.fromkeys(readout.exam.store.about["remark"] for readout in cells[0].readouts)
     notes = *_differences(samples), *_head_starts(samples, study), *filter(None, remarks)
-    return Plan(study, tuple(cells), notes)
+    return Plan(study, tuple(cells), _keys(study, *samples[0]), notes)
 
 
-def _resolve(flags: GinFlags) -> tuple[Study, dict[str, Resolved]]:
-    sources = gin_sources.collect(flags, _BASE)
-    for source in sources:  # A dict would keep the last of two arms of one name.
-        written = re.search(r"^ARMS\s*=\s*\{(.*?)\}\s*$", source.text, re.MULTILINE | re.DOTALL)
-        names = re.findall(r"""(?:^|,)\s*['"]([^'"]+)['"]\s*:""", written[1] if written else "")
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise UserError(f"{source.name}: ARMS names {twice[0]} twice.")
-    shared = gin_config.resolve(sources, unneeded=["OBJECTIVE"])
-    study = shared.value
-    if not isinstance(study, Study):
-        raise UserError("This config is not a study. Use `isoflop train` or `isoflop eval`.")
-    arms = {}
-    for name, parts in study.arms.items():
-        try:
-            arms[name] = gin_config.resolve(gin_sources.collect(flags, _BASE, parts), "PRETRAINING")
-        except UserError as error:
-            raise UserError(f"In the arm {name}: {error}") from None
-    for arm in arms.values():
-        for (macro, _), place in arm.set_by_user.items():
-            if macro in _SET_BY_THE_STUDY:
-                raise UserError(
-                    f"{place}: a study sets {macro} itself. Use {_SET_BY_THE_STUDY[macro]}."
-                )
-    for name, arm in arms.items():
-        for key, place in arm.set_by_user.items() - shared.set_by_user.items():
-            if not arm.uses(key):
-                gin_config.check_all_used([dataclasses.replace(arm, set_by_user={key: place})])
-                raise UserError(f"{place}: {key[0]} has no effect on how the arm {name} pretrains.")
-    gin_config.check_all_used([shared, *arms.values()])
-    return study, arms
+def _refuse_twins(arms: Sequence[Sequence[Cell]]) -> None:
+    for ones, others in itertools.combinations(arms, 2):
+        if {cell.readouts[0].key for cell in ones} & {cell.readouts[0].key for cell in others}:
+            raise UserError(
+                f"The arms {ones[0].arm} and {others[0].arm} are the same run. Remove or change "
+                "one."
+            )
+
+
+def _keys(study: Study, arm: Arm, run: Run) -> dict[str, str]:
+    read = {name: value for name, value in run.provenance["data"].items() if name != "window"}
+    shared = {
+        "corpus": settings.fingerprint(read),
+        "vocabulary": run.vocabulary.fingerprint,
+        "protocol": settings.fingerprint([arm.protocol, study.split]),
+    }
+    return {name: VARIES if name in study.variables else key for name, key in shared.items()}
 
 
 class _Planner:
@@ -172,18 +180,24 @@ class _Planner:
         self._corpora: dict[str, tuple[Corpora | TaskData, Vocabulary]] = {}
         self._stores: dict[tuple[str, str, str], TokenStore] = {}
         self._baselines: dict[str, tuple[TransformerConfig, Vocabulary]] = {}
+        self._protocols: dict[str, FineTuning] = {study.readout.method: study.readout}
+        self._protocols_of: dict[str, dict[str, None]] = {}
 
-    def arm_cells(self, name: str, arm: Resolved) -> Iterator[Cell]:
-        job: Pretraining = arm.value
+    def corpus(self, arm: Arm) -> tuple[Corpora | TaskData, Vocabulary]:
+        job = arm.pretraining
         which = settings.fingerprint([job.catalog, job.task, job.corpus, job.checkpoint])
         which += settings.fingerprint(
             [job.mixing, job.objective, job.feature_lengths] if job.task else []
         )
         if which not in self._corpora:
             self._corpora[which] = job.open_corpus()
-        corpus = self._corpora[which]
+        return self._corpora[which]
+
+    def arm_cells(self, arm: Arm) -> Iterator[Cell]:
+        name, job, corpus = arm.name, arm.pretraining, self.corpus(arm)
         model = self._name_architecture(job.architecture, corpus[1])
-        for budget in sorted(self._study.budgets):
+        protocol = self._name_readout(arm.readout, name, model)
+        for budget in sorted(arm.budgets):
             for seed in self._study.seeds:
                 training = dataclasses.replace(
                     job.training, duration=Duration(flops=budget), seed=seed
@@ -192,13 +206,14 @@ class _Planner:
                     sharding.check_batch_size(training.batch_size)
                     run = dataclasses.replace(job, training=training).plan(*corpus)
                     miss = run.total_flops / budget - 1
+                    readouts = self._readouts_after(run, protocol)
                 except UserError as error:
                     raise UserError(f"In the arm {name}: {error}") from None
                 text = (
-                    f"{arm.text}\n# Set by the study:\nJOB = %PRETRAINING\n"
+                    f"{arm.gin_text}\n# Set by the study:\nJOB = %PRETRAINING\n"
                     f"TRAIN_FLOPS = {budget!r}\nRANDOM_SEED = {seed}\n"
                 )
-                yield Cell(name, model, budget, run, self._readouts_after(run), text)
+                yield Cell(name, model, budget, run, readouts, text)
             warn_of_repeats(f"{name} at {flops_text(budget)}", run)
             if abs(miss) > _BUDGET_TOLERANCE:
                 logger.warning(
@@ -213,7 +228,10 @@ class _Planner:
         for name, (path, flops) in (study.fixed_points or {}).items():
             given = Checkpoint.find(path)
             model = self._name_architecture(given.model, given.vocabulary)
-            readouts = self._readouts(given.model, given.vocabulary, given.identity, seeds)
+            protocol = self._name_readout(study.readout, name, model)
+            readouts = self._readouts(
+                given.model, given.vocabulary, given.identity, seeds, protocol
+            )
             yield Cell(name, model, flops, given, readouts)
 
     def baseline_cells(self) -> Iterator[Cell]:
@@ -235,7 +253,8 @@ class _Planner:
                     vocabulary=vocabulary,
                     provenance={},
                 )
-                yield Cell(BASELINE, name, 0.0, run, self._readouts_after(run))
+                for protocol in self._protocols_of[name]:
+                    yield Cell(BASELINE, name, 0.0, run, self._readouts_after(run, protocol))
 
     def _name_architecture(self, model: TransformerConfig, vocabulary: Vocabulary) -> str:
         """Arms get one name, and so one baseline, if their untrained models are the same."""
@@ -248,29 +267,43 @@ class _Planner:
             number += 1
             name = f"{model.summary()} #{number}"
 
-    def _readouts_after(self, run: Run) -> tuple[Readout, ...]:
+    def _name_readout(self, readout: FineTuning, arm: str, model: str) -> str:
+        """An architecture gets a baseline for each way in which it is read out."""
+        known = (name for name, other in self._protocols.items() if other == readout)
+        name = next(known, f"{readout.method} as in {arm}")
+        self._protocols[name] = readout
+        self._protocols_of.setdefault(model, {})[name] = None
+        return name
+
+    def _readouts_after(self, run: Run, protocol: str) -> tuple[Readout, ...]:
         start = {"run": run.key, "step": run.steps}
-        return self._readouts(run.learner.model, run.vocabulary, start, self._study.finetune_seeds)
+        seeds = self._study.finetune_seeds
+        return self._readouts(run.learner.model, run.vocabulary, start, seeds, protocol)
 
     def _readouts(
-        self, model: TransformerConfig, vocabulary: Vocabulary, start: Any, seeds: Sequence[int]
+        self,
+        model: TransformerConfig,
+        vocabulary: Vocabulary,
+        start: Any,
+        seeds: Sequence[int],
+        protocol: str,
     ) -> tuple[Readout, ...]:
-        study = self._study
+        study, readout = self._study, self._protocols[protocol]
         readouts = []
         for task, source in self._tasks.items():
             train, scored = (
                 self._store(task, split, vocabulary) for split in ("train", study.split)
             )
             for seed in seeds:
-                training = dataclasses.replace(study.readout.training, seed=seed)
-                job = dataclasses.replace(study.readout, training=training)
+                training = dataclasses.replace(readout.training, seed=seed)
+                job = dataclasses.replace(readout, training=training)
                 tuning = job.plan(TaskData((Part(source, train),)), model, vocabulary, start)
                 exam = self._exam(tuning.run.learner, source, scored, study.max_examples)
                 modules = job.catalog.modules or () if exam.own_metrics else ()
                 readouts.append(
-                    Readout(task, tuning, exam, user_code.fingerprints(modules=modules))
+                    Readout(task, protocol, tuning, exam, user_code.fingerprints(modules=modules))
                 )
-        sharding.check_batch_size(study.readout.training.batch_size)
+        sharding.check_batch_size(readout.training.batch_size)
         return tuple(readouts)
 
     def _store(self, task: str, split: str, vocabulary: Vocabulary) -> TokenStore:
@@ -280,10 +313,10 @@ class _Planner:
         return self._stores[which]
 
 
-def _head_starts(runs: Mapping[str, Run], study: Study) -> Iterator[str]:
-    for arm, run in runs.items():
+def _head_starts(runs: Sequence[tuple[Arm, Run]], study: Study) -> Iterator[str]:
+    for arm, run in runs:
         if run.start:
-            yield f"{arm} goes on from {run.start.folder}, whose own FLOPs are not counted."
+            yield f"{arm.name} goes on from {run.start.folder}, whose own FLOPs are not counted."
     for name in study.fixed_points or {}:
         yield (
             f"{name} is a fixed point, with a corpus and a vocabulary of its own. Its FLOPs are as "
@@ -291,18 +324,15 @@ def _head_starts(runs: Mapping[str, Run], study: Study) -> Iterator[str]:
         )
 
 
-def _differences(runs: Mapping[str, Run]) -> Iterator[str]:
+def _differences(runs: Sequence[tuple[Arm, Run]]) -> Iterator[str]:
     """Each setting outside the objective on which the arms disagree."""
-    configs = {
-        arm: settings.flatten(settings.describe(run.identity))
-        | {"weights": f"{run.cost.total_parameters:,}"}
-        for arm, run in runs.items()
-    }
+    configs = [
+        (arm.name, settings.flatten(settings.describe(run.identity))
+         | settings.flatten(readout_settings(arm.readout), "readout")
+         | {"weights": f"{run.cost.total_parameters:,}"})
+        for arm, run in runs
+    ]  # fmt: skip
     follows_from_objective = ("objective.", "code.", "training.duration.", "data.window")
-    for name in dict.fromkeys(name for config in configs.values() for name in config):
-        arms_by_value: dict[str, list[str]] = {}
-        for arm, config in configs.items():
-            arms_by_value.setdefault(str(config.get(name)), []).append(arm)
-        if len(arms_by_value) > 1 and not name.startswith(follows_from_objective):
-            sides = [f"{value} ({', '.join(arms)})" for value, arms in arms_by_value.items()]
-            yield f"The arms also differ in {name}: {'; '.join(sides)}."
+    for difference in differences(configs):
+        if not difference.startswith(follows_from_objective):
+            yield f"The arms also differ in {difference}."

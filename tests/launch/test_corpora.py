@@ -160,6 +160,7 @@ def test_a_study_varies_mixes_and_cuts_its_corpus(
     }
     arms = {name: ["objectives/mlm.gin", line] for name, line in lines.items()}
     flags = [*tiny.study_flags(corpus, data_dir, tmp_path), f"--gin.VOCABULARY={tmp_path}"]
+    flags.append("--gin.VARIABLES=[corpus]")
     bindings, _ = split_off_bindings([*flags, f"--gin.ARMS={arms}", "--gin.SEEDS=[0]"])
     plan = plan_study(GinFlags((tiny.STUDY_GIN.partition("=")[2],), (), tuple(bindings)))
 

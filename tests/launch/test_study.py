@@ -12,6 +12,7 @@ import pytest
 import isoflop as package
 from isoflop.launch import cli, user_code
 from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch.study_arms import resolve_study
 from isoflop.launch.study_plan import plan_study
 from tests import made_up, tiny
 
@@ -156,7 +157,7 @@ def test_the_example_task_is_scored_without_pretraining_again(isoflop, study, tm
 
 def test_an_arms_own_settings_win_and_a_diverged_arm_is_shown(isoflop, study, tmp_path):
     arms = f"--gin.ARMS={{{MLM}, 'wild': ['objectives/mlm.gin', 'LEARNING_RATE = 1e9']}}"
-    out = isoflop(*study, arms).out
+    out = isoflop(*study, arms, "--gin.VARIABLES=[protocol]").out
     assert "training.schedule.peak: 0.0" in out
     assert "diverged (2 of 2)" in out
     wild = package.load_results(tmp_path / "out").query("arm == 'wild'")
@@ -173,7 +174,13 @@ def test_an_arms_own_settings_win_and_a_diverged_arm_is_shown(isoflop, study, tm
         ("SEEDS=[1, 1]", "all different"),
         ("SPLIT=test", "no split 'test'"),
         ("ARMS={'a': ['objectives/mlm.gin', 'NOISE_DENSTY = 0.2']}", "Did you mean NOISE_DENSITY?"),
-        ("ARMS={'a': ['objectives/mlm.gin', 'READOUT = None']}", "no effect on how the arm a"),
+        ("ARMS={'a': ['objectives/mlm.gin', 'SEEDS = [7]']}", "all arms share SEEDS"),
+        ("ARMS={'a': ['objectives/mlm.gin', 'MEAN_SPAN_LENGTH = 2']}", "no effect on this arm"),
+        ("VARIABLES=[optimiser]", "'corpus' or 'vocabulary' or 'protocol'"),
+        (f"ARMS={{{RTD}, 'b': ['objectives/mlm.gin', 'BATCH_SIZE = 4']}}", "8 (rtd); 4 (b)"),
+        (f"ARMS={{{RTD}, 'b': ['objectives/mlm.gin', 'FINETUNE_STEPS = 0']}}", "add 'protocol'"),
+        (f"ARMS={{{RTD}, 'b': ['objectives/mlm.gin', 'CORPUS_TOKENS = 99']}}", "add 'corpus'"),
+        (f"ARMS={{{RTD}, 'b': ['objectives/mlm.gin', 'VOCABULARY_SIZE = 430']}}", "'vocabulary'"),
         ("ARMS={'a': ['objectives/mlm.gin', 'AdamW.b2 = 0.5']}", "never builds it"),
         (f"ARMS={{{MLM}, 'b': ['objectives/mlm.gin']}}", "mlm and b are the same run"),
         ("ARMS={'a': []}", "In the arm a: OBJECTIVE is not set"),
@@ -200,6 +207,35 @@ def test_a_fixed_point_is_read_out_like_an_arm_at_its_published_flops(isoflop, s
     assert set(zip(given["pretrain_flops"], given["convention"], strict=True)) == {
         (6.4e19, "published")
     }
+
+
+def test_arms_that_differ_in_their_readout_share_one_pretraining(isoflop, study, tmp_path):
+    arms = {
+        "tuned": ["objectives/mlm.gin", "BUDGETS = [3e8]"],
+        "untuned": ["objectives/mlm.gin", "BUDGETS = [1e8, 3e8]", "FINETUNE_STEPS = 0"],
+    }
+    flags = [f"--gin.ARMS={arms}", "--gin.VARIABLES=[protocol]", "--gin.SEEDS=[0]"]
+    out = isoflop(*study, *flags).out
+    assert to_run(out) == (1, 4)
+    assert "readout.training.duration.steps: 10 (tuned); 0 (untuned)" in out
+    results = package.load_results(tmp_path / "out")
+    assert results.groupby("arm")["budget"].agg(list).to_dict() == {
+        "no_pretraining": [0, 0],
+        "tuned": [3e8],
+        "untuned": [1e8, 3e8],
+    }
+    shared = results.query("budget == 3e8")
+    assert shared["pretrain_run"].nunique() == 1
+    assert [len(tiny.logged(tmp_path / "out" / run)) for run in shared["finetune_run"]] == [1, 0]
+    assert list(results.query("budget == 0")["protocol"]) == list(shared["protocol"])
+
+
+def test_a_study_resolves_without_its_data():
+    bindings = ("MODEL_DIR = 'unused'", "CORPUS = 'absent'")
+    _, arms = resolve_study(GinFlags(("studies/one_gpu.gin",), bindings=bindings))
+    assert [arm.pretraining.architecture.stacks for arm in arms] == [
+        "encoder_decoder", "encoder", "encoder", "decoder",
+    ]  # fmt: skip
 
 
 def test_an_arms_model_file_wins_over_the_studys_sizes(isoflop, study):

@@ -111,8 +111,11 @@ def _check_own_lines(job: Resolved, own: Resolved, shared: Resolved) -> None:
             raise UserError(
                 f"{place}: a study sets {macro} itself. Use {_SET_BY_THE_STUDY[macro]}."
             )
+    # The read-out pins its optimiser, so only a binding with its scope reaches that.
+    unpinned = frozenset(key for key in own.used if not key[0].startswith("readout"))
     for key, place in job.set_by_user.items() - shared.set_by_user.items():
-        if not job.uses(key) and not own.uses(key):
+        reader = own if key[0] else dataclasses.replace(own, used=unpinned)
+        if not job.uses(key) and not reader.uses(key):
             gin_config.check_all_used([dataclasses.replace(job, set_by_user={key: place})])
             raise UserError(f"{place}: {key[0]} has no effect on this arm.")
     for field in dataclasses.fields(Study):

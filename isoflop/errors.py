@@ -1,7 +1,9 @@
 """Errors that the command line shows as a message, without a traceback."""
 
 import difflib
+import errno
 import importlib.util
+import os
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -10,8 +12,26 @@ class UserError(ValueError):
     """A mistake in a config, a flag or a file. The message names the cause and the fix."""
 
 
-class DivergedError(RuntimeError):
+class FailedError(RuntimeError):
+    """Work that was rightly asked for could not be done."""
+
+
+class DivergedError(FailedError):
     """Training met a loss or a gradient that is not finite."""
+
+
+class Stopped(BaseException):
+    """SIGTERM came, and what could be saved is saved."""
+
+    STATUS = 143
+
+
+def disk_is_full(error: BaseException | None) -> bool:
+    """By the system's words, since libraries wrap its error in kinds of their own."""
+    if error is None:
+        return False
+    full = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+    return full or disk_is_full(error.__cause__)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

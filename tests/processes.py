@@ -10,8 +10,9 @@ import time
 import psutil
 
 
-def start(flags, **environment):
-    return subprocess.Popen([sys.executable, "-m", "isoflop", *flags], env=os.environ | environment)
+def start(flags, stderr=None, **environment):
+    command = [sys.executable, "-m", "isoflop", *flags]
+    return subprocess.Popen(command, stderr=stderr, env=os.environ | environment)
 
 
 def kill_when(flags, moment, delay=0.0):

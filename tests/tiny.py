@@ -19,6 +19,7 @@ from isoflop.objectives.learner import Learner, example_keys
 ROOT = pathlib.Path(__file__).parent.parent
 MODEL_GIN = f"--gin_file={ROOT}/tests/tiny_model.gin"
 STUDY_GIN = f"--gin_file={ROOT}/tests/tiny_study.gin"
+FOUND = {"PYTHONPATH": str(ROOT)}  # For a process that starts in another folder.
 
 IDS = TokenIds.of_size(150)
 T5 = TransformerConfig(

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from isoflop.errors import DivergedError, UserError
+from isoflop.errors import FailedError, Stopped, UserError, disk_is_full
+from isoflop.launch.backends.flags import add_backends
 from isoflop.launch.gin_flags import GinFlags, split_off_bindings
 from isoflop.tasks.workers import Workers
 from isoflop.version import __version__
@@ -16,6 +17,7 @@ from isoflop.version import __version__
 _GIN_HELP = """\
 --gin.NAME=VALUE sets a macro or a binding; strings need no quotes. Gin files are looked for in
 the current folder, in --gin_search_paths, and among isoflop's own."""
+_ON_SEVERAL_HOSTS = ("train", "eval", "compare")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -38,10 +40,13 @@ def run(argv: Sequence[str]) -> int:
             raise UserError(f"`isoflop {command}` takes no gin flags.")
         if "workers" in arguments:
             arguments["workers"] = Workers(arguments["workers"], arguments.pop("beam", None))
-        importlib.import_module("isoflop.launch.runtime").set_up()
+        runtime = importlib.import_module("isoflop.launch.runtime")
+        runtime.set_up()
+        if command in _ON_SEVERAL_HOSTS:
+            runtime.join_hosts()
         module = command + "_" * keyword.iskeyword(command)
         importlib.import_module(f"isoflop.launch.commands.{module}").run(**arguments)
-    except (UserError, DivergedError) as error:
+    except (UserError, FailedError) as error:
         print(f"isoflop: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
@@ -53,6 +58,14 @@ def run(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print("isoflop: interrupted. The same command resumes.", file=sys.stderr)
         return 130
+    except Stopped:
+        print("isoflop: stopped. The same command resumes.", file=sys.stderr)
+        return Stopped.STATUS
+    except Exception as error:
+        if not disk_is_full(error):
+            raise
+        print("isoflop: the disk is full. Make room; the same command resumes.", file=sys.stderr)
+        return 1
     return 0
 
 
@@ -66,22 +79,20 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str, gin: bool = True) -> argparse.ArgumentParser:
-        command = commands.add_parser(
-            name, help=summary, description=summary, epilog=_GIN_HELP if gin else None
-        )
+        command = commands.add_parser(name, help=summary, description=summary)
         if gin:
-            for flag, metavar, meaning in (
-                ("--gin_file", "FILE", "a gin file; may be repeated"),
-                ("--gin_search_paths", "FOLDERS", "comma-separated folders with gin files"),
-                ("--gin_bindings", "BINDING", "a line of gin; may be repeated"),
-            ):
-                command.add_argument(
-                    flag, action="append", default=[], metavar=metavar, help=meaning
-                )
+            _add_gin(command)
         return command
 
     compare = add("compare", "Run a study: arms × budgets × seeds × tasks, to a figure.")
     compare.add_argument("--dry_run", action="store_true", help="print the plan and stop")
+    part = compare.add_mutually_exclusive_group()
+    part.add_argument("--job", metavar="KEY", help="run only this job")
+    part.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    part.add_argument("--report_only", action="store_true", help="report on the finished jobs")
+
+    launch = add("launch", "Send a run or a study to local GPUs, Slurm or a TPU.", gin=False)
+    add_backends(launch, _add_gin)
 
     add("train", "Pretrain, fine-tune or probe one model.")
     add("eval", "Score a checkpoint on a task, or on held-out text.")
@@ -159,6 +170,16 @@ def _parser() -> argparse.ArgumentParser:
     report = add("report", "Redraw a study's figure and tables from its results.csv.", gin=False)
     report.add_argument("folder", help="the study's MODEL_DIR")
     return parser
+
+
+def _add_gin(command: argparse.ArgumentParser) -> None:
+    command.epilog = _GIN_HELP
+    for flag, metavar, meaning in (
+        ("--gin_file", "FILE", "a gin file; may be repeated"),
+        ("--gin_search_paths", "FOLDERS", "comma-separated folders with gin files"),
+        ("--gin_bindings", "BINDING", "a line of gin; may be repeated"),
+    ):
+        command.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
 
 
 def _add_workers(command: argparse.ArgumentParser, beam: bool) -> None:

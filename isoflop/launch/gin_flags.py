@@ -25,6 +25,14 @@ class GinFlags:
         lines = [f"{name} = {value!r}" for name, value in macros.items() if value is not None]
         return dataclasses.replace(self, bindings=(*self.bindings, *lines))
 
+    def arguments(self) -> list[str]:
+        """What gives another process these flags."""
+        return [
+            *(f"--gin_file={file}" for file in self.files),
+            *(f"--gin_search_paths={path}" for path in self.search_paths),
+            *(f"--gin_bindings={line}" for line in self.bindings),
+        ]
+
 
 def split_off_bindings(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     """Returns each --gin.NAME=VALUE as a line of gin, and the other arguments."""

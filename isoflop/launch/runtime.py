@@ -9,6 +9,7 @@ import jax
 
 from isoflop import storage
 from isoflop.launch import terminal
+from isoflop.training import hosts
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -18,9 +19,17 @@ def set_up() -> None:
     os.environ.setdefault("NO_GCE_CHECK", "true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")  # Or it closes every log handler.
     _log_to_terminal()
     _cache_compiled_programs()
     _keep_freed_memory()
+
+
+def join_hosts() -> None:
+    """All hosts would say the same, so only the first speaks."""
+    hosts.join()
+    if not hosts.is_first():
+        terminal.out.quiet = terminal.err.quiet = True
 
 
 def _log_to_terminal() -> None:

@@ -57,7 +57,10 @@ class StudyFolder:
         return newest if newest and newest.folder.name == str(cell.pretraining.steps) else None
 
     def unscored(self, cell: Cell) -> list[Readout]:
-        return [r for r in cell.readouts if not (self.readout(cell, r) / SCORES_NAME).exists()]
+        return [readout for readout in cell.readouts if not self.is_scored(cell, readout)]
+
+    def is_scored(self, cell: Cell, readout: Readout) -> bool:
+        return (self.readout(cell, readout) / SCORES_NAME).exists()
 
     def record_scores(
         self, cell: Cell, readout: Readout, status: str, scores: dict[str, Any]

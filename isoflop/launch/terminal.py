@@ -24,7 +24,8 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
     for row in rows:
         table.add_row(*row)
     say(f"\n{title}", style="bold")
-    (out if out.is_terminal else Console(markup=False, emoji=False, width=200)).print(table)
+    wide = Console(markup=False, emoji=False, width=200, quiet=out.quiet)
+    (out if out.is_terminal else wide).print(table)
 
 
 class LogHandler(logging.Handler):

@@ -12,10 +12,10 @@ import numpy as np
 from etils import epath
 
 from isoflop.data.batching import Stream, prefetch, training_batches
-from isoflop.errors import DivergedError
+from isoflop.errors import DivergedError, Stopped
 from isoflop.objectives.base import Batch
 from isoflop.objectives.learner import Params, overlaid
-from isoflop.training import checkpoints, run_folder, sharding
+from isoflop.training import checkpoints, run_folder, sharding, stopping
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.logs import Logs
 from isoflop.training.run import Run
@@ -68,13 +68,18 @@ def train(
                 training.checkpoints_kept,
             )  # fmt: skip
 
+        opened.enter_context(stopping.deferred())
+        poll = stopping.Poll()
         for step in range(books.step, run.steps):
             batch, tokens = next(batches)
             rate = training.schedule.rate(step, run.steps)
             state, sums = train_steps[run.turn_at(step)](state, batch, training.seed, step, rate)
             books.expect(sums, tokens, rate)
-            if (step + 1) % training.checkpoint_period == 0 and step + 1 < run.steps:
+            stop = poll.says_stop()
+            if (stop or (step + 1) % training.checkpoint_period == 0) and step + 1 < run.steps:
                 save()
+                if stop:
+                    raise Stopped
 
         books.settle()
         if save_last and not (resumed and resumed.step == run.steps):

@@ -1,26 +1,84 @@
 """isoflop compare"""
 
-from isoflop import storage
+import os
+import queue
+import sys
+import threading
+
+from isoflop.errors import FailedError
 from isoflop.evaluation.verdicts import flops_text
-from isoflop.launch import study_runner, terminal
+from isoflop.launch import terminal
 from isoflop.launch.commands import report
 from isoflop.launch.gin_flags import GinFlags
-from isoflop.launch.progress import ProgressBars
+from isoflop.launch.job_graph import JobGraph
 from isoflop.launch.study_folder import StudyFolder
 from isoflop.launch.study_plan import Cell, Plan, plan_study
+from isoflop.launch.study_runner import StudyRunner
+from isoflop.training import hosts, stopping
 
 
-def run(flags: GinFlags, dry_run: bool) -> None:
-    plan = plan_study(flags)
-    folder = StudyFolder(plan)
-    _print_plan(plan, folder)
+@stopping.on_sigterm()
+def run(flags: GinFlags, dry_run: bool, job: str | None, worker: bool, report_only: bool) -> None:
+    study = planned(flags, quietly=bool(job or worker or report_only))
     if dry_run:
         return
-    with storage.sole_writer(folder.path):
-        folder.write_results()
-        with ProgressBars() as bars:
-            study_runner.StudyRunner(plan, folder, bars).run()
-        report.run(str(folder.path))
+    if job:
+        _run_one(study.graph, job)
+    elif worker:
+        _serve(study.graph)
+    else:
+        with hosts.sole_writer(study.folder.path):
+            hosts.on_first(study.write_results)
+            if not report_only:
+                study.run()
+            conclude(study)
+
+
+def planned(flags: GinFlags, quietly: bool = False) -> StudyRunner:
+    plan = plan_study(flags)
+    folder = StudyFolder(plan)
+    if not quietly:
+        _print_plan(plan, folder)
+    return StudyRunner(plan, folder)
+
+
+def conclude(study: StudyRunner) -> None:
+    """Reports on what there is, and then on what is missing."""
+
+    def report_if_any() -> None:
+        if len(study.folder.write_results()):
+            report.run(str(study.folder.path))
+
+    hosts.on_first(report_if_any)
+    study.graph.require_finished()
+
+
+def answer(key: str) -> str:
+    """What a worker writes before its line on a job."""
+    return f"Job {key}: "
+
+
+def _run_one(graph: JobGraph, key: str) -> None:
+    line = f"{graph[key].title}: {graph.attempt(graph[key])}"
+    if not hosts.on_first(graph[key].finished):
+        raise FailedError(line)
+    terminal.say(line)
+
+
+def _serve(graph: JobGraph) -> None:
+    """Runs the jobs whose keys come on standard input. When that ends, it saves and stops."""
+    keys: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def listen() -> None:
+        with open(os.dup(sys.stdin.fileno())) as lines:  # Python would wait for stdin's own lock.
+            for line in lines:
+                keys.put(line.strip())
+        stopping.request()
+        keys.put("")
+
+    threading.Thread(target=listen, daemon=True).start()
+    while key := keys.get():
+        print(answer(key) + graph.attempt(graph[key]), flush=True)
 
 
 def _print_plan(plan: Plan, folder: StudyFolder) -> None:
@@ -43,7 +101,7 @@ def _print_plan(plan: Plan, folder: StudyFolder) -> None:
         f"Total: {flops_text(pretraining + learning_tasks)} FLOPs ({flops_text(pretraining)} to "
         f"pretrain, {flops_text(learning_tasks)} to {study.readout.method})."
     )
-    left = study_runner.unfinished(plan, folder)
+    left = [cell for cell in distinct if folder.unscored(cell)]
     terminal.say(
         f"To run: {sum(not folder.pretrained(cell) for cell in left)} of "
         f"{sum(cell.run is not None for cell in distinct)} "

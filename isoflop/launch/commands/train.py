@@ -12,13 +12,14 @@ from isoflop.launch.gin_flags import GinFlags
 from isoflop.launch.progress import ProgressBars
 from isoflop.launch.task_data import TaskData
 from isoflop.objectives.learner import BACKBONE
-from isoflop.training import trainer
+from isoflop.training import stopping, trainer
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.run import Run
 
 logger = logging.getLogger(__name__)
 
 
+@stopping.on_sigterm()
 def run(flags: GinFlags) -> None:
     resolved = gin_config.resolve(gin_sources.collect(flags))
     job = resolved.value

@@ -27,13 +27,13 @@ from typing import Any
 import psutil
 from etils import epath
 
+from isoflop.data.sentences import split_sentences
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.tasks import documents, preparation
 from isoflop.tasks.cleaning import crawl, lists, reading
 from isoflop.tasks.cleaning.job import Cleaning
 from isoflop.tasks.cleaning.page import Page
 from isoflop.tasks.cleaning.rules import Rules, judge_text
-from isoflop.tasks.cleaning.sentences import split_sentences
 from isoflop.tasks.corpus import Corpus
 from isoflop.tasks.documents import Document
 from isoflop.tasks.text_files import Notes

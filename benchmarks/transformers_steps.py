@@ -25,7 +25,7 @@ class Masked(torch.nn.Module):
         model, objective = learner.model, learner.objective
         if isinstance(objective, ReplacedTokenDetection):
             self.discriminator = transformers.ElectraForPreTraining(_electra(model, self.ids))
-            model = objective.generator_config(model)
+            model = objective.generator.config(model)
         self.generator = transformers.ElectraForMaskedLM(_electra(model, self.ids))
         if self.discriminator:
             self.discriminator.electra.embeddings = self.generator.electra.embeddings

@@ -123,7 +123,7 @@ def rtd_loss(learner, w, shown):
         shown["inputs"].tokens,
     )
     generator = masked_loss(
-        learner.objective.generator_config(config), model["embeddings"], w["generator"],
+        learner.objective.generator.config(config), model["embeddings"], w["generator"],
         w["generator_head"], shown["masked"].tokens, text,
     )  # fmt: skip
     states = stack(config, model["encoder"], embed(config, model["embeddings"], inputs), text.real)

@@ -7,7 +7,7 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.errors import UserError
-from isoflop.objectives import SpanCorruption
+from isoflop.objectives import SpanCorruption, Spans
 from isoflop.training.duration import Duration
 from isoflop.training.optimizers import AdamW
 from isoflop.training.run import Training
@@ -38,7 +38,7 @@ def test_a_setting_added_later_leaves_fingerprints_alone():
 
 
 def test_settings_are_rebuilt_from_their_description():
-    for original in (TRAINING, SpanCorruption(0.3, spans_anywhere=True)):
+    for original in (TRAINING, SpanCorruption(0.3, Spans(anywhere=True))):
         assert settings.rebuild(settings.describe(original)) == original
     with pytest.raises(UserError, match=r"os\.system is not defined"):
         settings.rebuild({"type": "os.system"})

@@ -54,6 +54,6 @@ class TokenIds(Settings):
         if needed > self.num_sentinels:
             raise UserError(
                 f"This corruption needs {needed} sentinels and the vocabulary has "
-                f"{self.num_sentinels}. Shorten the inputs, lower NOISE_DENSITY or raise "
-                "MEAN_SPAN_LENGTH."
+                f"{self.num_sentinels}. Shorten the inputs, lower NOISE_DENSITY, raise "
+                "MEAN_SPAN_LENGTH, or set the objective's reuse_sentinels."
             )

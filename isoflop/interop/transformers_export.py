@@ -14,7 +14,7 @@ from isoflop.interop.family import Family, HeadKind
 from isoflop.interop.portable import Portable
 from isoflop.interop.transformers_import import GENERATOR_FOLDER
 from isoflop.models import TransformerConfig
-from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection
+from isoflop.objectives import Generator, MaskedLanguageModel
 from isoflop.objectives.label_heads import Head
 from isoflop.objectives.learner import BACKBONE
 from isoflop.objectives.no_pretraining import NoPretraining
@@ -55,9 +55,11 @@ def write_model(folder: epath.Path, source: Portable) -> str:
     storage.write_json(folder / transformers_files.CONFIG_NAME, config)
     tokenizer_export.write_tokenizer(folder, source)
 
-    if kind == "rtd" and "generator" in params:
+    generator = getattr(source.objective, "generator", None)
+    has_both = kind == "rtd" and "generator" in params
+    if has_both and isinstance(generator, Generator) and generator.tying == "embeddings":
         (folder / GENERATOR_FOLDER).mkdir()
-        write_model(folder / GENERATOR_FOLDER, _generator(source))
+        write_model(folder / GENERATOR_FOLDER, _generator(source, generator))
     elif left := sorted(params.keys() - heads):
         logger.warning("%s has no place for these, which are left out: %s", architecture, left)
     return architecture
@@ -81,12 +83,11 @@ def _labels(source: Portable, kind: HeadKind) -> dict[str, Any]:
     return {"id2label": names, "label2id": {name: number for number, name in names.items()}}
 
 
-def _generator(source: Portable) -> Portable:
-    assert isinstance(source.objective, ReplacedTokenDetection)
+def _generator(source: Portable, generator: Generator) -> Portable:
     params = source.params
     backbone = {"embeddings": params[BACKBONE]["embeddings"], "encoder": params["generator"]}
     return Portable(
-        source.objective.generator_config(source.model),
+        generator.config(source.model),
         source.vocabulary,
         MaskedLanguageModel(),
         {BACKBONE: backbone, "mlm_head": params["generator_head"]},

@@ -20,6 +20,7 @@ from isoflop.interop.tensor_names import Naming, Tensor
 from isoflop.models import TransformerConfig
 from isoflop.objectives import (
     CausalLanguageModel,
+    Generator,
     MaskedLanguageModel,
     Objective,
     ReplacedTokenDetection,
@@ -81,8 +82,9 @@ def with_generator(discriminator: Portable, folder: epath.Path) -> Portable:
             "ElectraForMaskedLM."
         )
     share = generator.model.hidden_size / discriminator.model.hidden_size
-    objective = ReplacedTokenDetection(generator_width=share)
-    if differences := objective.generator_config(discriminator.model).differences(generator.model):
+    small = Generator(width=share)
+    objective = ReplacedTokenDetection(generator=small)
+    if differences := small.config(discriminator.model).differences(generator.model):
         raise UserError(f"{folder} is not the discriminator, made narrower: {differences[0]}.")
     own, shared = generator.params[BACKBONE], discriminator.params[BACKBONE]["embeddings"]
     for name, weights in own["embeddings"].items():

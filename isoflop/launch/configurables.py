@@ -4,6 +4,7 @@ import functools
 
 import gin
 
+from isoflop import objectives
 from isoflop.launch.finetuning import FineTuning
 from isoflop.launch.inference import Inference
 from isoflop.launch.jobs import Evaluation, Pretraining
@@ -11,21 +12,13 @@ from isoflop.launch.study import Study
 from isoflop.models import TransformerConfig
 from isoflop.models.beam_search import BeamSearch
 from isoflop.models.decoding import Greedy, Sampling
-from isoflop.objectives import (
-    CausalLanguageModel,
-    MaskedLanguageModel,
-    ObjectiveMixture,
-    ObjectiveSchedule,
-    ReplacedTokenDetection,
-    SpanCorruption,
-)
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.cleaning.job import Cleaning
 from isoflop.tasks.cleaning.rules import Rules
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.table_folder import Columns
 from isoflop.training.duration import Duration
-from isoflop.training.optimizers import Adafactor, AdamW
+from isoflop.training.optimizers import Adafactor, AdamW, Lamb
 from isoflop.training.run import Training
 from isoflop.training.schedules import Constant, InverseSqrt, LinearDecay
 
@@ -36,8 +29,18 @@ def register() -> None:
         *(Study, Pretraining, FineTuning, Evaluation, Inference, Catalog),
         *(Cleaning, Rules),
         *(Columns, Mixing, Greedy, BeamSearch, Sampling),
-        *(TransformerConfig, SpanCorruption, MaskedLanguageModel, ReplacedTokenDetection),
-        *(CausalLanguageModel, ObjectiveMixture, ObjectiveSchedule),
-        *(Training, Duration, AdamW, Adafactor, Constant, InverseSqrt, LinearDecay),
+        TransformerConfig,
+        *(objectives.Denoising, objectives.SpanCorruption, objectives.CausalLanguageModel),
+        *(objectives.MaskedLanguageModel, objectives.ReplacedTokenDetection),
+        *(objectives.ReplaceMlm, objectives.AllTokensMlm),
+        *(objectives.ObjectiveMixture, objectives.ObjectiveSchedule),
+        *(objectives.Scattered, objectives.Independent, objectives.Spans, objectives.Suffix),
+        *(objectives.WholeWords, objectives.Generator, objectives.UnigramGenerator),
+        *(Training, Duration, AdamW, Lamb, Adafactor, Constant, InverseSqrt, LinearDecay),
     ):
         gin.external_configurable(settings, module="isoflop")
+    gin.external_configurable(scaled, module="isoflop")
+
+
+def scaled(model: TransformerConfig, width: float = 1.0, depth: float = 1.0) -> TransformerConfig:
+    return model.scaled(width, depth)

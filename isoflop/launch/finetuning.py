@@ -20,7 +20,7 @@ from isoflop.launch.task_data import Part, TaskData
 from isoflop.models import TransformerConfig
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
-from isoflop.objectives import SpanCorruption
+from isoflop.objectives import Denoising, SpanCorruption
 from isoflop.objectives.downstream import DownstreamObjective
 from isoflop.objectives.label_heads import Classification, Head, MultipleChoice, Regression, Tagging
 from isoflop.objectives.learner import Learner
@@ -93,7 +93,7 @@ class FineTuning(jobs.TrainingJob):
     gradual_unfreezing: bool = False
     candidates: int = 1
     choose_on: str | None = None
-    corruption: SpanCorruption = _T5S_CORRUPTION
+    corruption: Denoising = _T5S_CORRUPTION
 
     def check(self) -> None:
         super().check()

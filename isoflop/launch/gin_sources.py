@@ -26,9 +26,10 @@ class Rank(enum.IntEnum):
 
     RUN = 0  # isoflop's runs/
     BLOCK = 1  # isoflop's models/ and objectives/
-    FILE = 2
-    FLAG = 3
-    ARM = 4
+    VARIANT = 2  # isoflop's models/variants/
+    FILE = 3
+    FLAG = 4
+    ARM = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +96,8 @@ def _read(
     if real.is_relative_to(PACKAGED.resolve()):
         inside = real.relative_to(PACKAGED.resolve())
         ranks = {"runs": Rank.RUN, "models": Rank.BLOCK, "objectives": Rank.BLOCK}
-        source = Source(inside.as_posix(), text, ranks.get(inside.parts[0], rank), packaged=True)
+        own = Rank.VARIANT if inside.parent.name == "variants" else ranks.get(inside.parts[0], rank)
+        source = Source(inside.as_posix(), text, own, packaged=True)
         folders = []
     else:
         source = Source(str(file), text, rank, folder=str(file.parent))

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from isoflop.data.batching import Mixture, Rows, most_repeats
+from isoflop.data.annotated_windows import blank_batch, corpus_rows
+from isoflop.data.batching import HostBatch, Mixture, Rows, most_repeats
 from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.data.windows import Windows
 from isoflop.errors import UserError, suggest
 from isoflop.launch import task_data, user_code
 from isoflop.launch.task_data import TaskData
 from isoflop.models import TransformerConfig
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
-from isoflop.objectives import Objective, PretrainingObjective, SpanCorruption
+from isoflop.objectives import Denoising, Objective, PretrainingObjective
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.settings import Settings
@@ -79,9 +79,10 @@ class Pretraining(TrainingJob):
 
     Attributes:
         corpus: paths, folders or globs, or a weight for each. `task` may name Tasks instead,
-            and under span corruption labelled ones too.
+            and under a Denoising objective labelled ones too.
         corpus_tokens: use only the first so many. A mixture's corpora share them by weight.
-        join_documents: let rows run on from one document into the next.
+        join_documents: let rows run on from one document into the next, unless the objective
+            reads whole sentences.
         checkpoint: pretraining goes on from its weights, with its architecture and vocabulary.
     """
 
@@ -123,6 +124,10 @@ class Pretraining(TrainingJob):
     def window(self) -> int:
         return self.objective.window(self.feature_lengths["inputs"])
 
+    def blank_batch(self) -> HostBatch:
+        """Shaped like a batch of the corpus, which need not exist."""
+        return blank_batch(self.training.batch_size, self.window, self.objective.columns)
+
     def learner(self, ids: TokenIds) -> Learner:
         return Learner(self.architecture, ids, self.objective)
 
@@ -134,7 +139,7 @@ class Pretraining(TrainingJob):
             vocabulary = vocabulary_of(self.start, self.catalog)
         else:
             vocabulary = self.catalog.vocabulary_for(mixture)
-        if members and isinstance(self.objective, SpanCorruption):
+        if members and isinstance(self.objective, Denoising):
             data = TaskData.open(self.catalog, members, vocabulary)
             if data.streamed or any(part.kind != "corpus" for part in data.parts):
                 return data, vocabulary
@@ -145,7 +150,7 @@ class Pretraining(TrainingJob):
     def plan(self, data: Corpora | TaskData, vocabulary: Vocabulary) -> Run:
         objective: Objective = self.objective
         if isinstance(data, TaskData):
-            assert isinstance(objective, SpanCorruption)
+            assert isinstance(objective, Denoising)
             objective, rows, identity = task_data.text_run(
                 data, self.architecture, vocabulary, self.feature_lengths, self.mixing,
                 self.packing, objective,
@@ -153,7 +158,7 @@ class Pretraining(TrainingJob):
         elif self.packing:
             raise UserError("PACKING is for labelled tasks. JOIN_DOCUMENTS fills a corpus's rows.")
         else:
-            rows, identity = self._corpus_rows(data)
+            rows, identity = self._corpus_rows(data, vocabulary)
         return Run(
             learner=Learner(self.architecture, vocabulary.ids, objective),
             training=self.training,
@@ -167,10 +172,10 @@ class Pretraining(TrainingJob):
             start=self.start,
         )
 
-    def _corpus_rows(self, corpora: Corpora) -> tuple[Rows, dict[str, Any]]:
+    def _corpus_rows(self, corpora: Corpora, vocabulary: Vocabulary) -> tuple[Rows, dict[str, Any]]:
         total = sum(weight for _, weight in corpora)
         shares = [weight / total for _, weight in corpora]
-        windows = [self._windows(store, weight / total) for store, weight in corpora]
+        windows = [self._windows(store, vocabulary, weight / total) for store, weight in corpora]
         data: dict[str, Any] = {
             "tokens": "+".join(store.fingerprint for store, _ in corpora),
             "window": self.window,
@@ -180,7 +185,7 @@ class Pretraining(TrainingJob):
         data |= {"corpus_tokens": self.corpus_tokens} if self.corpus_tokens else {}
         return Mixture(windows, shares) if len(corpora) > 1 else windows[0], data
 
-    def _windows(self, store: TokenStore, share: float) -> Windows:
+    def _windows(self, store: TokenStore, vocabulary: Vocabulary, share: float) -> Rows:
         tokens = store["tokens"]
         wanted = self.corpus_tokens and max(1, round(share * self.corpus_tokens))
         if wanted and wanted > tokens.total:
@@ -188,7 +193,8 @@ class Pretraining(TrainingJob):
                 f"CORPUS_TOKENS asks for {wanted:,} tokens of a corpus that has {tokens.total:,}. "
                 "Lower it."
             )
-        return Windows(tokens, self.window, self.join_documents, wanted)
+        columns = self.objective.columns
+        return corpus_rows(tokens, vocabulary, self.window, columns, self.join_documents, wanted)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -238,8 +244,13 @@ def params_of(checkpoint: Checkpoint, learner: Learner, rows: Rows) -> Params:
     return checkpoint.restore_params(learner.shapes(rows.take(np.zeros(1, np.int64))))
 
 
-def windows_as_trained(checkpoint: Checkpoint, store: TokenStore) -> Windows:
+def windows_as_trained(checkpoint: Checkpoint, store: TokenStore) -> Rows:
     cut = checkpoint.about["provenance"].get("data", {})
-    if "window" not in cut or isinstance(checkpoint.learner().objective, NoPretraining):
+    objective = checkpoint.learner().objective
+    if "window" not in cut or isinstance(objective, NoPretraining):
         raise UserError(f"{checkpoint.folder} has no pretraining head to read text with.")
-    return Windows(store["tokens"], cut["window"], cut["join_documents"])
+    assert isinstance(objective, PretrainingObjective)
+    return corpus_rows(
+        store["tokens"], checkpoint.vocabulary, cut["window"], objective.columns,
+        cut["join_documents"],
+    )  # fmt: skip

@@ -16,7 +16,7 @@ from isoflop.data.windows import Windows
 from isoflop.errors import UserError
 from isoflop.launch import user_code
 from isoflop.models import TransformerConfig
-from isoflop.objectives import SpanCorruption
+from isoflop.objectives import Denoising
 from isoflop.objectives.text_to_text import TextToText
 from isoflop.tasks.catalog import Catalog, Member, Source, open_store, streams
 from isoflop.tasks.mixing import Mixing
@@ -109,7 +109,7 @@ def text_run(
     lengths: Mapping[str, int],
     mixing: Mixing,
     packing: bool,
-    corruption: SpanCorruption,
+    corruption: Denoising,
     held_out: Mapping[str, np.ndarray] | None = None,
 ) -> tuple[TextToText, Rows, dict[str, Any]]:
     """The objective, its rows, and what identifies them. `held_out` marks each task's examples."""
@@ -121,6 +121,8 @@ def text_run(
     labelled = [part.store for part in data.parts if part.kind != "corpus"]
     targets = target_length(labelled, lengths.get("targets"))
     has_corpus = len(labelled) < len(data.parts)
+    if has_corpus and corruption.columns:
+        raise UserError("A corpus among labelled tasks cannot be corrupted by whole words.")
     objective = TextToText(
         input_length=lengths["inputs"],
         target_length=targets,

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from isoflop.models.config import TransformerConfig
 from isoflop.models.layers import States, dense
 from isoflop.models.randomness import KeyStream, dropout
+from isoflop.models.rotary import Positions, rotated
 
 Lengths = Int[Array, " batch"]
 Owners = Int[Array, "batch length"]
@@ -26,12 +27,14 @@ class View:
 
     An encoder gives a length, a decoder is causal, and a prefix language model does both. In a
     packed row a query sees only keys of its own example: `owners` numbers the queries' and keys'.
+    `positions` are the queries', if they are rotary.
     """
 
     length: Lengths | None = None
     causal: bool = False
     bias: Bias | None = None
     owners: tuple[Owners, Owners] | None = None
+    positions: Positions | None = None
 
     def visible(self, queries: int, keys: int) -> Bool[Array, "#batch 1 #query key"]:
         visible = jnp.tri(queries, keys, dtype=bool)[None, None] if self.causal else False
@@ -65,14 +68,16 @@ class Attention(nn.Module):
         self.value = dense(config, features, "value")
         self.out = dense(config, config.hidden_size, "out")
 
-    def remember(self, x: States) -> KeysAndValues:
+    def remember(self, x: States, positions: Positions | None = None) -> KeysAndValues:
         key, value = (self._split(project(x), len(x)) for project in (self.key, self.value))
+        key = key if positions is None else rotated(key, positions, self.config)
         return KeysAndValues(key.swapaxes(1, 2), value.swapaxes(1, 2))
 
     def __call__(self, x: States, seen: KeysAndValues, view: View, random: KeyStream) -> States:
         config = self.config
         # Beams that share one row of the memory become that row's queries.
         query = self._split(self.query(x), len(seen.key))
+        query = query if view.positions is None else rotated(query, view.positions, config)
         scale = config.head_width**-0.5 if config.scale_attention else 1.0
         rate = config.dropout_rate if config.dropout_in_attention else 0
         if config.fused_attention and rate == 0 and _can_fuse(query, seen):

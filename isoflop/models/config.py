@@ -29,15 +29,20 @@ class TransformerConfig(Settings):
         head_size: by default hidden_size / num_heads.
         embedding_size: by default hidden_size. Other sizes are projected to it.
         always_project: project embeddings that are as wide as the layers too, as ALBERT does.
-        layer_sets: how many sets of weights a stack has, each for a run of layers. ALBERT has 1.
+        layer_sets: how many sets of weights a stack's layers share. ALBERT has 1.
+        shared_part: what of a layer is shared. Each layer has its own weights for the rest.
+        sharing_pattern: which layers use which set.
+        share_stacks: the decoder's self-attention and feed-forward weights are the encoder's.
         prefix_attention: a lone decoder's inputs all see each other: a prefix language model.
         grafted: the decoder was added to a pretrained encoder, which still reads [CLS] and [SEP].
         adapter_size: the width of a small layer after each feed-forward layer, if there is one.
         pooler: the activation of a layer between [CLS] and a classifier, or None for no layer.
+        rotary_share: the share of each head that rotary positions turn.
         skipped_positions: unused rows at the start of the position table. RoBERTa has 2.
         vocabulary_multiple: the embedding table is padded to a multiple of this.
         relative_bias_scale: multiplies the relative bias, which then moves further in a short run.
         num_segments: the number of segment embeddings. BERT has 2.
+        parallel_block: attention and the feed-forward layer read the same states, as in GPT-NeoX.
         activation: "gelu" is exact and "gelu_tanh" the approximation.
         scale_attention: divide attention logits by √head_size. T5 does not.
         scale_tied_output: divide logits from a tied output by √embedding_size. T5 1.0 does.
@@ -59,13 +64,18 @@ class TransformerConfig(Settings):
     num_decoder_layers: int | None = None
     always_project: bool = False
     layer_sets: int | None = None
+    shared_part: Literal["layer", "attention", "mlp"] = "layer"
+    sharing_pattern: Literal["sequence", "cycle", "reversed_cycle"] = "sequence"
+    share_stacks: bool = False
     stacks: Stacks = "encoder"
     prefix_attention: bool = False
     grafted: bool = False
     adapter_size: int | None = None
     pooler: Literal["tanh", "gelu"] | None = None
 
-    positions: Literal["relative", "learned"] = "relative"
+    positions: Literal["relative", "learned", "rotary"] = "relative"
+    rotary_share: float = 1.0
+    rotary_base: float = 10_000.0
     max_positions: int = 512
     skipped_positions: int = 0
     relative_buckets: int = 32
@@ -77,6 +87,7 @@ class TransformerConfig(Settings):
 
     norm: Literal["rms", "layer"] = "rms"
     norm_position: Literal["pre", "post"] = "pre"
+    parallel_block: bool = False
     norm_epsilon: float = 1e-6
     activation: Literal["relu", "gelu", "gelu_tanh"] = "relu"
     gated_mlp: bool = False
@@ -99,7 +110,7 @@ class TransformerConfig(Settings):
         self.require_positive(
             "hidden_size", "num_layers", "num_heads", "mlp_size", "head_size", "embedding_size",
             "num_decoder_layers", "max_positions", "vocabulary_multiple", "weight_std",
-            "layer_sets",
+            "layer_sets", "rotary_base",
         )  # fmt: skip
         self.require(
             "layer_sets",
@@ -110,6 +121,22 @@ class TransformerConfig(Settings):
             "prefix_attention",
             self.stacks == "decoder" or not self.prefix_attention,
             "False unless stacks is 'decoder'",
+        )
+        self.require(
+            "share_stacks",
+            not self.share_stacks
+            or (self.stacks == "encoder_decoder" and self.decoder_depth == self.num_layers),
+            "False unless there are an encoder and a decoder of one depth",
+        )
+        self.require(
+            "parallel_block",
+            self.norm_position == "pre" or not self.parallel_block,
+            "False unless norm_position is 'pre'",
+        )
+        self.require(
+            "rotary_share",
+            self.positions != "rotary" or (self.rotary_share <= 1 and self.rotary_pairs > 0),
+            "at most 1, and enough for two features of a head",
         )
         self.require("dropout_rate", 0 <= self.dropout_rate < 1, "at least 0 and below 1")
         self.require(
@@ -135,6 +162,10 @@ class TransformerConfig(Settings):
         return self.head_size or self.hidden_size // self.num_heads
 
     @property
+    def rotary_pairs(self) -> int:
+        return int(self.head_width * self.rotary_share) // 2
+
+    @property
     def embedding_width(self) -> int:
         return self.embedding_size or self.hidden_size
 
@@ -154,6 +185,26 @@ class TransformerConfig(Settings):
 
     def embedding_rows(self, vocabulary_size: int) -> int:
         return -(-vocabulary_size // self.vocabulary_multiple) * self.vocabulary_multiple
+
+    def scaled(self, width: float = 1.0, depth: float = 1.0) -> "TransformerConfig":
+        """This model with so many times its sizes and layers. Heads change in number first."""
+
+        def times(size: int, factor: float) -> int:
+            return max(1, round(size * factor))
+
+        heads, layers = times(self.num_heads, width), times(self.num_layers, depth)
+        decoder_layers = self.num_decoder_layers and times(self.num_decoder_layers, depth)
+        return dataclasses.replace(
+            self,
+            hidden_size=times(self.hidden_size, width),
+            num_heads=heads,
+            head_size=max(1, times(self.num_heads * self.head_width, width) // heads),
+            mlp_size=times(self.mlp_size, width),
+            embedding_size=self.embedding_size and times(self.embedding_size, width),
+            num_layers=layers,
+            num_decoder_layers=decoder_layers,
+            layer_sets=self.layer_sets and min(self.layer_sets, layers, decoder_layers or layers),
+        )
 
     def differences(self, other: "TransformerConfig") -> list[str]:
         """The settings by which the same weights would compute something else in `other`."""
@@ -177,6 +228,10 @@ class TransformerConfig(Settings):
             "relative_buckets": self.positions != "relative",
             "relative_max_distance": self.positions != "relative",
             "max_positions": self.positions != "learned",
+            "rotary_share": self.positions != "rotary",
+            "rotary_base": self.positions != "rotary",
+            "shared_part": settled["layer_sets"] is None,
+            "sharing_pattern": settled["layer_sets"] in (None, 1),
             "scale_tied_output": not self.tie_output,
             "num_decoder_layers": self.stacks != "encoder_decoder",
         }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from isoflop.models.attention import Attention, Bias, KeysAndValues, Lengths, Owners, View
@@ -13,6 +14,8 @@ from isoflop.models.config import TransformerConfig
 from isoflop.models.layers import Adapter, FeedForward, States, dense, norm
 from isoflop.models.randomness import KeyStream, dropout, fold_in
 from isoflop.models.relative_bias import RelativeBias
+from isoflop.models.rotary import Positions
+from isoflop.models.sharing import sets_used
 
 Mask = Bool[Array, "batch length"]
 
@@ -59,18 +62,19 @@ class Layer(nn.Module):
         past: KeysAndValues | None = None,
     ) -> tuple[States, Seen]:
         """With a `past`, x is one token in each row: the last of those that `view` shows."""
-        config = self.config
+        config, entering = self.config, x
 
         def sublayer(name: str, x: States) -> tuple[States, Callable[[States], States]]:
             """What a sublayer reads, and how its output rejoins the stream."""
             normalise = norm(config, f"{name}_norm")
             if config.norm_position == "pre":
-                return normalise(x), lambda y: x + dropout(y, config.dropout_rate, random)
+                read = normalise(entering if config.parallel_block else x)
+                return read, lambda y: x + dropout(y, config.dropout_rate, random)
             return x, lambda y: normalise(x + dropout(y, config.dropout_rate, random))
 
         read, rejoin = sublayer("attention", x)
         attention = Attention(config, name="attention")
-        own = attention.remember(read)
+        own = attention.remember(read, view.positions)
         if past is not None and view.length is not None:
             own = past.written(own, view.length - 1)
         x = rejoin(attention(read, own, view, random))
@@ -89,12 +93,17 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
-    """Embeddings in, contextual states out."""
+    """Embeddings in, contextual states out.
+
+    Attributes:
+        lender: gives another stack's layers. This one then has only the modules that those lack.
+    """
 
     config: TransformerConfig
     depth: int
     random: KeyStream
     causal: bool = False
+    lender: Callable[[], dict[str, Any]] = dict
 
     def setup(self) -> None:
         self.input_projection = dense(self.config, self.config.hidden_size, "input_projection")
@@ -116,29 +125,38 @@ class Stack(nn.Module):
             self.causal,
             self._bias(x.shape[1]),
             None if owners is None else (owners, owners),
+            self._rotary(jnp.arange(x.shape[1])[None]),
         )
         layer, keys = Layer(self.config, parent=None), self.random.next()
-        sets = self.config.layer_sets or self.depth
 
         def initialise() -> Any:
             def one(key: Array) -> Any:
                 return layer.init(key, x, view, memory, KeyStream(keys))["params"]
 
-            return jax.vmap(one)(jax.random.split(self.make_rng("params"), sets))
+            def kept(module: str, stacked: Any) -> Any:
+                return jax.tree.map(lambda w: w[: self._sets_used(module).max() + 1], stacked)
 
-        stacked = self.variable("params", LAYERS, initialise).value
+            most = max(self._sets_used(part).max() + 1 for part in ("attention", "mlp"))
+            modules = jax.vmap(one)(jax.random.split(self.make_rng("params"), most))
+            return {
+                name: kept(name, modules[name]) for name in modules if name not in self.lender()
+            }
+
+        self.variable("params", LAYERS, initialise)
+        stored = self.stored_layers()
+        unshared = {n: w for n, w in stored.items() if self._sets_used(n).max() + 1 == self.depth}
 
         def apply(x: States, numbered: tuple[Any, Any]) -> tuple[States, tuple[States, Seen]]:
             number, weights = numbered
-            params = {"params": weights or self._weights_of(number, stacked)}
+            shared = {n: self._set_of(number, n, w) for n, w in stored.items() if n not in weights}
+            params = {"params": weights | shared}
             result: Any = layer.apply(params, x, view, memory, KeyStream(fold_in(keys, number)))
             return result[0], result
 
-        if kept := _KEPT_FOR_BACKWARD.get(self.config.recompute):
-            apply = jax.checkpoint(apply, policy=kept, prevent_cse=not self.config.scan_layers)
+        if policy := _KEPT_FOR_BACKWARD.get(self.config.recompute):
+            apply = jax.checkpoint(apply, policy=policy, prevent_cse=not self.config.scan_layers)
         if self.config.scan_layers:
-            own_weights = stacked if sets == self.depth else None
-            last, outputs = jax.lax.scan(apply, x, (jnp.arange(self.depth), own_weights))
+            last, outputs = jax.lax.scan(apply, x, (jnp.arange(self.depth), unshared))
         else:
             last, each = x, []
             for numbered in enumerate(self.layer_weights()):
@@ -148,20 +166,28 @@ class Stack(nn.Module):
         states, seen = outputs
         return StackOutput(self._leave(last), jnp.concatenate([x[None], states]), seen)
 
+    def stored_layers(self) -> dict[str, Any]:
+        return self.lender() | dict(self.variables["params"][LAYERS])
+
     def layer_weights(self) -> list[Any]:
-        leaves, structure = jax.tree.flatten(self.variables["params"][LAYERS])
-        sets = [
-            jax.tree.unflatten(structure, one)
-            for one in zip(*map(jnp.unstack, leaves), strict=True)
-        ]
-        return [sets[number * len(sets) // self.depth] for number in range(self.depth)]
+        layers: list[dict[str, Any]] = [{} for _ in range(self.depth)]
+        for module, stacked in self.stored_layers().items():
+            leaves, structure = jax.tree.flatten(stacked)
+            sets = list(zip(*map(jnp.unstack, leaves), strict=True))
+            for layer, used in zip(layers, self._sets_used(module), strict=True):
+                layer[module] = jax.tree.unflatten(structure, sets[used])
+        return layers
 
     def extend(
         self, embedded: States, position: Lengths, weights: list[Any], past: list[Seen]
     ) -> tuple[States, list[Seen]]:
         """Reads one more token in each row, without reading the earlier ones again."""
         x = self._enter(embedded)
-        view = View(position + 1, bias=self._bias(past[0].own.key.shape[2], position))
+        view = View(
+            position + 1,
+            bias=self._bias(past[0].own.key.shape[2], position),
+            positions=self._rotary(position[:, None]),
+        )
         layer, present = Layer(self.config, parent=None), []
         for params, (own, memory) in zip(weights, past, strict=True):
             result: Any = layer.apply({"params": params}, x, view, memory, self.random, own)
@@ -169,8 +195,15 @@ class Stack(nn.Module):
             present.append(result[1])
         return self._leave(x), present
 
-    def _weights_of(self, number: Int[Array, ""], stacked: Any) -> Any:
-        return jax.tree.map(lambda w: jnp.asarray(w)[number * len(w) // self.depth], stacked)
+    def _sets_used(self, module: str) -> Int[np.ndarray, " depth"]:
+        return sets_used(self.config, module, self.depth)
+
+    def _set_of(self, number: Int[Array, ""], module: str, stacked: Any) -> Any:
+        used = jnp.asarray(self._sets_used(module))[number]
+        return jax.tree.map(lambda weights: jnp.asarray(weights)[used], stacked)
+
+    def _rotary(self, positions: Positions) -> Positions | None:
+        return positions if self.config.positions == "rotary" else None
 
     def _enter(self, embedded: States) -> States:
         x = dropout(embedded, self.config.dropout_rate, self.random)

@@ -57,7 +57,10 @@ class Transformer(nn.Module):
         if config.has_encoder:
             self.encoder = Stack(config, config.num_layers, self.random)
         if config.has_decoder:
-            self.decoder = Stack(config, config.decoder_depth, self.random, causal=True)
+            lender = self.encoder.stored_layers if config.share_stacks else dict
+            self.decoder = Stack(
+                config, config.decoder_depth, self.random, causal=True, lender=lender
+            )
 
     def encode(
         self, tokens: Tokens, length: Lengths, segments: Tokens | None = None

@@ -11,30 +11,20 @@ from isoflop.objectives.base import (
     real_positions,
 )
 from isoflop.objectives.causal_lm import CausalLanguageModel
+from isoflop.objectives.denoising import Denoising
+from isoflop.objectives.generators import Generator, UnigramGenerator
 from isoflop.objectives.losses import accuracy, binary_cross_entropy, cross_entropy, mean
 from isoflop.objectives.mlm import MaskedLanguageModel
+from isoflop.objectives.patterns import Independent, Pattern, Scattered, Spans, Suffix, WholeWords
+from isoflop.objectives.replace_mlm import AllTokensMlm, ReplaceMlm
 from isoflop.objectives.rtd import ReplacedTokenDetection
 from isoflop.objectives.span_corruption import SpanCorruption
 from isoflop.objectives.turns import ObjectiveMixture, ObjectiveSchedule
 
 __all__ = [
-    "Batch",
-    "CausalLanguageModel",
-    "MaskedLanguageModel",
-    "Mean",
-    "Objective",
-    "ObjectiveMixture",
-    "ObjectiveSchedule",
-    "Outcome",
-    "PretrainingObjective",
-    "ReplacedTokenDetection",
-    "Shown",
-    "SpanCorruption",
-    "accuracy",
-    "binary_cross_entropy",
-    "corruption",
-    "cross_entropy",
-    "mean",
-    "positions",
-    "real_positions",
-]
+    "AllTokensMlm", "Batch", "CausalLanguageModel", "Denoising", "Generator", "Independent",
+    "MaskedLanguageModel", "Mean", "Objective", "ObjectiveMixture", "ObjectiveSchedule", "Outcome",
+    "Pattern", "PretrainingObjective", "ReplaceMlm", "ReplacedTokenDetection", "Scattered", "Shown",
+    "SpanCorruption", "Spans", "Suffix", "UnigramGenerator", "WholeWords", "accuracy",
+    "binary_cross_entropy", "corruption", "cross_entropy", "mean", "positions", "real_positions",
+]  # fmt: skip

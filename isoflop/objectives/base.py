@@ -86,7 +86,7 @@ class Objective(Settings, abc.ABC):
         return True
 
     def begin(self, params: Params) -> Params:
-        """Adjusts the first weights, whether they are fresh or a checkpoint's."""
+        """Adjusts weights that it did not train: fresh, a checkpoint's or another turn's."""
         return params
 
     def derive(self, params: Params) -> Params:
@@ -122,7 +122,7 @@ class PretrainingObjective(Objective):
 
     @property
     def columns(self) -> frozenset[str]:
-        """What else it wants in a batch."""
+        """What else it wants in a batch, of what data/annotated_windows.py offers."""
         return frozenset()
 
     def window(self, input_length: int) -> int:

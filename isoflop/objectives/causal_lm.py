@@ -18,6 +18,7 @@ class CausalLanguageModel(PretrainingObjective):
     """
 
     stacks = ("decoder",)
+    because = "an encoder would see the tokens to come"
     continues_text = True
 
     z_loss: float = 0.0

@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from isoflop.data.token_ids import TokenIds
 from isoflop.models import KeyStream
 from isoflop.models.attention import Lengths
 from isoflop.models.embeddings import Tokens
 from isoflop.models.stack import Mask
-from isoflop.objectives.base import Batch, real_positions
+from isoflop.objectives.base import Batch, Mean, real_positions
+from isoflop.objectives.losses import mean
 
 
 class Framed(NamedTuple):
@@ -21,6 +22,7 @@ class Framed(NamedTuple):
     real: Mask
     text: Mask
     segments: Tokens
+    word_starts: Mask
 
     @property
     def length(self) -> Lengths:
@@ -48,17 +50,26 @@ class Slots(NamedTuple):
 
 
 def frame(batch: Batch, ids: TokenIds, two_segments: bool = False) -> Framed:
-    """Gives "[CLS] text [SEP]", or "[CLS] first half [SEP] second half [SEP]"."""
+    """Gives "[CLS] text [SEP]", or "[CLS] first [SEP] second [SEP]".
+
+    The first segment is half of the text, unless the batch has a `split`.
+    """
     tokens, length = batch["tokens"], batch["length"][:, None]
     place = jnp.arange(tokens.shape[1] + 2 + two_segments)
     last = length + 1 + two_segments
-    middle = (length + 1) // 2 + 1 if two_segments else last
+    middle = batch.get("split", (batch["length"] + 1) // 2)[:, None] + 1 if two_segments else last
     real = (place <= last) & (length > 0)
     text = real & (place != 0) & (place != middle) & (place != last)
     second = (place > middle) & real
-    moved = jnp.take_along_axis(tokens, jnp.maximum(place - 1 - second, 0), axis=1, mode="clip")
+    source = jnp.maximum(place - 1 - second, 0)
+    moved, word_starts = (
+        jnp.take_along_axis(column, source, axis=1, mode="clip")
+        for column in (tokens, batch.get("word_starts", jnp.ones(tokens.shape, bool)))
+    )
     special = jnp.where(real, jnp.where(place == 0, ids.cls, ids.sep), ids.pad)
-    return Framed(jnp.where(text, moved, special), real, text, second.astype(jnp.int32))
+    return Framed(
+        jnp.where(text, moved, special), real, text, second.astype(jnp.int32), word_starts
+    )
 
 
 def mask(
@@ -77,29 +88,46 @@ def mask(
     return jnp.where(chosen & (draw >= kept_share), replacement, tokens)
 
 
+def shuffle(random: KeyStream, tokens: Tokens, chosen: Mask) -> Tokens:
+    """The chosen tokens change places among themselves, at random."""
+    draw = random.map(lambda key: jax.random.uniform(key, tokens.shape[1:]))
+    mixed = jnp.take_along_axis(tokens, jnp.argsort(jnp.where(chosen, draw, 2)), axis=1)
+    return jnp.where(chosen, jnp.take_along_axis(mixed, chosen.cumsum(axis=1) - 1, axis=1), tokens)
+
+
 def spans_to_sentinels(
-    tokens: Tokens, real: Mask, noise: Mask, ids: TokenIds, width: int
+    tokens: Tokens, real: Mask, noise: Mask, ids: TokenIds
 ) -> tuple[Tokens, Mask]:
-    """The text with one sentinel in place of each run of `noise`, then EOS."""
-    starts, sentinels = _number_spans(noise, ids)
-    return pack(jnp.where(starts, sentinels, tokens), real & (starts | ~noise), ids, width)
+    """The text with one sentinel in place of each run of `noise`: tokens, and which are kept."""
+    return jnp.where(noise, _sentinels(noise, ids), tokens), real & (starts(noise) | ~noise)
 
 
-def spans_as_targets(tokens: Tokens, noise: Mask, ids: TokenIds, width: int) -> tuple[Tokens, Mask]:
-    """Each run of `noise` after the sentinel that stands for it, then EOS."""
-    starts, sentinels = _number_spans(noise, ids)
+def spans_as_targets(tokens: Tokens, noise: Mask, ids: TokenIds) -> tuple[Tokens, Mask]:
+    """Each run of `noise` after the sentinel that stands for it: tokens, and which are kept."""
 
     def interleave(first: Array, second: Array) -> Array:
         return jnp.stack([first, second], axis=-1).reshape(len(tokens), -1)
 
-    return pack(interleave(sentinels, tokens), interleave(starts, noise), ids, width)
+    return interleave(_sentinels(noise, ids), tokens), interleave(starts(noise), noise)
 
 
-def pack(tokens: Tokens, kept: Mask, ids: TokenIds, width: int) -> tuple[Tokens, Mask]:
+def pack(
+    tokens: Tokens, kept: Mask, has_text: Bool[Array, " batch"], ids: TokenIds, width: int
+) -> tuple[Tokens, Mask]:
     """Moves the `kept` tokens to the front of `width` places, and ends them with EOS."""
     slots = Slots.of(kept, width)
-    real = real_positions(kept.sum(axis=1) + kept.any(axis=1), width)
+    real = real_positions(kept.sum(axis=1) + has_text, width)
     return jnp.where(slots.filled, slots.take(tokens), jnp.where(real, ids.eos, ids.pad)), real
+
+
+def padding(real: Mask) -> Mean:
+    """The share of places that cost FLOPs and hold nothing. Filler rows do not count."""
+    return mean(~real, jnp.broadcast_to(real.any(axis=1, keepdims=True), real.shape))
+
+
+def starts(noise: Mask) -> Mask:
+    """The first position of each run."""
+    return noise & ~jnp.pad(noise[:, :-1], ((0, 0), (1, 0)))
 
 
 def sample(
@@ -115,6 +143,5 @@ def sample(
     return (cumulative[..., :-1] <= draw * cumulative[..., -1:]).sum(axis=-1)
 
 
-def _number_spans(noise: Mask, ids: TokenIds) -> tuple[Mask, Tokens]:
-    starts = noise & ~jnp.pad(noise[:, :-1], ((0, 0), (1, 0)))
-    return starts, ids.first_sentinel + 1 - jnp.cumsum(starts, axis=1)
+def _sentinels(noise: Mask, ids: TokenIds) -> Tokens:
+    return ids.first_sentinel - (jnp.cumsum(starts(noise), axis=1) - 1) % ids.num_sentinels

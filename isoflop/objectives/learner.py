@@ -57,6 +57,14 @@ class Learner(Settings):
             params = turn.begin(params)
         return params
 
+    def settled(self, params: Params, turn: int) -> Params:
+        """The weights after an update in `turn`, with all that follows from it."""
+        turns = self.objective.turns()
+        params = turns[turn].derive(params)
+        for other in (*turns[:turn], *turns[turn + 1 :]):
+            params = other.begin(params)
+        return params
+
     def shapes(self, batch: Mapping[str, Any]) -> Params:
         """The weights' shapes, without the weights."""
         return jax.eval_shape(self.initialise, jax.random.key(0), batch)

@@ -21,10 +21,13 @@ def cross_entropy(
 ) -> Mean:
     """`z_loss` times (log Z)² keeps the logits' normaliser near 1, as in T5."""
     log_z = jax.nn.logsumexp(logits, axis=-1)
-    # A comparison fuses into the softmax's gradient, where a gather's would be a scatter.
-    is_target = targets[..., None] == jnp.arange(logits.shape[-1])
-    target_logits = jnp.where(is_target, logits, 0).sum(axis=-1)
-    return mean(log_z - target_logits + z_loss * log_z**2, counted)
+    return mean(log_z - _logits_of(logits, targets) + z_loss * log_z**2, counted)
+
+
+def token_log_probabilities(
+    logits: Float[Array, "*shape classes"], tokens: Int[Array, "*shape"]
+) -> Float[Array, "*shape"]:
+    return _logits_of(logits, tokens) - jax.nn.logsumexp(logits, axis=-1)
 
 
 def binary_cross_entropy(
@@ -39,3 +42,10 @@ def accuracy(
     counted: Bool[Array, "*shape"],
 ) -> Mean:
     return mean(logits.argmax(axis=-1) == targets, counted)
+
+
+def _logits_of(
+    logits: Float[Array, "*shape classes"], targets: Int[Array, "*shape"]
+) -> Float[Array, "*shape"]:
+    # A comparison fuses into the softmax's gradient, where a gather's would be a scatter.
+    return jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)

@@ -6,10 +6,14 @@ from typing import NamedTuple
 from isoflop.data.token_ids import TokenIds
 from isoflop.models import KeyStream, Transformer, VocabularyHead
 from isoflop.models.embeddings import Tokens
+from isoflop.models.heads import LabelHead, Pooler
 from isoflop.models.stack import Mask
-from isoflop.objectives import corruption, positions
+from isoflop.objectives import corruption, sentence_pairs
 from isoflop.objectives.base import Batch, Outcome, PretrainingObjective, Shown
 from isoflop.objectives.losses import accuracy, cross_entropy
+from isoflop.objectives.patterns import Pattern, Scattered, Size
+
+MLM_HEAD = "mlm_head"
 
 
 class Masked(NamedTuple):
@@ -25,14 +29,17 @@ class Masking(PretrainingObjective):
 
     Attributes:
         noise_density: the share of each row's text that is chosen.
+        pattern: how it is chosen.
         random_share: the share of chosen tokens that become a random token, not [MASK].
         kept_share: the share of chosen tokens that stay as they are.
         two_segments: put a [SEP] in the middle, so that the second segment's embedding learns.
     """
 
     stacks = ("encoder",)
+    because = "it reads both sides of each token, and would leave a decoder untrained"
 
     noise_density: float = 0.15
+    pattern: Pattern = Scattered()
     random_share: float = 0.1
     kept_share: float = 0.1
     two_segments: bool = False
@@ -46,18 +53,29 @@ class Masking(PretrainingObjective):
             "from 0 to 1 − random_share",
         )
 
+    @property
+    def columns(self) -> frozenset[str]:
+        return self.pattern.columns
+
+    @property
+    def is_split(self) -> bool:
+        return self.two_segments
+
     def window(self, input_length: int) -> int:
-        return input_length - 2 - self.two_segments
+        return input_length - 2 - self.is_split
 
     def corrupt(self, batch: Batch, ids: TokenIds, random: KeyStream) -> Masked:
-        original = corruption.frame(batch, ids, self.two_segments)
+        original = corruption.frame(batch, ids, self.is_split)
         chosen = random.map(
-            lambda key, text: positions.scattered(key, text, self.noise_density), original.text
+            lambda key, text, starts: self.pattern.choose(key, text, starts, self.noise_density),
+            original.text,
+            original.word_starts,
         )
+        most = self.pattern.room(Size(chosen=1), batch["tokens"].shape[1], self.noise_density)
+        chosen &= chosen.cumsum(axis=1) <= most
         inputs = corruption.mask(
             random, original.tokens, chosen, ids, self.random_share, self.kept_share
         )
-        most = int(positions.noise_count(batch["tokens"].shape[1], self.noise_density))
         return Masked(original, inputs, chosen, corruption.Slots.of(chosen, most))
 
 
@@ -65,21 +83,48 @@ class Masking(PretrainingObjective):
 class MaskedLanguageModel(Masking):
     """Hides some tokens, and has an encoder name them.
 
-    text     [CLS] the cook   salted the soup   and served it cold [SEP]
-    inputs   [CLS] the [MASK] salted the violin and served it cold [SEP]
-    targets            cook              soup
+        text     [CLS] the cook   salted the soup   and served it cold [SEP]
+        inputs   [CLS] the [MASK] salted the violin and served it cold [SEP]
+        targets            cook              soup
+
+    Attributes:
+        pairs: rows are two segments of whole sentences. The model also says whether they were
+            swapped ("order"), or whether the second is from another document ("next"). With
+            "consecutive" it is asked nothing.
     """
 
+    pairs: sentence_pairs.Pairing | None = None
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return super().columns | (sentence_pairs.columns(self.pairs) if self.pairs else set())
+
+    @property
+    def is_split(self) -> bool:
+        return self.two_segments or self.pairs is not None
+
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
+        if self.pairs:
+            batch, altered, asked = sentence_pairs.paired(batch, self.pairs, random)
         original, inputs, chosen, slots = self.corrupt(batch, model.ids, random)
 
         states = model.encode(inputs, original.length, original.segments).final
-        logits = VocabularyHead(model.config, name="mlm_head")(slots.take(states), model.embeddings)
+        logits = VocabularyHead(model.config, name=MLM_HEAD)(slots.take(states), model.embeddings)
 
         targets = slots.take(original.tokens)
+        losses = {"mlm_loss": cross_entropy(logits, targets, slots.filled)}
+        metrics = {
+            "mlm_accuracy": accuracy(logits, targets, slots.filled),
+            "padding": corruption.padding(original.real),
+        }
+        if self.pairs in ("order", "next"):
+            pooled = Pooler(model.config, name="pooler")(states[:, 0])
+            verdicts = LabelHead(2, name="pair_head")(pooled)
+            losses["pair_loss"] = cross_entropy(verdicts, altered.astype(int), asked)
+            metrics["pair_accuracy"] = accuracy(verdicts, altered.astype(int), asked)
         return Outcome(
-            losses={"mlm_loss": cross_entropy(logits, targets, slots.filled)},
-            metrics={"mlm_accuracy": accuracy(logits, targets, slots.filled)},
+            losses=losses,
+            metrics=metrics,
             shown={
                 "text": Shown(original.tokens, original.real, chosen),
                 "inputs": Shown(inputs, original.real, chosen),

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, Key
 
+_ROUNDS = 3
+
 
 def noise_count(length: Int[np.ndarray, "*n"] | int, density: float) -> Int[np.ndarray, "*n"]:
     """How many of `length` tokens are corrupted: at least one, if there is one."""
@@ -22,6 +24,40 @@ def scattered(
     """A `density` share of the candidates, drawn without replacement."""
     counts = jnp.asarray(noise_count(np.arange(len(candidates) + 1), density))
     return _choose(key, candidates, counts[candidates.sum()])
+
+
+def one_of(key: Key[Array, ""], candidates: Bool[Array, " length"]) -> Int[Array, ""]:
+    return _choose(key, candidates, 1).argmax()
+
+
+def whole_words(
+    key: Key[Array, ""],
+    candidates: Bool[Array, " length"],
+    word_starts: Bool[Array, " length"],
+    density: float,
+    longest: int = 1,
+) -> Bool[Array, " length"]:
+    """Runs of words in random order, each if it still fits into a `density` share of the tokens.
+
+    If not even one word fits, one piece is chosen.
+    """
+    width, (length_key, order_key) = len(candidates), jax.random.split(key)
+    left = jnp.asarray(noise_count(np.arange(width + 1), density))[candidates.sum()]
+
+    words_in_run = jax.random.categorical(length_key, -np.log1p(np.arange(longest)), shape=(width,))
+    word = jnp.cumsum(candidates & (word_starts | (jnp.cumsum(candidates) == 1))) - 1
+    run = jnp.searchsorted(jnp.cumsum(words_in_run + 1), word, side="right", method="compare_all")
+    rank = jax.random.permutation(order_key, width)[run]
+    sizes = jnp.zeros(width, int).at[rank].add(candidates)
+
+    # A round takes runs up to the first that is too long, and the next leaves such runs out.
+    taken = jnp.zeros(width, bool)
+    for _ in range(_ROUNDS):
+        open_ = ~taken & (sizes <= left)
+        fitting = open_ & (jnp.cumsum(sizes * open_) <= left)
+        taken, left = taken | fitting, left - (sizes * fitting).sum()
+    chosen = candidates & taken[rank]
+    return jnp.where(chosen.any(), chosen, _choose(order_key, candidates, 1))
 
 
 def span_counts(
@@ -59,7 +95,7 @@ def spans(
     noise = jnp.zeros(width, bool).at[where].set(True, mode="drop")
     if anywhere:
         inside_span = noise & jnp.pad(noise[:-1], (1, 0))
-        start = _choose(turn_key, real & ~inside_span, 1).argmax()
+        start = one_of(turn_key, real & ~inside_span)
         noise = noise[(place + start) % jnp.maximum(length, 1)]
     return noise & real
 

@@ -3,16 +3,22 @@
 import dataclasses
 from collections.abc import Mapping
 
-from isoflop.models import KeyStream, TokenHead, Transformer, TransformerConfig, VocabularyHead
-from isoflop.models.stack import Stack
-from isoflop.objectives import corruption
-from isoflop.objectives.base import Batch, Outcome, Shown
-from isoflop.objectives.losses import accuracy, binary_cross_entropy, cross_entropy, mean
-from isoflop.objectives.mlm import Masking
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from isoflop.models import KeyStream, TokenHead, Transformer
+from isoflop.models.heads import LabelHead
+from isoflop.models.stack import Mask
+from isoflop.objectives.base import Batch, Mean, Outcome, Shown
+from isoflop.objectives.generators import Generator, Proposal
+from isoflop.objectives.losses import binary_cross_entropy, mean, token_log_probabilities
+from isoflop.objectives.replacing import Replacing
 
 
 @dataclasses.dataclass(frozen=True)
-class ReplacedTokenDetection(Masking):
+class ReplacedTokenDetection(Replacing):
     """A small MLM fills in the masks, and the model says which tokens are not the original.
 
         text       [CLS] the cook   salted the soup   and served it cold [SEP]
@@ -20,69 +26,52 @@ class ReplacedTokenDetection(Masking):
         inputs     [CLS] the cook   salted the road   and served it cold [SEP]
         replaced     no  no  no     no     no  yes    no  no     no no    no
 
-    The generator has the model's depth, and shares its embeddings.
-
     Attributes:
-        generator_width: the generator's share of the model's width, heads and feed-forward size.
+        only_masked: judge only the positions that were masked. The paper calls this ELECTRA 15%.
+        adversarial: the generator learns to fool the model, and not to guess the original.
     """
 
-    random_share: float = 0.0
-    kept_share: float = 0.15
-    generator_width: float = 0.25
     discriminator_weight: float = 50.0
+    only_masked: bool = False
+    adversarial: bool = False
 
     def check(self) -> None:
         super().check()
-        self.require_positive("generator_width", "discriminator_weight")
-
-    def generator_config(self, model: TransformerConfig) -> TransformerConfig:
-        def narrowed(size: int) -> int:
-            return max(1, round(size * self.generator_width))
-
-        hidden_size, num_heads = narrowed(model.hidden_size), narrowed(model.num_heads)
-        return dataclasses.replace(
-            model,
-            hidden_size=hidden_size,
-            num_heads=num_heads,
-            head_size=max(1, narrowed(model.num_heads * model.head_width) // num_heads),
-            mlp_size=narrowed(model.mlp_size),
-            embedding_size=model.embedding_width,
+        self.require_positive("discriminator_weight")
+        tying = self.generator.tying if isinstance(self.generator, Generator) else None
+        learns = tying in ("embeddings", "none", "disentangled")
+        self.require(
+            "adversarial",
+            learns or not self.adversarial,
+            "False unless the generator has layers of its own that learn",
         )
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
-        original, masked, chosen, slots = self.corrupt(batch, model.ids, random)
-        real, segments = original.real, original.segments
+        replaced = self.replace(model, batch, random)
+        proposal, slots = replaced.proposal, replaced.masked.slots
 
-        small = self.generator_config(model.config)
-        generator = Stack(small, small.num_layers, model.random, name="generator")
-        states = generator(model.embeddings(masked, segments), original.length).final
-        guesses = VocabularyHead(small, name="generator_head")(slots.take(states), model.embeddings)
-        inputs = slots.put(original.tokens, corruption.sample(random, guesses))
-
-        states = model.encode(inputs, original.length, segments).final
+        states, changed, counted = replaced.states, replaced.changed, replaced.masked.original.real
+        if self.only_masked:
+            states, changed, counted = slots.take(states), slots.take(changed), slots.filled
         logits = TokenHead(model.config, name="discriminator_head")(states)
 
-        targets = slots.take(original.tokens)
-        replaced = inputs != original.tokens  # A lucky guess counts as original.
-        flagged = (logits > 0) & real
+        losses, metrics = proposal.losses, proposal.metrics
+        if self.adversarial:
+            errors = optax.sigmoid_binary_cross_entropy(logits, changed)
+            rewards = errors if self.only_masked else slots.take(errors)
+            losses, metrics = _reinforce(proposal, rewards, slots.filled), losses | metrics
+        flagged = (logits > 0) & counted
         return Outcome(
-            losses={
-                "generator_loss": cross_entropy(guesses, targets, slots.filled),
-                "discriminator_loss": binary_cross_entropy(logits, replaced, real),
-            },
+            losses=losses | {"discriminator_loss": binary_cross_entropy(logits, changed, counted)},
             coefficients={"discriminator_loss": self.discriminator_weight},
-            metrics={
-                "generator_accuracy": accuracy(guesses, targets, slots.filled),
-                "replaced_share": mean(replaced, real),
-                "precision": mean(replaced, flagged),
-                "recall": mean(flagged, replaced),
+            metrics=metrics
+            | {
+                "replaced_share": mean(changed, counted),
+                "precision": mean(changed, flagged),
+                "recall": mean(flagged, changed & counted),
             },
-            shown={
-                "text": Shown(original.tokens, real, chosen),
-                "masked": Shown(masked, real, chosen),
-                "inputs": Shown(inputs, real, replaced),
-                "replaced": Shown(inputs, replaced, replaced),
-            },
+            shown=replaced.shown
+            | {"replaced": Shown(replaced.inputs, replaced.changed, replaced.changed)},
         )
 
     def diagnose(self, figures: Mapping[str, float]) -> str | None:
@@ -92,3 +81,24 @@ class ReplacedTokenDetection(Masking):
             'the discriminator answers "original" almost everywhere. A short run may not have '
             "begun to learn; in a long one this is collapse, so lower LEARNING_RATE."
         )
+
+
+def _reinforce(
+    proposal: Proposal, rewards: Float[Array, "batch slots"], counted: Mask
+) -> dict[str, Mean]:
+    """A sample's reward is the discriminator's loss on it, less a learned baseline.
+
+    The baseline is −log sigmoid(w·state), fitted by cross-entropy. The policy's term is always 0:
+    only its gradient means anything.
+    """
+    assert proposal.states is not None
+    assert proposal.logits is not None
+    fixed = jax.lax.stop_gradient
+    guess = LabelHead(1, name="baseline_head")(fixed(proposal.states))[..., 0]
+    advantage = fixed(rewards + jax.nn.log_sigmoid(guess))
+    likelihood = token_log_probabilities(proposal.logits, proposal.tokens)
+    fit = optax.sigmoid_binary_cross_entropy(guess, jnp.exp(-fixed(rewards)))
+    return {
+        "policy_loss": mean(-advantage * (likelihood - fixed(likelihood)), counted),
+        "baseline_loss": mean(fit, counted),
+    }

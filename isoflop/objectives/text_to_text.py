@@ -16,9 +16,9 @@ from isoflop.models import KeyStream, Transformer, TransformerConfig
 from isoflop.models.decoding import Greedy, Strategy, generate, target_log_probabilities
 from isoflop.models.transformer import Packing
 from isoflop.objectives.base import Batch, Outcome, real_positions
+from isoflop.objectives.denoising import Denoising
 from isoflop.objectives.downstream import Answered, DownstreamObjective, framing_of
 from isoflop.objectives.losses import accuracy, cross_entropy
-from isoflop.objectives.span_corruption import SpanCorruption
 
 _GREEDY = Greedy()
 
@@ -40,7 +40,7 @@ class TextToText(DownstreamObjective):
     target_length: int
     z_loss: float = 1e-4
     decoding: Strategy = _GREEDY
-    corruption: SpanCorruption | None = None
+    corruption: Denoising | None = None
 
     def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> TextRows:
         framing = framing_of(model, ids)
@@ -73,7 +73,7 @@ class TextToText(DownstreamObjective):
         return vocabulary.decode(written[written != vocabulary.ids.eos])
 
     def _with_text_corrupted(
-        self, corruption: SpanCorruption, batch: Batch, ids: TokenIds, random: KeyStream
+        self, corruption: Denoising, batch: Batch, ids: TokenIds, random: KeyStream
     ) -> Batch:
         window = corruption.window(self.input_length)
         text = {"tokens": batch["tokens"][:, :window], "length": batch["length"].clip(max=window)}

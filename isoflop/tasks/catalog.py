@@ -158,8 +158,8 @@ class Catalog(Settings):
             inner = self._inner_rates(name)
             total = sum(own or 1 for own in inner.values())
             for task, own in inner.items():
-                if task in leave_out:
-                    left_out.add(task)
+                if task in leave_out or name in leave_out:
+                    left_out |= {task, name}
                     continue
                 source = self._corpus_among(task, names) or self.task(task, lengths)
                 members.append(Member(source, rate * (own or 1) / total if rate else own, name))

@@ -2,7 +2,7 @@
 
 from isoflop.errors import UserError
 from isoflop.models import TransformerConfig
-from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection
+from isoflop.objectives import Generator, MaskedLanguageModel, ReplacedTokenDetection
 from isoflop.objectives.learner import Learner
 
 # Operations for each element, as ELECTRA's authors count them.
@@ -23,8 +23,8 @@ def electra(learner: Learner, batch_size: int, length: int) -> dict[str, float]:
     product with a one-hot vector.
     """
     model, objective, size = learner.model, learner.objective, learner.ids.size
-    if isinstance(objective, ReplacedTokenDetection):
-        generator = objective.generator_config(model)
+    if isinstance(objective, ReplacedTokenDetection) and isinstance(objective.generator, Generator):
+        generator = objective.generator.config(model)
         parts = {
             "discriminator_head": _token_head(model),
             "generator_embeddings": _embeddings(generator, size, length),
@@ -35,8 +35,8 @@ def electra(learner: Learner, batch_size: int, length: int) -> dict[str, float]:
         parts = {"mlm_head": _vocabulary_head(model, size)}
     else:
         raise UserError(
-            f"ELECTRA's formula covers MLM and RTD, not {type(objective).__name__}. Use "
-            "--convention=executed or --convention=6nd."
+            "ELECTRA's formula covers MLM, and RTD with a network for a generator, not this "
+            f"{type(objective).__name__}. Use --convention=executed or --convention=6nd."
         )
     backbone = {"embeddings": _embeddings(model, size, length), "encoder": _layers(model, length)}
     return {name: 2 * batch_size * length * flops for name, flops in (backbone | parts).items()}

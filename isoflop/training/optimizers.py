@@ -67,14 +67,21 @@ class AdamW(Optimizer):
             first = 0 if self.bias_correction else 2**30
             return adam.init(params)._replace(count=jnp.asarray(first, jnp.int32))
 
-        def matrices(params: Params) -> Params:
-            return jax.tree.map(lambda weights: weights.ndim > 1, params)
-
         return optax.chain(
             optax.GradientTransformation(init, adam.update),
-            optax.add_decayed_weights(self.weight_decay, matrices),
+            optax.add_decayed_weights(self.weight_decay, _matrices),
             optax.scale(-1),
         )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lamb(AdamW):
+    """AdamW, with each matrix's update scaled to the matrix's own norm. As in ALBERT."""
+
+    bias_correction: bool = False
+
+    def rule(self) -> optax.GradientTransformation:
+        return optax.chain(super().rule(), optax.masked(optax.scale_by_trust_ratio(), _matrices))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,14 +100,21 @@ class Adafactor(Optimizer):
         )
 
 
+def _matrices(params: Params) -> Params:
+    return jax.tree.map(lambda weights: weights.ndim > 1, params)
+
+
 def _layer_by_layer(rule: optax.GradientTransformation) -> optax.GradientTransformation:
     """Optax keeps statistics for each array, which would pool a stack's layers if let."""
 
+    def stacked_alike(path: Path, tree: Params) -> bool:
+        return LAYERS in path and len({len(leaf) for leaf in jax.tree.leaves(tree)}) == 1
+
     def groups(tree: Params) -> dict[str, Any]:
-        return traverse_util.flatten_dict(tree, is_leaf=lambda path, _: LAYERS in path, sep="/")
+        return traverse_util.flatten_dict(tree, is_leaf=stacked_alike, sep="/")
 
     def mapped(function: Any, name: str) -> Any:
-        return jax.vmap(function) if name.split("/")[-1] == LAYERS else function
+        return jax.vmap(function) if LAYERS in name.split("/") else function
 
     def init(params: Params) -> Any:
         return {name: mapped(rule.init, name)(group) for name, group in groups(params).items()}
@@ -133,26 +147,27 @@ def _unfreeze(steps: int) -> optax.GradientTransformation:
 def _decay_by_depth(decay: float) -> optax.GradientTransformation:
     def scale(updates: Params, params: Params | None) -> Params:
         # Depths count down from the heads: the decoder's layers, then the encoder's. A set of
-        # weights that several layers share counts once.
+        # weights that several layers share counts once, and a shared part as its top layer.
         depths: dict[str, np.ndarray] = {}
         below = 1
         for stack in ("decoder", "encoder"):
             if stack in updates.get(BACKBONE, {}):
-                count = len(jax.tree.leaves(updates[BACKBONE][stack][LAYERS])[0])
+                count = max(map(len, jax.tree.leaves(updates[BACKBONE][stack][LAYERS])))
                 depths[stack] = below + np.arange(count)[::-1]
                 below += count
 
-        def depth(path: Path, ndim: int) -> np.ndarray | int:
+        def depth(path: Path, update: Any) -> np.ndarray | int:
             if path[0] != BACKBONE or path[2].startswith("output"):
                 return 0
             if path[2] == LAYERS:
-                return depths[path[1]].reshape(-1, *[1] * (ndim - 1))
+                tops = np.arange(1, len(update) + 1) * len(depths[path[1]]) // len(update) - 1
+                return depths[path[1]][tops].reshape(-1, *[1] * (update.ndim - 1))
             if path[2] == "final_norm":
                 return depths[path[1]][-1]
             return depths[path[1]][0] + 1 if path[1] in depths else below
 
         scaled = {
-            path: update * np.float32(decay) ** np.float32(depth(path, update.ndim))
+            path: update * np.float32(decay) ** np.float32(depth(path, update))
             for path, update in traverse_util.flatten_dict(updates).items()
         }
         return traverse_util.unflatten_dict(scaled)

@@ -58,7 +58,7 @@ def train_step(
     params = overlaid(state.params, chosen(weights, current.objective.trains))
 
     sums = sums.adding(gradient_norm=Mean(optax.tree.norm(gradients), jnp.ones(())))
-    return State(current.objective.derive(params), statistics), sums
+    return State(learner.settled(params, turn), statistics), sums
 
 
 @functools.lru_cache(maxsize=32)

@@ -19,6 +19,7 @@ from isoflop.interop import portable, transformers_files
 from isoflop.interop.portable import Portable
 from isoflop.models import KeyStream, Transformer
 from isoflop.objectives import (
+    Generator,
     MaskedLanguageModel,
     ReplacedTokenDetection,
     SpanCorruption,
@@ -67,7 +68,7 @@ def exported(isoflop, vocabulary, tmp_path):
         (SpanCorruption(), dataclasses.replace(SEQ2SEQ, gated_mlp=True, tie_output=False)),
         (MaskedLanguageModel(), tiny.BERT),
         (MaskedLanguageModel(), dataclasses.replace(tiny.BERT, layer_sets=1)),
-        (ReplacedTokenDetection(generator_width=0.5), tiny.BERT),
+        (ReplacedTokenDetection(generator=Generator(0.5)), tiny.BERT),
         (Classification(labels=LABELS, input_length=8), tiny.BERT),
         (Tagging(labels=LABELS, input_length=8), tiny.T5),
         (Regression(input_length=8), tiny.BERT),

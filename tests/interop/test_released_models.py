@@ -153,6 +153,7 @@ def test_t5_small_gives_its_reference_predictions_through_eval(
         "eval", f"--gin.CHECKPOINT_PATH={t5_small}", f"--gin.MIXTURE_OR_TASK_NAME={name}",
         f"--gin.DATA_DIR={real}/data", f"--gin.EVAL_OUTPUT_DIR={tmp_path}",
         f"--gin.MAX_EXAMPLES={expected['scores']['examples']}",
+        *["--gin.TASK_FEATURE_LENGTHS={targets: 32}"] * (task == "squad"),  # As the reference's.
     )  # fmt: skip
     scores = json.loads((tmp_path / "metrics.json").read_text())[name]
     expected["scores"].pop("spearman_vs_rounded_targets", None)
@@ -161,7 +162,6 @@ def test_t5_small_gives_its_reference_predictions_through_eval(
         str(json.loads(line)["prediction"]).replace(" ", "") == text.replace(" ", "")
         for line, text in zip(lines, expected["predictions"], strict=True)
     ]
-    print(task, scores, sum(same), len(same))
     assert {key: scores[key] for key in expected["scores"]} == pytest.approx(
         expected["scores"], abs=0.3
     )

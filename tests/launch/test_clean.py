@@ -10,9 +10,9 @@ import psutil
 import pytest
 from etils import epath
 
+from isoflop.data.sentences import split_sentences
 from isoflop.data.store import TokenStore
 from isoflop.tasks import corpus as corpus_module
-from isoflop.tasks.cleaning.sentences import split_sentences
 from isoflop.tasks.workers import Workers
 from tests import made_up_crawl, processes, tiny
 from tests.made_up_crawl import write_wet, written

@@ -24,6 +24,9 @@ ARCHITECTURES = {
     "encoder_decoder": dataclasses.replace(T5, stacks="encoder_decoder"),
     "lm": dataclasses.replace(tiny.BERT, stacks="decoder", embedding_std=0.5, weight_std=0.5),
     "prefix_lm": dataclasses.replace(T5, stacks="decoder", prefix_attention=True, layer_sets=1),
+    "shared_rotary": dataclasses.replace(
+        T5, stacks="encoder_decoder", share_stacks=True, positions="rotary", parallel_block=True
+    ),
 }
 EACH = pytest.mark.parametrize("name", ARCHITECTURES)
 

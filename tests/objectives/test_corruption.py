@@ -13,6 +13,7 @@ from isoflop.objectives import (
     MaskedLanguageModel,
     ReplacedTokenDetection,
     SpanCorruption,
+    Spans,
     corruption,
     positions,
 )
@@ -66,8 +67,8 @@ def test_more_spans_than_sentinels_are_refused():
     "objective",
     [
         SpanCorruption(),
-        SpanCorruption(0.5, 1, spans_anywhere=True),
-        SpanCorruption(0.99, 2),
+        SpanCorruption(0.5, Spans(1, anywhere=True)),
+        SpanCorruption(0.99, Spans(2)),
         SpanCorruption(0.001),
     ],
     ids=["t5", "half anywhere", "nearly all", "nearly none"],
@@ -124,7 +125,7 @@ def test_spans_are_distributed_as_in_the_t5_package():
     ):
         raw, targets = preprocessors.random_spans_helper(length, density, mean, 1, 1)
         if round(raw * density) / mean > 0.5:  # Below that, their helper forgets its one span.
-            objective = SpanCorruption(density, mean)
+            objective = SpanCorruption(density, Spans(mean))
             assert (objective.window(length), objective.lengths(raw)[1]) == (raw, targets)
 
 

@@ -5,7 +5,12 @@ import numpy as np
 import pytest
 
 from isoflop.errors import UserError
-from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection, SpanCorruption
+from isoflop.objectives import (
+    Generator,
+    MaskedLanguageModel,
+    ReplacedTokenDetection,
+    SpanCorruption,
+)
 from isoflop.objectives.learner import example_keys
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.objectives.text_to_text import TextToText
@@ -77,7 +82,7 @@ def test_the_papers_generators_have_a_head_for_each_64(hidden, share, expected):
     model = dataclasses.replace(
         tiny.BERT, hidden_size=hidden, num_heads=hidden // 64, mlp_size=4 * hidden
     )
-    small = ReplacedTokenDetection(generator_width=share).generator_config(model)
+    small = Generator(share).config(model)
     assert (small.hidden_size, small.head_width, small.mlp_size) == (expected, 64, 4 * expected)
     assert (small.num_heads, small.num_layers) == (expected // 64, model.num_layers)
 

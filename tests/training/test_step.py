@@ -6,9 +6,14 @@ import numpy as np
 import optax
 import pytest
 
-from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection, SpanCorruption
+from isoflop.objectives import (
+    Generator,
+    MaskedLanguageModel,
+    ReplacedTokenDetection,
+    SpanCorruption,
+)
 from isoflop.objectives.learner import example_keys
-from isoflop.training.optimizers import Adafactor, AdamW
+from isoflop.training.optimizers import Adafactor, AdamW, Lamb
 from isoflop.training.schedules import InverseSqrt, LinearDecay
 from isoflop.training.step import compiled
 from isoflop.training.tally import Tally
@@ -28,6 +33,13 @@ ADAMW = (
         ),
     ),
 )
+LAMB = (
+    Lamb(weight_decay=0.1, bias_correction=True, clip_norm=None),
+    optax.partition(
+        {True: optax.lamb(RATE, weight_decay=0.1), False: optax.adam(RATE, eps=1e-6)},
+        functools.partial(jax.tree.map, lambda w: w.ndim == 2),
+    ),
+)
 ADAFACTOR = Adafactor(min_size_to_factor=2), optax.adafactor(RATE, min_dim_size_to_factor=2)
 
 
@@ -37,13 +49,14 @@ ADAFACTOR = Adafactor(min_size_to_factor=2), optax.adafactor(RATE, min_dim_size_
         (tiny.learner(SpanCorruption(0.3)), plain.span_loss, ADAFACTOR),
         (tiny.learner(MaskedLanguageModel()), plain.mlm_loss, ADAFACTOR),
         (tiny.learner(MaskedLanguageModel(), tiny.BERT), plain.mlm_loss, ADAMW),
+        (tiny.learner(MaskedLanguageModel()), plain.mlm_loss, LAMB),
         (
-            tiny.learner(ReplacedTokenDetection(generator_width=0.5), tiny.BERT),
+            tiny.learner(ReplacedTokenDetection(generator=Generator(0.5)), tiny.BERT),
             plain.rtd_loss,
             ADAMW,
         ),
     ],
-    ids=["span-adafactor", "mlm-adafactor", "mlm-adamw", "rtd-adamw"],
+    ids=["span-adafactor", "mlm-adafactor", "mlm-adamw", "mlm-lamb", "rtd-adamw"],
 )
 def test_fast_steps_equal_plain_unrolled_ones(learner, plain_loss, optimizers):
     ours, stock = optimizers

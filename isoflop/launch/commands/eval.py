@@ -15,7 +15,7 @@ from isoflop.launch import gin_config, gin_sources, jobs, task_data, terminal
 from isoflop.launch.exams import Exam
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.metrics.averages import complete_averages
-from isoflop.objectives import SpanCorruption
+from isoflop.objectives import Denoising
 from isoflop.objectives.downstream import DownstreamObjective
 from isoflop.objectives.label_heads import Head
 from isoflop.objectives.learner import Learner
@@ -91,7 +91,7 @@ def _objective(
         return dataclasses.replace(
             objective, input_length=lengths.get("inputs", objective.input_length), **changes
         )
-    if about["kind"] == "tagging" or not isinstance(objective, TextToText | SpanCorruption):
+    if about["kind"] == "tagging" or not isinstance(objective, TextToText | Denoising):
         raise UserError(
             f"{checkpoint.folder} is only pretrained, or has no head for {about['name']}. Train it "
             "with runs/finetune.gin or runs/probe.gin first."

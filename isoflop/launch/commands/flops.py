@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 
 import jax
-import numpy as np
 
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
@@ -32,10 +31,7 @@ def run(flags: GinFlags, convention: str, as_json: bool) -> None:
     else:
         ids = TokenIds.of_size(catalog.vocabulary_size)
     learner = job.learner(ids)
-    batch = {
-        "tokens": jax.ShapeDtypeStruct((training.batch_size, job.window), np.int32),
-        "length": jax.ShapeDtypeStruct((training.batch_size,), np.int32),
-    }
+    batch = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in job.blank_batch().items()}
     cost = step_cost(learner, training.optimizer, batch)
     steps, step_tokens = None, round(cost.tokens)
     if training.duration != Duration():

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from isoflop.data.sentences import split_sentences
 from isoflop.tasks.cleaning.page import Loss, Page, md5
 from isoflop.tasks.cleaning.rules import Rules, keep_if_enough
-from isoflop.tasks.cleaning.sentences import split_sentences
 
 # Big-endian, so that claims sort as plain bytes. 128 bits, because C4 has billions of lines.
 CLAIM = np.dtype([("text", ">u8", 2), ("rank", ">u8"), ("shard", ">u4"), ("unit", ">u4")])

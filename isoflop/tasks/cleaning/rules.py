@@ -11,12 +11,12 @@ import functools
 import re
 from typing import Literal
 
+from isoflop.data.sentences import has_sentences
 from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
 from isoflop.tasks.cleaning import language as languages
 from isoflop.tasks.cleaning import lists
 from isoflop.tasks.cleaning.page import Loss, Page
-from isoflop.tasks.cleaning.sentences import has_sentences
 
 # What a page or a line can be lost to, in the order in which the rules apply.
 ORDER = (

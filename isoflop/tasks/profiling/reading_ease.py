@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from isoflop.tasks.cleaning.sentences import split_sentences
+from isoflop.data.sentences import split_sentences
 
 _WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)*")
 _VOWELS = re.compile(r"[aeiouy]+")

@@ -11,12 +11,12 @@ import pytest
 from etils import epath
 from hypothesis import strategies as st
 
+from isoflop.data.sentences import split_sentences
 from isoflop.tasks.cleaning import crawl, lists
 from isoflop.tasks.cleaning.job import Cleaning
 from isoflop.tasks.cleaning.page import Page
 from isoflop.tasks.cleaning.reading import read_documents
 from isoflop.tasks.cleaning.rules import Rules, admit, clean_lines
-from isoflop.tasks.cleaning.sentences import split_sentences
 from isoflop.tasks.text_files import Notes
 from isoflop.tasks.workers import Workers
 from tests import made_up_crawl

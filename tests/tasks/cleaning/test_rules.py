@@ -7,12 +7,12 @@ import pytest
 from etils import epath
 from hypothesis import strategies as st
 
+from isoflop.data.sentences import split_sentences
 from isoflop.errors import UserError
 from isoflop.tasks.cleaning import language, lists
 from isoflop.tasks.cleaning.page import Page
 from isoflop.tasks.cleaning.reading import read_documents
 from isoflop.tasks.cleaning.rules import Rules, clean_lines, clean_page, judge_text
-from isoflop.tasks.cleaning.sentences import split_sentences
 from isoflop.tasks.text_files import Notes
 
 PROSE = "The river rises in the hills. It flows through the city. Then it reaches the sea."

@@ -1,0 +1,169 @@
+"""Text in, text out: the objectives of Table 3 in the T5 paper (Raffel et al. 2020)."""
+
+import bisect
+import dataclasses
+from typing import ClassVar, Literal, NamedTuple
+
+import jax.numpy as jnp
+
+from isoflop.data.token_ids import TokenIds
+from isoflop.models import KeyStream, Transformer
+from isoflop.models.embeddings import Tokens
+from isoflop.models.stack import Mask
+from isoflop.objectives import corruption
+from isoflop.objectives.base import Batch, Outcome, PretrainingObjective, Shown, real_positions
+from isoflop.objectives.losses import accuracy, cross_entropy, mean
+from isoflop.objectives.patterns import Independent, Pattern, Size
+
+Inputs = Literal["sentinels", "masked", "dropped", "shuffled"]
+Targets = Literal["spans", "noise", "text"]
+
+_SIZES = {
+    "sentinels": Size(clean=1, runs=1),
+    "masked": Size(clean=1, chosen=1),
+    "dropped": Size(clean=1),
+    "shuffled": Size(clean=1, chosen=1),
+    "spans": Size(chosen=1, runs=1),
+    "noise": Size(chosen=1),
+    "text": Size(clean=1, chosen=1),
+}
+_MOST_TOKENS_AN_INPUT = 256
+
+
+class Corrupted(NamedTuple):
+    real: Mask  # The text, without any end that there was no room for.
+    noise: Mask
+    inputs: Tokens
+    input_mask: Mask
+    targets: Tokens
+    target_mask: Mask
+
+
+@dataclasses.dataclass(frozen=True)
+class Denoising(PretrainingObjective):
+    """Corrupts the positions that `pattern` chooses, and has a decoder write what was lost.
+
+        text                the cook salted the soup and served it cold
+        inputs  sentinels   the cook <0> soup and served <1> cold
+                masked      the cook [MASK] [MASK] soup and served [MASK] cold
+                dropped     the cook soup and served cold
+                shuffled    the cook it salted soup and served the cold
+        targets spans       <0> salted the <1> it
+                noise       salted the it
+                text        the cook salted the soup and served it cold
+
+    Attributes:
+        random_share: the share of masked tokens that become a random token, not [MASK].
+        reuse_sentinels: after the last sentinel comes the first again.
+    """
+
+    stacks = ("encoder_decoder", "decoder")
+    because = "its targets must be written by a decoder"
+    figures: ClassVar[str] = "denoising"
+
+    noise_density: float = 0.15
+    pattern: Pattern = Independent()
+    inputs: Inputs = "sentinels"
+    targets: Targets = "spans"
+    random_share: float = 0.0
+    reuse_sentinels: bool = False
+    z_loss: float = 1e-4
+
+    def check(self) -> None:
+        if self.inputs in ("masked", "shuffled"):
+            self.require("noise_density", 0 < self.noise_density <= 1, "above 0 and at most 1")
+        else:
+            self.require("noise_density", 0 < self.noise_density < 1, "between 0 and 1")
+        fits = self.inputs == "sentinels" or self.targets != "spans"
+        self.require("targets", fits, "'noise' or 'text' where the inputs have no sentinels")
+        fits = 0 <= self.random_share <= (self.inputs == "masked")
+        self.require("random_share", fits, "from 0 to 1 for 'masked' inputs, and otherwise 0")
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return self.pattern.columns
+
+    def window(self, input_length: int) -> int:
+        windows = range(1, _MOST_TOKENS_AN_INPUT * input_length)
+        return bisect.bisect_right(windows, input_length, key=lambda n: self.lengths(n)[0])
+
+    def lengths(self, window: int) -> tuple[int, int, int]:
+        """The lengths of the inputs and targets that `window` tokens give, and their spans."""
+        sizes = _SIZES[self.inputs], _SIZES[self.targets], Size(runs=1)
+        inputs, targets, spans = (self.pattern.room(s, window, self.noise_density) for s in sizes)
+        return inputs + 1, targets + 1, spans
+
+    def corrupt(self, batch: Batch, ids: TokenIds, random: KeyStream) -> Corrupted:
+        tokens = batch["tokens"]
+        real = real_positions(batch["length"], tokens.shape[1])
+        input_length, target_length, spans = self.lengths(tokens.shape[1])
+        noise = random.map(
+            lambda key, text, starts: self.pattern.choose(key, text, starts, self.noise_density),
+            real,
+            batch["word_starts"] if self.columns else real,
+        )
+
+        rooms = [(_SIZES[self.inputs], input_length - 1), (_SIZES[self.targets], target_length - 1)]
+        if self.inputs == "sentinels":
+            ids.require_sentinels(1 if self.reuse_sentinels else spans)
+            rooms += [] if self.reuse_sentinels else [(Size(runs=1), ids.num_sentinels)]
+        for size, room in rooms:
+            each = jnp.where(noise, size.chosen, size.clean) + size.runs * corruption.starts(noise)
+            real &= jnp.cumsum(each, axis=1) <= room
+        noise &= real
+
+        inputs = self._inputs(tokens, real, noise, ids, random)
+        targets = self._targets(tokens, real, noise, ids)
+        has_text = batch["length"] > 0
+        return Corrupted(
+            real,
+            noise,
+            *corruption.pack(*inputs, has_text, ids, input_length),
+            *corruption.pack(*targets, has_text, ids, target_length),
+        )
+
+    def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
+        tokens, ids = batch["tokens"], model.ids
+        real, noise, inputs, input_mask, targets, target_mask = self.corrupt(batch, ids, random)
+
+        logits = model.target_logits(inputs, input_mask.sum(axis=1), targets)
+
+        in_place = jnp.pad(noise, ((0, 0), (0, 1)))
+        changed = in_place if _SIZES[self.inputs].chosen else inputs >= ids.ordinary[1]
+        lost = in_place if self.targets == "text" else targets < ids.ordinary[1]
+        places = jnp.concatenate([input_mask, target_mask], axis=1)
+        return Outcome(
+            losses={
+                f"{self.figures}_loss": cross_entropy(logits, targets, target_mask, self.z_loss)
+            },
+            metrics={
+                f"{self.figures}_accuracy": accuracy(logits, targets, target_mask),
+                "padding": corruption.padding(places),
+                "overflow": mean(~real, real_positions(batch["length"], tokens.shape[1])),
+            },
+            shown={
+                "text": Shown(tokens, real, noise),
+                "inputs": Shown(inputs, input_mask, changed),
+                "targets": Shown(targets, target_mask, lost),
+            },
+        )
+
+    def _inputs(
+        self, tokens: Tokens, real: Mask, noise: Mask, ids: TokenIds, random: KeyStream
+    ) -> tuple[Tokens, Mask]:
+        match self.inputs:
+            case "sentinels":
+                return corruption.spans_to_sentinels(tokens, real, noise, ids)
+            case "masked":
+                return corruption.mask(random, tokens, noise, ids, self.random_share), real
+            case "dropped":
+                return tokens, real & ~noise
+            case "shuffled":
+                return corruption.shuffle(random, tokens, noise), real
+
+    def _targets(
+        self, tokens: Tokens, real: Mask, noise: Mask, ids: TokenIds
+    ) -> tuple[Tokens, Mask]:
+        if self.targets == "spans":
+            return corruption.spans_as_targets(tokens, noise, ids)
+        return tokens, noise if self.targets == "noise" else real

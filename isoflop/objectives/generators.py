@@ -1,0 +1,151 @@
+"""Where ELECTRA's replacements come from (Clark et al. 2020, section 3.2)."""
+
+import abc
+import dataclasses
+from typing import ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from isoflop.models import KeyStream, Transformer, TransformerConfig, VocabularyHead
+from isoflop.models.embeddings import Embeddings
+from isoflop.models.layers import States
+from isoflop.models.stack import Stack
+from isoflop.objectives import corruption
+from isoflop.objectives.base import Batch, Mean, Params
+from isoflop.objectives.learner import BACKBONE, overlaid
+from isoflop.objectives.losses import accuracy, cross_entropy
+from isoflop.objectives.mlm import MLM_HEAD, Masked
+from isoflop.settings import Settings
+
+GENERATOR = "generator"
+_DELTAS = "embedding_deltas"
+_TABLES = ("tokens", "positions")
+
+
+class Proposal(NamedTuple):
+    """A token for each slot, with the states and logits behind it if a network chose it."""
+
+    tokens: Int[Array, "batch slots"]
+    losses: dict[str, Mean]
+    metrics: dict[str, Mean]
+    states: States | None = None
+    logits: Float[Array, "batch slots vocabulary"] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenSource(Settings, abc.ABC):
+    """Fills masked positions. `trains`, `begin` and `derive` are as an objective's."""
+
+    columns: ClassVar[frozenset[str]] = frozenset()
+
+    @abc.abstractmethod
+    def propose(
+        self, model: Transformer, masked: Masked, batch: Batch, random: KeyStream
+    ) -> Proposal: ...
+
+    def trains(self, path: tuple[str, ...]) -> bool:
+        return True
+
+    def begin(self, params: Params) -> Params:
+        return params
+
+    def derive(self, params: Params) -> Params:
+        return params
+
+
+@dataclasses.dataclass(frozen=True)
+class UnigramGenerator(TokenSource):
+    """Draws tokens by their frequency in the corpus, at no cost."""
+
+    columns = frozenset({"drawn_tokens"})
+
+    def propose(
+        self, model: Transformer, masked: Masked, batch: Batch, random: KeyStream
+    ) -> Proposal:
+        drawn = batch["drawn_tokens"]
+        mixed = random.map(jax.random.permutation, drawn)  # A row brings the same in every epoch.
+        return Proposal(mixed[:, : masked.slots.filled.shape[1]], {}, {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Generator(TokenSource):
+    """A masked language model that learns beside the model.
+
+    Attributes:
+        width, depth: its shares of the model's.
+        tying: what it has in common with the model.
+            "embeddings": the tables and their norm, as in ELECTRA.
+            "none", "all": nothing, or every weight.
+            "disentangled": the model's token and position tables are the generator's, without
+                gradient, plus a difference that starts at zero, as in DeBERTa-v3.
+            "frozen_copy": it is the model and its MLM head as this objective finds them.
+    """
+
+    width: float = 0.25
+    depth: float = 1.0
+    tying: Literal["embeddings", "none", "all", "disentangled", "frozen_copy"] = "embeddings"
+
+    def check(self) -> None:
+        self.require_positive("width", "depth")
+        for size in ("width", "depth") if self.tying in ("all", "frozen_copy") else ():
+            self.require(size, getattr(self, size) == 1, f"1 where tying is {self.tying!r}")
+
+    def config(self, model: TransformerConfig) -> TransformerConfig:
+        scaled = model.scaled(self.width, self.depth)
+        return dataclasses.replace(scaled, embedding_size=model.embedding_width)
+
+    def propose(
+        self, model: Transformer, masked: Masked, batch: Batch, random: KeyStream
+    ) -> Proposal:
+        frozen, slots = self.tying == "frozen_copy", masked.slots
+        states, embeddings = self._read(model, masked)
+        head = VocabularyHead(
+            self.config(model.config), name=MLM_HEAD if frozen else "generator_head"
+        )
+        logits = head(slots.take(states), embeddings)
+
+        targets = slots.take(masked.original.tokens)
+        loss = {"generator_loss": cross_entropy(logits, targets, slots.filled)}
+        right = {"generator_accuracy": accuracy(logits, targets, slots.filled)}
+        losses, metrics = ({}, loss | right) if frozen else (loss, right)
+        return Proposal(
+            corruption.sample(random, logits), losses, metrics, slots.take(states), logits
+        )
+
+    def trains(self, path: tuple[str, ...]) -> bool:
+        if self.tying == "disentangled":
+            return path[:2] != (BACKBONE, "embeddings") or path[2] not in _TABLES
+        return self.tying != "frozen_copy" or path[0] not in (GENERATOR, MLM_HEAD)
+
+    def begin(self, params: Params) -> Params:
+        if self.tying == "frozen_copy":
+            return params | {GENERATOR: jax.tree.map(jnp.copy, params[BACKBONE])}
+        if self.tying != "disentangled":
+            return params
+        tables = _tables(params[BACKBONE])
+        deltas = params.get(_DELTAS) or jax.tree.map(jnp.zeros_like, tables)
+        own = jax.tree.map(jnp.subtract, tables, deltas)
+        return overlaid(params, {GENERATOR: {"embeddings": own}, _DELTAS: deltas})
+
+    def derive(self, params: Params) -> Params:
+        if self.tying != "disentangled":
+            return params
+        shared = jax.lax.stop_gradient(_tables(params[GENERATOR]))
+        tables = jax.tree.map(jnp.add, shared, params[_DELTAS])
+        return overlaid(params, {BACKBONE: {"embeddings": tables}})
+
+    def _read(self, model: Transformer, masked: Masked) -> tuple[States, Embeddings]:
+        config, (original, tokens, *_) = self.config(model.config), masked
+        if self.tying == "embeddings":
+            stack = Stack(config, config.num_layers, model.random, name=GENERATOR)
+            embedded = model.embeddings(tokens, original.segments)
+            return stack(embedded, original.length).final, model.embeddings
+        if self.tying != "all":
+            model = Transformer(config, model.ids, model.random, name=GENERATOR)
+        return model.encode(tokens, original.length, original.segments).final, model.embeddings
+
+
+def _tables(network: Params) -> Params:
+    return {name: table for name, table in network["embeddings"].items() if name in _TABLES}

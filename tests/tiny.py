@@ -62,6 +62,12 @@ def weights(learner, batch, seed=0):
     return quickly_compiled(learner.initialise)(jax.random.key(seed), batch)
 
 
+def any_weights(shapes, seed=0):
+    """Random ones, which take no compiling."""
+    random = np.random.default_rng(seed)
+    return jax.tree.map(lambda leaf: random.normal(0, 0.3, leaf.shape).astype("f4"), shapes)
+
+
 def pretrain_flags(corpus, folder, objective="mlm", steps=6):
     return [
         "train", MODEL_GIN, f"--gin_file=objectives/{objective}.gin",

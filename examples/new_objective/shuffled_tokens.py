@@ -3,25 +3,16 @@
 import dataclasses
 
 import gin
-import jax
-import jax.numpy as jnp
 
+from isoflop import objectives
 from isoflop.models import KeyStream, TokenHead, Transformer
-from isoflop.objectives import (
-    Batch,
-    Outcome,
-    PretrainingObjective,
-    Shown,
-    binary_cross_entropy,
-    corruption,
-    positions,
-)
+from isoflop.objectives import Batch, Outcome, Shown, corruption, positions
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
-class ShuffledTokenDetection(PretrainingObjective):
-    """Each chosen token moves to the place of the next chosen one.
+class ShuffledTokenDetection(objectives.PretrainingObjective):
+    """The chosen tokens change places at random.
 
     text     [CLS] the cook salted the soup and served it   cold [SEP]
     inputs   [CLS] the it   salted the cook and served soup cold [SEP]
@@ -39,18 +30,13 @@ class ShuffledTokenDetection(PretrainingObjective):
         chosen = random.map(
             lambda key, words: positions.scattered(key, words, self.noise_density), text.text
         )
-        slots = corruption.Slots.of(chosen, text.tokens.shape[1])
-        previous = (jnp.arange(slots.positions.shape[1]) - 1) % chosen.sum(axis=1, keepdims=True)
-        inputs = slots.put(text.tokens, jax.vmap(jnp.take)(slots.take(text.tokens), previous))
+        inputs = corruption.shuffle(random, text.tokens, chosen)
 
         states = model.encode(inputs, text.length).final
         logits = TokenHead(model.config, name="shuffle_head")(states)
 
         moved = inputs != text.tokens
         return Outcome(
-            losses={"shuffle_loss": binary_cross_entropy(logits, moved, text.real)},
-            shown={
-                "text": Shown(text.tokens, text.real, moved),
-                "inputs": Shown(inputs, text.real, moved),
-            },
+            losses={"shuffle_loss": objectives.binary_cross_entropy(logits, moved, text.real)},
+            shown={"inputs": Shown(inputs, text.real, moved)},
         )

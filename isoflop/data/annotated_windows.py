@@ -108,7 +108,9 @@ class AnnotatedWindows:
             last = ends[-1] if len(ends) else first + width
             batch[f"{prefix}tokens"][row, : last - first] = tokens[first:last]
             batch[f"{prefix}length"][row] = last - first
-            batch[f"{prefix}sentence_starts"][row, [0, *ends[:-1] - first]] = True
+            batch[f"{prefix}sentence_starts"][
+                row, edges[(edges >= first) & (edges < last)] - first
+            ] = True
 
     def _elsewhere(self, indices: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " batch"]:
         """For each row, one of those outside its document."""

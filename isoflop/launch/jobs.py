@@ -83,6 +83,7 @@ class Pretraining(TrainingJob):
         corpus_tokens: use only the first so many. A mixture's corpora share them by weight.
         join_documents: let rows run on from one document into the next, unless the objective
             reads whole sentences.
+        vocabulary_corpus: what the vocabulary is trained on, if not on the corpus.
         checkpoint: pretraining goes on from its weights, with its architecture and vocabulary.
     """
 
@@ -91,6 +92,7 @@ class Pretraining(TrainingJob):
     corpus: CorpusNames | None = None
     corpus_tokens: int | None = None
     join_documents: bool = True
+    vocabulary_corpus: CorpusNames | None = None
     checkpoint: str | None = None
     dropout_rate: float = 0.0
 
@@ -137,6 +139,10 @@ class Pretraining(TrainingJob):
         mixture = mixture or self.catalog.mixture(None, self.corpus)
         if self.start:
             vocabulary = vocabulary_of(self.start, self.catalog)
+        elif self.vocabulary_corpus:
+            vocabulary = self.catalog.vocabulary_for(
+                self.catalog.mixture(None, self.vocabulary_corpus)
+            )
         else:
             vocabulary = self.catalog.vocabulary_for(mixture)
         if members and isinstance(self.objective, Denoising):

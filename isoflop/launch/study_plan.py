@@ -185,7 +185,9 @@ class _Planner:
 
     def corpus(self, arm: Arm) -> tuple[Corpora | TaskData, Vocabulary]:
         job = arm.pretraining
-        which = settings.fingerprint([job.catalog, job.task, job.corpus, job.checkpoint])
+        which = settings.fingerprint(
+            [job.catalog, job.task, job.corpus, job.vocabulary_corpus, job.checkpoint]
+        )
         which += settings.fingerprint(
             [job.mixing, job.objective, job.feature_lengths] if job.task else []
         )

@@ -63,14 +63,15 @@ class EndHead(nn.Module):
 
 
 class LabelHead(nn.Module):
-    """A linear classifier. It starts at zero, so its first gradients carry no noise of its own."""
+    """A linear classifier. Without a `std` it starts at zero, and adds no noise of its own."""
 
     num_labels: int
+    std: float | None = None
 
     @nn.compact
     def __call__(self, x: Float[Array, "... hidden"]) -> Float[Array, "... labels"]:
-        classify = nn.Dense(self.num_labels, kernel_init=nn.initializers.zeros, name="logits")
-        return classify(x.astype(jnp.float32))
+        init = nn.initializers.normal(self.std) if self.std else nn.initializers.zeros
+        return nn.Dense(self.num_labels, kernel_init=init, name="logits")(x.astype(jnp.float32))
 
 
 class LayerMix(nn.Module):

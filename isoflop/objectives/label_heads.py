@@ -65,6 +65,11 @@ class _OfSegments(Head):
     ) -> HeadRows:
         return examples.segment_rows(store, framing_of(model, ids), self.input_length, swap)
 
+    def outputs(self, count: int, model: Transformer, batch: Batch) -> Float[Array, "batch count"]:
+        """The head starts as BERT's does. From zero, a short run falls 3 points short on STS-B."""
+        std = None if self.method == "probe" else model.config.weight_std
+        return LabelHead(count, std, name=LABEL_HEAD)(self.pooled(model, batch))
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Classification(_OfSegments):
@@ -73,7 +78,7 @@ class Classification(_OfSegments):
     labels: tuple[str, ...]
 
     def logits(self, model: Transformer, batch: Batch) -> Float[Array, "batch labels"]:
-        return LabelHead(len(self.labels), name=LABEL_HEAD)(self.pooled(model, batch))
+        return self.outputs(len(self.labels), model, batch)
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         return _label_outcome(self.logits(model, batch), batch["labels"], batch["length"] > 0)
@@ -89,7 +94,7 @@ class Regression(_OfSegments):
     kind = "regression"
 
     def logits(self, model: Transformer, batch: Batch) -> Float[Array, "batch 1"]:
-        return LabelHead(1, name=LABEL_HEAD)(self.pooled(model, batch))
+        return self.outputs(1, model, batch)
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         error = self.logits(model, batch)[:, 0] - batch["labels"].view(jnp.float32)

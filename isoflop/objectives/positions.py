@@ -46,7 +46,8 @@ def whole_words(
 
     words_in_run = jax.random.categorical(length_key, -np.log1p(np.arange(longest)), shape=(width,))
     word = jnp.cumsum(candidates & (word_starts | (jnp.cumsum(candidates) == 1))) - 1
-    run = jnp.searchsorted(jnp.cumsum(words_in_run + 1), word, side="right", method="compare_all")
+    starts_run = jnp.zeros(width, int).at[jnp.cumsum(words_in_run + 1)].set(1, mode="drop")
+    run = jnp.cumsum(starts_run)[word]
     rank = jax.random.permutation(order_key, width)[run]
     sizes = jnp.zeros(width, int).at[rank].add(candidates)
 

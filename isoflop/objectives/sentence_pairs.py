@@ -59,8 +59,8 @@ def paired(batch: Batch, pairing: Pairing, random: KeyStream) -> Pair:
 
 
 def _sentences_within(batch: Batch, room: Int[Array, " batch"]) -> Int[Array, " batch"]:
-    """The most tokens of the other document that fit and end a sentence."""
+    """The most tokens of the other document that fit and are whole sentences."""
     starts, length = batch["other_sentence_starts"], batch["other_length"]
     place = jnp.arange(starts.shape[1])
     inner = jnp.where(starts & (place <= room[:, None]), place, 0).max(axis=1)
-    return jnp.where(length <= room, length, inner)
+    return jnp.where(length <= room, length, inner) * starts[:, 0]

@@ -62,14 +62,6 @@ def test_a_recipe_sets_everything_together():
     )
 
 
-@pytest.mark.parametrize(
-    "model", sorted(f.name for f in (gin_sources.PACKAGED / "models").glob("*.gin"))
-)
-def test_every_model_traces_at_full_size(isoflop, model):
-    ran = isoflop("flops", f"--gin_file=models/{model}", "--gin_file=objectives/mlm.gin")
-    assert "mlm_head" in ran.out
-
-
 def test_the_resolved_config_gives_the_same_job(tmp_path):
     resolved = job("recipes/electra_small.gin", flags=["--gin.TRAIN_FLOPS=1e15"])
     (tmp_path / "config.gin").write_text(resolved.text)

@@ -15,9 +15,19 @@ from isoflop.objectives import MaskedLanguageModel, SpanCorruption
 from isoflop.training.flops import step_cost
 from isoflop.training.optimizers import Adafactor, AdamW
 from tests import tiny
-from tests.models.test_transformer import INPUTS, LENGTH, TARGETS, built, call
+from tests.models.test_transformer import INPUTS, LENGTH, TARGETS, call
 
 ALL = [0, 1, 2, 3, 4, 5]
+
+
+def built(style, **changes):
+    config = dataclasses.replace(style, **changes)
+    reading = (
+        ("target_logits", INPUTS, LENGTH, TARGETS)
+        if config.has_decoder
+        else ("encode", INPUTS, LENGTH)
+    )
+    return config, tiny.any_weights(jax.eval_shape(lambda: call(config, None, *reading)))
 
 
 @pytest.mark.parametrize(
@@ -75,10 +85,7 @@ def test_sharing_saves_weights_and_no_flops(sharing):
 def test_partly_shared_layers_keep_statistics_for_each_matrix():
     learner = tiny.learner(MaskedLanguageModel(), layer_sets=1, shared_part="attention")
     shapes = learner.shapes(tiny.text_batch([8], 8))
-    random = np.random.default_rng(0)
-    params, gradients = (
-        jax.tree.map(lambda leaf: random.normal(size=leaf.shape).astype("f4"), shapes) for _ in "pg"
-    )
+    params, gradients = tiny.any_weights(shapes, 0), tiny.any_weights(shapes, 1)
 
     def up(tree):
         return tree["backbone"]["encoder"]["layers"]["mlp"]["up"]["kernel"]
@@ -108,7 +115,9 @@ def through_layer(config, params, x, first_position=0):
     view = View(np.array([5]), positions=first_position + np.arange(5)[None])
     arguments = x, view, None, KeyStream(tiny.keys(1))
     if params is None:
-        return tiny.quickly_compiled(lambda: Layer(config).init(jax.random.key(0), *arguments))()
+        return tiny.any_weights(
+            jax.eval_shape(lambda: Layer(config).init(jax.random.key(0), *arguments))
+        )
     return np.asarray(tiny.quickly_compiled(lambda: Layer(config).apply(params, *arguments)[0])())
 
 

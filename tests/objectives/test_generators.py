@@ -1,6 +1,7 @@
 """ELECTRA's variants: what learns from what."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -23,7 +24,7 @@ from isoflop.objectives.generators import Proposal
 from isoflop.objectives.rtd import _reinforce
 from isoflop.training.flops import step_cost
 from isoflop.training.optimizers import AdamW
-from isoflop.training.step import initial_state, train_step
+from isoflop.training.step import State, train_step
 from tests import tiny
 
 BATCH = tiny.text_batch([20, 20, 13, 6], 20)
@@ -33,7 +34,11 @@ ADAM = AdamW(weight_decay=0.1)
 
 
 def learner_of(objective):
-    return tiny.learner(objective, tiny.BERT, num_layers=1, stacks="encoder")
+    return tiny.learner(objective, tiny.BERT, num_layers=1, stacks="encoder", scan_layers=False)
+
+
+def weights_of(learner):
+    return tiny.any_weights(learner.shapes(BATCH))
 
 
 def part_of(path):
@@ -46,16 +51,16 @@ def reached(objective):
     learner = learner_of(objective)
 
     @tiny.quickly_compiled
-    def gradients(key):
+    def gradients(params):
         def terms(params):
             losses = learner.outcome(params, BATCH, tiny.keys(4)).losses
             return {name: term.value for name, term in losses.items()}
 
-        return jax.jacrev(terms)(learner.initialise(key, BATCH))
+        return jax.jacrev(terms)(params)
 
     return {
         name: {part_of(path) for path, g in traverse_util.flatten_dict(tree).items() if g.any()}
-        for name, tree in jax.device_get(gradients(jax.random.key(0))).items()
+        for name, tree in jax.device_get(gradients(weights_of(learner))).items()
     }
 
 
@@ -84,6 +89,7 @@ def test_each_loss_reaches_only_what_is_tied_to_it(tying, by_discriminator, by_g
     }
 
 
+@pytest.mark.slow
 def test_an_adversarial_generator_learns_only_from_its_reward():
     generator = Generator(tying="none")
     assert reached(ReplacedTokenDetection(generator=generator, adversarial=True)) == {
@@ -93,6 +99,7 @@ def test_an_adversarial_generator_learns_only_from_its_reward():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", [ReplaceMlm(), AllTokensMlm()], ids=["replace", "all"])
 def test_restoring_tokens_does_not_train_the_generator(objective):
     parts = reached(objective)
@@ -127,12 +134,11 @@ def test_the_copy_mechanism_is_the_papers_mixture():
         return replaced, logits, TokenHead(model.config, name="copy_head")(replaced.states)
 
     @tiny.quickly_compiled
-    def both(key):
-        params = learner.initialise(key, BATCH)
+    def both(params):
         loss = learner.outcome(params, BATCH, tiny.keys(4)).losses["all_tokens_loss"].value
         return loss, learner.call(heads, params, BATCH, tiny.keys(4))
 
-    loss, (replaced, logits, copy) = jax.device_get(both(jax.random.key(0)))
+    loss, (replaced, logits, copy) = jax.device_get(both(weights_of(learner)))
     copies, original = special.expit(copy)[..., None], replaced.masked.original
     mixture = copies * np.eye(150)[replaced.inputs] + (1 - copies) * special.softmax(logits, -1)
     likelihood = np.take_along_axis(mixture, original.tokens[..., None], -1)[original.real]
@@ -143,10 +149,15 @@ def test_the_copy_mechanism_is_the_papers_mixture():
 def after_turns(objective, turns):
     """The weights at the start, and after each step."""
     learner = learner_of(objective)
-    states = [tiny.quickly_compiled(lambda: initial_state(learner, ADAM, 0, BATCH))()]
-    step = jax.jit(train_step, static_argnames=("learner", "optimizer", "turn"))
+    fresh = {name: part for name, part in learner.shapes(BATCH).items() if "deltas" not in name}
+    params = jax.tree.map(np.asarray, learner.begin(tiny.any_weights(fresh)))
+    states = [State(params, tiny.quickly_compiled(ADAM.build().init)(params))]
+    steps = [
+        tiny.quickly_compiled(functools.partial(train_step, learner, ADAM, turn=turn))
+        for turn in range(2)
+    ]
     for number, turn in enumerate(turns):
-        states.append(step(learner, ADAM, states[-1], BATCH, 0, number, 0.01, turn=turn)[0])
+        states.append(steps[turn](states[-1], BATCH, 0, number, 0.01)[0])
     return jax.device_get([state.params for state in states])
 
 

@@ -51,7 +51,7 @@ def segments(documents, vocabulary, pairing):
 
     text, altered, asked = jax.device_get(framed(batch))
     assert not (altered & ~asked).any()
-    assert not asked[batch["sentence_starts"].sum(axis=1) == 1].any()
+    assert not asked[batch["sentence_starts"].sum(axis=1) <= 1].any()
     assert (text.word_starts == Boundaries(vocabulary).word_starts(text.tokens))[text.text].all()
     found = []
     for row in np.flatnonzero(asked):
@@ -106,7 +106,7 @@ def test_a_sentence_longer_than_a_row_is_cut_and_not_lost(vocabulary):
     rows = rows_of(text, vocabulary, {"sentence_starts"})
     batch = rows.take(np.arange(len(rows)))
     assert batch["tokens"][np.arange(WIDTH) < batch["length"][:, None]].tolist() == tokens
-    assert (batch["sentence_starts"].sum(axis=1) == 1).all()
+    assert np.flatnonzero(batch["sentence_starts"]).tolist() == [0]
 
 
 def test_words_start_at_spaces_and_punctuation(vocabulary):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from isoflop.errors import UserError
-from isoflop.models import KeyStream
+from isoflop.models import KeyStream, Transformer
 from isoflop.models.attention import View
 from isoflop.models.rotary import rotated
 from isoflop.models.stack import Layer
@@ -22,12 +22,13 @@ ALL = [0, 1, 2, 3, 4, 5]
 
 def built(style, **changes):
     config = dataclasses.replace(style, **changes)
-    reading = (
-        ("target_logits", INPUTS, LENGTH, TARGETS)
-        if config.has_decoder
-        else ("encode", INPUTS, LENGTH)
-    )
-    return config, tiny.any_weights(jax.eval_shape(lambda: call(config, None, *reading)))
+    method, *more = ("target_logits", TARGETS) if config.has_decoder else ("encode",)
+
+    def initialise():
+        model = Transformer(config, tiny.IDS, KeyStream(tiny.keys(2)))
+        return model.init(jax.random.key(0), INPUTS, LENGTH, *more, method=method)["params"]
+
+    return config, tiny.any_weights(jax.eval_shape(initialise))
 
 
 @pytest.mark.parametrize(

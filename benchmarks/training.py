@@ -26,7 +26,8 @@ from isoflop.launch import gin_config, gin_sources, runtime, terminal
 from isoflop.launch.gin_flags import GinFlags, split_off_bindings
 from isoflop.launch.jobs import Pretraining
 from isoflop.objectives import SpanCorruption
-from isoflop.training import flops, sharding, step
+from isoflop.training import flops, step
+from isoflop.training.sharding import Placement
 
 ON_CPU = jax.default_backend() == "cpu"
 RECIPES = ["electra_small", "bert_small", "t5_small"] if ON_CPU else ["electra_base", "t5_base"]
@@ -56,7 +57,7 @@ def batch_for(job: Pretraining, corpus: str | None) -> HostBatch:
 def our_steps(job: Pretraining, batch: HostBatch) -> Work:
     learner = job.learner(TokenIds.of_size(job.catalog.vocabulary_size))
     initialise, train_step = step.compiled(learner, job.training.optimizer)
-    state, placed = initialise(0, batch), jax.device_put(batch, sharding.by_example())
+    state, placed = initialise(0, batch), Placement.of().put(batch)
 
     def steps(count: int) -> object:
         nonlocal state

@@ -12,6 +12,10 @@ class UserError(ValueError):
     """A mistake in a config, a flag or a file. The message names the cause and the fix."""
 
 
+class DamagedError(UserError):
+    """A stored file is not as it was written."""
+
+
 class FailedError(RuntimeError):
     """Work that was rightly asked for could not be done."""
 

@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 from etils import epath
 
-from isoflop.errors import UserError
+from isoflop.errors import DamagedError, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +53,24 @@ def _partial(path: epath.Path) -> epath.Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
 
 
+def is_remote(path: epath.Path) -> bool:
+    """An object store has no locks, no appends, and no renaming of folders in one step."""
+    return "://" in str(path)
+
+
+def append(file: epath.Path, content: bytes) -> None:
+    if is_remote(file):
+        file.write_bytes((file.read_bytes() if file.exists() else b"") + content)
+    else:
+        with file.open("ab") as opened:
+            opened.write(content)
+
+
+def remove_atomically(folder: epath.Path) -> None:
+    """A kill leaves the folder whole or gone, and perhaps a partial one under another name."""
+    (folder if is_remote(folder) else folder.rename(_partial(folder))).rmtree()
+
+
 def link_or_copy(source: epath.Path, target: epath.Path) -> None:
     """For files that never change. A hard link takes neither time nor space."""
     try:
@@ -71,7 +89,7 @@ def read_versioned(path: epath.Path, newest: int) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         version = int(content["format_version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged or is not isoflop's ({error!r}).") from error
+        raise DamagedError(f"{path} is damaged or is not isoflop's ({error!r}).") from error
     check_version(path, version, newest)
     return content
 
@@ -134,7 +152,7 @@ def sole_writer(folder: epath.Path) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder to write to.")
     folder.mkdir(parents=True, exist_ok=True)
-    if "://" in str(folder):  # Object stores have no locks.
+    if is_remote(folder):
         yield
         return
     lock = filelock.FileLock(pathlib.Path(folder) / LOCK_NAME)

@@ -114,6 +114,12 @@ def saved_weights(run_folder):
     return traverse_util.flatten_dict(reader.restore(folder, restore_args=as_numpy), sep="/")
 
 
+def assert_same_run(first, second):
+    assert (first / "metrics.jsonl").read_bytes() == (second / "metrics.jsonl").read_bytes()
+    weights = [{k: v.tobytes() for k, v in saved_weights(run).items()} for run in (first, second)]
+    assert weights[0] == weights[1]
+
+
 def remove(*folders):
     for folder in folders:
         shutil.rmtree(folder)

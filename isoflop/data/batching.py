@@ -95,8 +95,10 @@ class Table:
         return {name: column[indices] for name, column in self.columns.items()}
 
 
-def training_batches(rows: Rows, batch_size: int, seed: int, start: int) -> Iterator[HostBatch]:
-    """Endless shuffled batches, from batch number `start`."""
+def training_batches(
+    rows: Rows, batch_size: int, seed: int, start: int, share: Int[np.ndarray, " n"] | None = None
+) -> Iterator[HostBatch]:
+    """Endless shuffled batches, from batch number `start`. Of each, it reads the rows `share`."""
     steps_at_once = 64  # The shuffle's cost is per call, not per item.
     for step in itertools.count(start, steps_at_once):
         places = np.arange(step * batch_size, (step + steps_at_once) * batch_size)
@@ -105,7 +107,7 @@ def training_batches(rows: Rows, batch_size: int, seed: int, start: int) -> Iter
         else:
             order = shuffled(places, len(rows), seed)
         for indices in order.reshape(steps_at_once, batch_size):
-            yield rows.take(indices)
+            yield rows.take(indices if share is None else indices[share])
 
 
 def most_repeats(rows: Rows, drawn: int) -> float:

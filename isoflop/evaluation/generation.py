@@ -14,7 +14,7 @@ from isoflop.models import KeyStream, Transformer, TransformerConfig, decoding
 from isoflop.models.decoding import Strategy
 from isoflop.objectives.base import Batch, real_positions
 from isoflop.objectives.learner import Params
-from isoflop.training import sharding
+from isoflop.training.sharding import Placement
 
 Ids = Sequence[int]
 
@@ -82,9 +82,8 @@ class Ensemble:
         seed: int,
         first: int,
     ) -> list[tuple[Any, ...]]:
-        inputs, devices = columns["tokens"], sharding.mesh().size
-        sharding.check_batch_size(self.batch_size)
-        size = min(self.batch_size, -(-_power_of_two(len(inputs)) // devices) * devices)
+        inputs, placement = columns["tokens"], Placement.holding(self.backbones)
+        size = placement.filled(min(self.batch_size, _power_of_two(len(inputs))))
         limits = {"tokens": self.most_inputs(longest_target), "targets": longest_target}
         order = np.argsort([-len(row) for row in inputs], kind="stable")
         results: list[Any] = [None] * len(inputs)
@@ -95,7 +94,7 @@ class Ensemble:
                 batch[name], batch[f"{name}_length"] = self._padded(
                     [rows[index] for index in chosen], size, limits[name]
                 )
-            outputs = jax.device_get(function(self.backbones, batch, seed))
+            outputs = jax.device_get(function(self.backbones, placement.put(batch), seed))
             for index, *row in zip(chosen, *outputs, strict=False):
                 results[index] = tuple(row)
         return results
@@ -136,4 +135,4 @@ def _compiled(
         each = decoding.target_log_probabilities(models, inputs, length, batch["targets"])
         return [each.sum(axis=1, where=real_positions(batch["targets_length"], each.shape[1]))]
 
-    return jax.jit(run, in_shardings=(sharding.replicated(), sharding.by_example(), None))
+    return jax.jit(run)

@@ -21,7 +21,8 @@ from isoflop.objectives.downstream import DownstreamObjective
 from isoflop.objectives.learner import Learner, Params, example_keys
 from isoflop.objectives.text_to_text import TextToText
 from isoflop.objectives.written_answers import answer_of, target_of
-from isoflop.training import sharding
+from isoflop.training import stopping
+from isoflop.training.sharding import Placement
 from isoflop.training.tally import Sums, Tally
 
 
@@ -93,11 +94,14 @@ def held_out_figures(
 def _evaluated(
     learner: Learner, params: Params, rows: Rows, batch_size: int, count: int
 ) -> Iterator[tuple[HostBatch, tuple[Sums, Any]]]:
-    sharding.check_batch_size(batch_size)
-    evaluate = _compiled(learner.with_model(dropout_rate=0))
+    """Every host gets every row's result. Its devices work on their share of the rows."""
+    placement = Placement.holding(params)
+    batch_size = placement.filled(batch_size)
+    evaluate = _compiled(learner.with_model(dropout_rate=0), placement)
     previous = None
     for number, batch in enumerate(ordered_batches(rows, batch_size, count)):
-        started = batch, evaluate(params, batch, number * batch_size)
+        stopping.check()
+        started = batch, evaluate(params, placement.put(batch), number * batch_size)
         if previous:  # The device works on this batch while the host reads the one before.
             yield jax.device_get(previous)
         previous = started
@@ -106,12 +110,16 @@ def _evaluated(
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(learner: Learner) -> Callable[[Params, HostBatch, int], tuple[Sums, Any]]:
+def _compiled(
+    learner: Learner, placement: Placement
+) -> Callable[[Params, Batch, int], tuple[Sums, Any]]:
+    @placement.activations()
     def evaluate(params: Params, batch: Batch, first: int) -> tuple[Sums, Any]:
+        params = placement.with_tables_gathered(params)
         keys = example_keys(jax.random.key(0), first, len(batch["length"]))
         sums = Sums.of(learner.outcome(params, batch, keys))
         if isinstance(learner.objective, DownstreamObjective):
             return sums, learner.call(learner.objective.predict, params, batch, keys)
         return sums, None
 
-    return jax.jit(evaluate, in_shardings=(sharding.replicated(), sharding.by_example(), None))
+    return jax.jit(evaluate, out_shardings=placement.everywhere)

@@ -17,8 +17,8 @@ from isoflop.models import TransformerConfig
 from isoflop.objectives import Objective, PretrainingObjective
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
-from isoflop.training import checkpoints
 from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.saving import Retention, Saver
 
 # The files do not say what a model was trained on. This is the length at which it is scored.
 USUAL_LENGTH = 512
@@ -58,7 +58,8 @@ class Portable:
         if isinstance(self.objective, PretrainingObjective):
             provenance["data"] = {"window": self.objective.window(length), "join_documents": True}
         about = {"run": key, "provenance": provenance}
-        checkpoints.save(folder, 0, {"params": self.params}, learner, self.vocabulary, about, 1)
+        with Saver(folder, learner, self.vocabulary, Retention(last_step=0)) as saver:
+            saver.save(0, {"params": self.params}, about)
         self.vocabulary.save(folder)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from isoflop.errors import FailedError, Stopped, UserError, disk_is_full
-from isoflop.launch.backends.flags import add_backends
+from isoflop.launch.backends.flags import add_backends, positive
 from isoflop.launch.gin_flags import GinFlags, split_off_bindings
 from isoflop.tasks.workers import Workers
 from isoflop.version import __version__
@@ -123,7 +123,10 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--output", required=True, help="the folder to write")
     export.add_argument("--backbone_only", action="store_true", help="leave the head out")
 
-    flops = add("flops", "Count a pretraining run's FLOPs, without data or weights.")
+    flops = add("flops", "Plan a pretraining run's FLOPs, memory and hours, without any data.")
+    flops.add_argument("--accelerator", help="as in h100 or tpu-v5e")
+    flops.add_argument("--devices", type=positive, help="how many; by default as few as can be")
+    flops.add_argument("--utilisation", type=float, default=0.3, help="of the peak (default: 0.3)")
     flops.add_argument("--convention", choices=("executed", "electra", "6nd"), default="executed")
     flops.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
 

@@ -18,6 +18,7 @@ from isoflop.tasks.cleaning.rules import Rules
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.table_folder import Columns
 from isoflop.training.duration import Duration
+from isoflop.training.layout import Layout
 from isoflop.training.optimizers import Adafactor, AdamW, Lamb
 from isoflop.training.run import Training
 from isoflop.training.schedules import Constant, InverseSqrt, LinearDecay
@@ -36,7 +37,7 @@ def register() -> None:
         *(objectives.ObjectiveMixture, objectives.ObjectiveSchedule),
         *(objectives.Scattered, objectives.Independent, objectives.Spans, objectives.Suffix),
         *(objectives.WholeWords, objectives.Generator, objectives.UnigramGenerator),
-        *(Training, Duration, AdamW, Lamb, Adafactor, Constant, InverseSqrt, LinearDecay),
+        *(Training, Layout, Duration, AdamW, Lamb, Adafactor, Constant, InverseSqrt, LinearDecay),
     ):
         gin.external_configurable(settings, module="isoflop")
     gin.external_configurable(scaled, module="isoflop")

@@ -23,6 +23,7 @@ class ProgressBars:
     """A bar for each run under way and, if told what to `expect`, one for all of them."""
 
     def __init__(self) -> None:
+        self.speed: str | None = None  # The latest that any run showed.
         self._display = rich.progress.Progress(
             rich.progress.TextColumn(
                 "{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=36)
@@ -61,7 +62,8 @@ class ProgressBars:
             first = first or (now, progress)
             if now - shown < _SECONDS_BETWEEN_UPDATES or progress is first[1]:
                 return
-            status = status_line(first[1], progress, now - first[0], run.steps)
+            self.speed = _speed(first[1], progress, now - first[0], run.peak_flops)
+            status = status_line(first[1], progress, now - first[0], run.steps, run.peak_flops)
             self._display.update(bar, completed=progress.step, status=status)
             self._advance_overall(progress.flops - credited)
             shown, credited = now, progress.flops
@@ -83,13 +85,16 @@ class ProgressBars:
                 self._display.update(self._overall, status=f"{share:.0%}, {_clock(left)} left")
 
 
-def status_line(earlier: Progress, now: Progress, seconds: float, total_steps: int) -> str:
-    left = seconds * (total_steps - now.step) / (now.step - earlier.step)
-    return (
-        f"{now.step:,}/{total_steps:,}, loss {now.loss:.3f}, "
-        f"{_scaled((now.tokens - earlier.tokens) / seconds)} tokens/s, "
-        f"{_scaled((now.flops - earlier.flops) / seconds)} FLOP/s, {_clock(left)} left"
-    )
+def status_line(earlier: Progress, now: Progress, seconds: float, steps: int, peak_flops: float | None = None) -> str:
+    speed = _speed(earlier, now, seconds, peak_flops)
+    left = seconds * (steps - now.step) / (now.step - earlier.step)
+    return f"{now.step:,}/{steps:,}, loss {now.loss:.3f}, {speed}, {_clock(left)} left"
+
+
+def _speed(earlier: Progress, now: Progress, seconds: float, peak_flops: float | None) -> str:
+    tokens, flops = (now.tokens - earlier.tokens) / seconds, (now.flops - earlier.flops) / seconds
+    utilisation = f" ({flops / peak_flops:.1%} of the peak)" if peak_flops else ""
+    return f"{_scaled(tokens)} tokens/s, {_scaled(flops)} FLOP/s{utilisation}"
 
 
 def _scaled(amount: float) -> str:

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import platform
+import re
 
 import jax
 
@@ -23,6 +24,7 @@ def set_up() -> None:
     _log_to_terminal()
     _cache_compiled_programs()
     _keep_freed_memory()
+    _give_simulated_devices_threads()
 
 
 def join_hosts() -> None:
@@ -52,3 +54,11 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _give_simulated_devices_threads() -> None:
+    """An exchange holds a thread until all devices join it, so with one for each core they hang."""
+    flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    devices = int(flag[1]) if flag else jax.config.values["jax_num_cpu_devices"]
+    if devices > 1:
+        os.environ.setdefault("PJRT_NPROC", str(max(8 * devices, os.cpu_count() or 1)))

@@ -34,7 +34,6 @@ from isoflop.models import TransformerConfig
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.tasks.catalog import GROUPS, open_store, streams
-from isoflop.training import sharding
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
 from isoflop.training.optimizers import Adafactor
@@ -205,7 +204,6 @@ class _Planner:
                     job.training, duration=Duration(flops=budget), seed=seed
                 )
                 try:
-                    sharding.check_batch_size(training.batch_size)
                     run = dataclasses.replace(job, training=training).plan(*corpus)
                     miss = run.total_flops / budget - 1
                     readouts = self._readouts_after(run, protocol)
@@ -305,7 +303,6 @@ class _Planner:
                 readouts.append(
                     Readout(task, protocol, tuning, exam, user_code.fingerprints(modules=modules))
                 )
-        sharding.check_batch_size(readout.training.batch_size)
         return tuple(readouts)
 
     def _store(self, task: str, split: str, vocabulary: Vocabulary) -> TokenStore:

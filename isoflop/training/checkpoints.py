@@ -4,8 +4,10 @@ import base64
 import contextlib
 import dataclasses
 import functools
+import json
 import logging
 import threading
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,11 +19,12 @@ from flax import traverse_util
 
 from isoflop import settings, storage
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import UserError
+from isoflop.errors import DamagedError, UserError
 from isoflop.models import TransformerConfig
 from isoflop.objectives.label_heads import LABEL_HEAD
 from isoflop.objectives.learner import BACKBONE, Learner, Params, chosen
-from isoflop.training import sharding
+from isoflop.training import checksums, hosts
+from isoflop.training.sharding import Placement
 from isoflop.training.step import State
 
 logger = logging.getLogger(__name__)
@@ -31,7 +34,7 @@ FOLDER_NAME = "checkpoints"
 BEST_NAME = "best.json"
 
 # Orbax numbers its operations with a counter that the whole process shares.
-_ORBAX = threading.Lock()
+ORBAX = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +45,11 @@ class Checkpoint:
 
     @classmethod
     def all_in(cls, run_folder: epath.Path) -> list["Checkpoint"]:
-        # Orbax gives a folder its bare number only once it is whole.
+        # Orbax gives a folder its bare number only once it is whole, or in a bucket marks it then.
         parent = run_folder / FOLDER_NAME
         names = [folder.name for folder in parent.iterdir()] if parent.is_dir() else []
+        if storage.is_remote(parent):
+            names = [name for name in names if (parent / name / "commit_success.txt").exists()]
         return [cls(parent / name) for name in sorted(filter(str.isdigit, names), key=int)]
 
     @classmethod
@@ -104,21 +109,23 @@ class Checkpoint:
     def learner(self) -> Learner:
         return Learner(self.model, self.vocabulary.ids, settings.rebuild(self.about["objective"]))
 
-    def restore_state(self, shapes: State) -> State:
-        return State(
-            self._restore("params", shapes.params), self._restore("optimizer", shapes.optimizer)
-        )
+    def restore_state(self, shapes: State, placement: Placement) -> State:
+        """On any mesh and any number of hosts, whatever it was saved from."""
+        with self._reading():
+            if "seal" in self.about and self.about != sealed(self.about):
+                raise ValueError("its `about` is not as it was saved")
+        trees = shapes._asdict().items()
+        return State(*(self._restore(item, tree, placement) for item, tree in trees))
 
     @functools.cached_property
     def shapes(self) -> Params:
-        with self._reading("params") as (reader, folder):
-            return reader.metadata(folder).item_metadata.tree
+        with self._reading() as reader:
+            return reader.metadata(self._item("params")).tree
 
     def all_params(self) -> Params:
         """Every weight, in the host's memory."""
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), self.shapes)
-        with self._reading("params") as (reader, folder):
-            return reader.restore(folder, ocp.args.PyTreeRestore(restore_args=as_numpy))
+        return self._read("params", ocp.args.PyTreeRestore(restore_args=as_numpy))
 
     def inheritance(self, learner: Learner, shapes: Params) -> Params:
         """The part of `shapes` that a run starting here takes over.
@@ -137,63 +144,59 @@ class Checkpoint:
 
         return chosen(shapes, taken)
 
-    def restore_params(self, shapes: Params) -> Params:
+    def restore_params(self, shapes: Params, placement: Placement | None = None) -> Params:
         """Reads the weights that `shapes` has, which may be fewer than were saved."""
         found = traverse_util.flatten_dict(self.shapes, sep="/")
         for name, wanted in traverse_util.flatten_dict(shapes, sep="/").items():
             if name not in found or found[name].shape != wanted.shape:
                 raise UserError(f"{self.folder} has no {name} of shape {wanted.shape}.")
-        return self._restore("params", shapes)
+        return self._restore("params", shapes, placement or Placement.holding(shapes))
 
-    def _restore(self, item: str, shapes: Any) -> Any:
+    def _restore(self, item: str, shapes: Any, placement: Placement) -> Any:
         placed = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(
-                leaf.shape, leaf.dtype, sharding=sharding.replicated()
-            ),
+            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
             shapes,
+            placement.shardings(shapes),
         )
         request = ocp.args.PyTreeRestore(
             placed,
             restore_args=ocp.checkpoint_utils.construct_restore_args(placed),
             partial_restore=item == "params",
         )
-        with self._reading(item) as (reader, folder):
-            return reader.restore(folder, request)
+        return self._read(item, request)
+
+    def _read(self, item: str, request: Any) -> Any:
+        with self._reading() as reader:
+            tree = reader.restore(self._item(item), args=request)
+        saved = self.about.get("checksums", {})
+        for name, found in checksums.of({item: tree})[0].items():
+            if saved.get(name, found) != found:
+                raise self._damaged(f"{name} is not as it was saved")
+        return tree
+
+    def _item(self, name: str) -> epath.Path:
+        return (self.folder / name).resolve()  # Orbax takes only absolute paths.
 
     @contextlib.contextmanager
-    def _reading(self, item: str) -> Iterator[tuple[Any, epath.Path]]:
+    def _reading(self) -> Iterator[Any]:
+        """Each host reads its own shards, and all raise if one cannot."""
+        fault = None
         try:
-            with _ORBAX, ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
-                yield reader, (self.folder / item).resolve()  # It takes only absolute paths.
+            with ORBAX, contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+                yield reader
         except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
-            raise UserError(f"The checkpoint {self.folder} cannot be read: {error}") from error
+            if isinstance(error, UserError) and not isinstance(error, DamagedError):
+                raise
+            fault = error
+        if np.asarray(hosts.total([fault is not None])).any():
+            reason = str(fault or "another host failed to").partition("\n")[0][:300]
+            raise self._damaged(reason.rstrip(".")) from fault
+
+    def _damaged(self, reason: str) -> DamagedError:
+        return DamagedError(f"The checkpoint {self.folder} cannot be read: {reason}.")
 
 
-def save(
-    run_folder: epath.Path,
-    step: int,
-    trees: Mapping[str, Any],
-    learner: Learner,
-    vocabulary: Vocabulary,
-    progress: Mapping[str, Any],
-    keep: int,
-) -> None:
-    """Saves atomically, then deletes all but the newest `keep`. `progress` goes into `about`."""
-    about = {
-        "format_version": FORMAT_VERSION,
-        "step": step,
-        "model": settings.describe(learner.model),
-        "objective": settings.describe(learner.objective),
-        **progress,
-        "vocabulary": base64.b64encode(vocabulary.model).decode(),
-    }
-    items = ocp.args.Composite(
-        **{name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()},
-        about=ocp.args.JsonSave(about),
-    )
-    options = ocp.CheckpointManagerOptions(
-        max_to_keep=keep, cleanup_tmp_directories=True, enable_async_checkpointing=False
-    )
-    folder = (run_folder / FOLDER_NAME).resolve()
-    with _ORBAX, ocp.CheckpointManager(folder, options=options) as manager:
-        manager.save(step, args=items, force=True)
+def sealed(about: Mapping[str, Any]) -> dict[str, Any]:
+    """With a checksum of its own."""
+    content = {name: value for name, value in about.items() if name != "seal"}
+    return content | {"seal": zlib.crc32(json.dumps(content, sort_keys=True).encode())}

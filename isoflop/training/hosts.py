@@ -37,7 +37,7 @@ def join() -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
     place = {} if os.environ[COUNT] == DETECTED else _place()
     jax.distributed.initialize(shutdown_timeout_seconds=_SECONDS_TO_PART, **place)
-    total([0])  # The first exchange has a short time limit, so it comes before any slow work.
+    meet()  # The first exchange has a short time limit, so it comes before any slow work.
 
 
 def _place() -> dict[str, Any]:
@@ -73,6 +73,10 @@ def total(numbers: Sequence[int] | np.ndarray) -> UInt32[Array, " n"] | UInt32[n
     rows = np.zeros((jax.local_device_count(), len(own)), np.uint32)
     rows[0] = own
     return add(jax.make_array_from_process_local_data(by_device, rows))
+
+
+def meet() -> None:
+    np.asarray(total([0]))
 
 
 @functools.cache

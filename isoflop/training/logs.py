@@ -1,13 +1,18 @@
-"""A run's metrics.jsonl and its TensorBoard events."""
+"""A run's metrics.jsonl and its TensorBoard events. Only the first host writes them."""
 
 import json
+import struct
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from etils import epath
-from tensorboardX import SummaryWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
 
 from isoflop import storage
+from isoflop.training import hosts
 
 METRICS_NAME = "metrics.jsonl"
 
@@ -18,28 +23,45 @@ class Logs:
     Speeds go to TensorBoard only, so that metrics.jsonl is the same on every rerun.
     """
 
-    def __init__(self, folder: epath.Path, step: int) -> None:
-        self._file = folder / METRICS_NAME
+    def __init__(self, folder: epath.Path, step: int, peak_flops: float | None) -> None:
+        self._file, self._peak_flops = folder / METRICS_NAME, peak_flops
+        self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._previous: tuple[float, Mapping[str, float]] | None = None
+        hosts.on_first(lambda: self._go_back_to(step))
+
+    def write(self, step: int, figures: Mapping[str, float]) -> None:
+        if not hosts.is_first():
+            return
+        storage.append(self._file, (json.dumps({"step": step, **figures}) + "\n").encode())
+        scalars = {**figures, **self._speeds(figures)}
+        values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
+        self._record(step=step, summary=Summary(value=values))
+
+    def _go_back_to(self, step: int) -> None:
         # A kill can leave the last line without its end.
         lines = self._file.read_text().split("\n")[:-1] if self._file.exists() else []
         kept = [line for line in lines if json.loads(line)["step"] <= step]
         storage.write_atomically(self._file, "".join(f"{line}\n" for line in kept))
-        self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
-        self._previous: tuple[float, Mapping[str, float]] | None = None
+        self._events.parent.mkdir(exist_ok=True)
+        self._record(file_version="brain.Event:2")
+        self._record(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
-        with self._file.open("a") as file:
-            file.write(json.dumps({"step": step, **figures}) + "\n")
-        now, speeds = time.perf_counter(), {}
-        if self._previous:
-            then, before = self._previous
-            speeds = {
-                f"speed/{name}_per_second": (figures[name] - before[name]) / (now - then)
-                for name in ("tokens", "flops")
-            }
-        self._previous = now, figures
-        for name, value in {**figures, **speeds}.items():
-            self._board.add_scalar(name, value, step)
+    def _speeds(self, figures: Mapping[str, float]) -> dict[str, float]:
+        now = time.perf_counter()
+        previous, self._previous = self._previous, (now, figures)
+        if not previous:
+            return {}
+        then, before = previous
+        tokens, flops = ((figures[n] - before[n]) / (now - then) for n in ("tokens", "flops"))
+        speeds = {"speed/tokens_per_second": tokens, "speed/flops_per_second": flops}
+        return speeds | (
+            {"speed/utilisation": flops / self._peak_flops} if self._peak_flops else {}
+        )
 
-    def close(self) -> None:
-        self._board.close()
+    def _record(self, **fields: Any) -> None:
+        """tensorboardX's own writer is a thread, which a full disk ends, and then it blocks."""
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        parts = struct.pack("<Q", len(event)), event
+        storage.append(
+            self._events, b"".join(p + struct.pack("<I", masked_crc32c(p)) for p in parts)
+        )

@@ -15,16 +15,23 @@ from isoflop.data.batching import Rows
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.objectives.learner import Learner
 from isoflop.settings import Settings, incidental
-from isoflop.training import flops
+from isoflop.training import accelerators, flops
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
+from isoflop.training.layout import Layout
 from isoflop.training.optimizers import Optimizer
 from isoflop.training.schedules import Schedule
+from isoflop.training.sharding import Placement
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Training(Settings):
-    """How to train. Periods are in steps."""
+    """How to train. Periods are in steps.
+
+    Attributes:
+        checkpoints_kept: the newest so many, besides those at multiples of `keep_period`.
+        peak_flops: of one device each second, for a kind that isoflop does not know.
+    """
 
     batch_size: int
     duration: Duration
@@ -34,9 +41,13 @@ class Training(Settings):
     log_period: int = incidental(100)
     checkpoint_period: int = incidental(5000)
     checkpoints_kept: int = incidental(2)
+    keep_period: int | None = incidental(None)
+    layout: Layout = incidental(Layout())
+    peak_flops: float | None = incidental(None)
 
     def check(self) -> None:
         self.require_positive("batch_size", "log_period", "checkpoint_period", "checkpoints_kept")
+        self.require_positive("keep_period", "peak_flops")
         self.require("seed", 0 <= self.seed < 2**31, "from 0 to 2³¹ − 1")
 
 
@@ -89,6 +100,18 @@ class Run:
 
     def _steps_taken(self, step: int) -> list[int]:
         return self.learner.objective.steps_taken(step, self.steps, self.cost.turns)
+
+    def placement(self) -> Placement:
+        """Raises if the devices at hand cannot be laid out as asked."""
+        batch_size = self.training.batch_size if self.steps else 0
+        return Placement.of(self.training.layout, self.cost.total_parameters, batch_size)
+
+    @property
+    def peak_flops(self) -> float | None:
+        """Of all devices together, each second."""
+        known = accelerators.present()
+        each = self.training.peak_flops or (known.peak_flops if known else None)
+        return each and each * jax.device_count()
 
     @property
     def epochs(self) -> float:

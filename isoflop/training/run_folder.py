@@ -12,7 +12,7 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.errors import UserError
-from isoflop.training import checkpoints, logs
+from isoflop.training import checkpoints, hosts, logs
 from isoflop.training.run import Run
 from isoflop.version import __version__
 
@@ -26,7 +26,8 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "se
 @contextlib.contextmanager
 def claim(folder: epath.Path, run: Run, gin_text: str | None = None) -> Iterator[None]:
     """Holds `folder` for `run`: a new folder is marked as its own, and another run's is refused."""
-    with storage.sole_writer(folder):
+
+    def mark() -> None:
         if (folder / RECORD_NAME).exists():
             _refuse_changes(folder, run)
         else:
@@ -35,6 +36,9 @@ def claim(folder: epath.Path, run: Run, gin_text: str | None = None) -> Iterator
         run.vocabulary.save(folder)
         if gin_text is not None:
             storage.write_atomically(folder / GIN_NAME, gin_text)
+
+    with hosts.sole_writer(folder):
+        hosts.on_first(mark)
         yield
 
 

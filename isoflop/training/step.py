@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from isoflop.objectives.base import Batch, Mean
+from isoflop.objectives.base import Batch, Mean, Outcome
 from isoflop.objectives.learner import Learner, Params, chosen, example_keys, overlaid
-from isoflop.training import sharding
+from isoflop.training.gradients import accumulated, at_once
 from isoflop.training.optimizers import Optimizer
+from isoflop.training.sharding import Placement
 from isoflop.training.tally import Sums
 
 Scalar = Int[Array, ""] | Any
@@ -36,23 +37,26 @@ def train_step(
     seed: Scalar,
     step: Scalar,
     learning_rate: Float[Array, ""] | Any,
+    *,
     turn: int = 0,
+    placement: Placement | None = None,
 ) -> tuple[State, Sums]:
     """Seed, step and rate are arguments, so all of a study's seeds and budgets share a compile."""
     key = jax.random.fold_in(jax.random.key(seed), step + 1)
     keys = example_keys(key, 0, len(batch["length"]))
     current = learner.turns()[turn]
 
-    def loss_of(weights: Params) -> tuple[Float[Array, ""], Sums]:
-        outcome = current.outcome(overlaid(state.params, weights), batch, keys)
-        terms = [
-            outcome.coefficients.get(name, 1.0) * term.value
-            for name, term in outcome.losses.items()
-        ]
-        return jnp.stack(terms).sum(), Sums.of(outcome)
+    def outcome_of(weights: Params, examples: tuple[Batch, Array]) -> Outcome:
+        params = overlaid(state.params, weights)
+        params = placement.with_tables_gathered(params) if placement else params
+        return current.outcome(params, *examples)
 
     weights = chosen(state.params, learner.objective.trains)
-    gradients, sums = jax.grad(loss_of, has_aux=True)(weights)
+    if placement and placement.microbatches > 1:
+        gradients, sums = accumulated(outcome_of, weights, (batch, keys), placement)
+    else:
+        gradients, sums = at_once(outcome_of, weights, (batch, keys))
+    gradients = placement.constrained(gradients) if placement else gradients
     updates, statistics = optimizer.build().update(gradients, state.optimizer, weights)
     weights = jax.tree.map(lambda old, update: old + learning_rate * update, weights, updates)
     params = overlaid(state.params, chosen(weights, current.objective.trains))
@@ -63,19 +67,27 @@ def train_step(
 
 @functools.lru_cache(maxsize=32)
 def compiled(
-    learner: Learner, optimizer: Optimizer, turn: int = 0
+    learner: Learner, optimizer: Optimizer, turn: int = 0, placement: Placement | None = None
 ) -> tuple[Callable[..., State], Callable[..., tuple[State, Sums]]]:
-    """`initial_state` and `train_step` for the mesh. The step reuses its state's memory."""
-    everywhere, split = sharding.replicated(), sharding.by_example()
-    initialise = jax.jit(
-        functools.partial(initial_state, learner, optimizer),
-        out_shardings=everywhere,
-        compiler_options={"xla_backend_optimization_level": 0},  # It runs once.
+    """`initial_state` and `train_step` for a mesh. No device ever holds more than its shards."""
+    place = placement or Placement.of()
+
+    def initialise(seed: Scalar, batch: Batch) -> State:
+        return place.constrained(initial_state(learner, optimizer, seed, batch))
+
+    def step(state: State, batch: Batch, *numbers: Any) -> tuple[State, Sums]:
+        with place.activations():
+            state, sums = train_step(
+                learner, optimizer, state, batch, *numbers, turn=turn, placement=place
+            )
+        return place.constrained(state), sums
+
+    return (
+        jax.jit(initialise, compiler_options={"xla_backend_optimization_level": 0}),  # Runs once.
+        jax.jit(
+            step,
+            in_shardings=(None, place.by_example, None, None, None),
+            out_shardings=(None, place.everywhere),
+            donate_argnums=0,
+        ),
     )
-    step = jax.jit(
-        functools.partial(train_step, learner, optimizer, turn=turn),
-        in_shardings=(everywhere, split, None, None, None),
-        out_shardings=everywhere,
-        donate_argnums=0,
-    )
-    return initialise, step

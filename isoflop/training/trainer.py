@@ -2,20 +2,22 @@
 
 import collections
 import contextlib
+import itertools
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from etils import epath
 
-from isoflop.data.batching import Stream, prefetch, training_batches
+from isoflop.data.batching import HostBatch, Stream, prefetch, training_batches
 from isoflop.errors import DivergedError, Stopped
 from isoflop.objectives.base import Batch
 from isoflop.objectives.learner import Params, overlaid
-from isoflop.training import checkpoints, run_folder, sharding, stopping
+from isoflop.training import hosts, run_folder, saving, stopping
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.logs import Logs
 from isoflop.training.run import Run
@@ -47,69 +49,86 @@ def train(
     save_last: bool = True,
 ) -> Params:
     """Trains to the end, from the folder's newest checkpoint if it has one."""
-    training = run.training
-    if run.steps:
-        sharding.check_batch_size(training.batch_size)
-    turns = range(len(run.learner.turns()))
-    train_steps = [compiled(run.learner, training.optimizer, turn)[1] for turn in turns]
+    training, placement = run.training, run.placement()
+    train_steps = [_compiled(run, turn)[1] for turn in range(len(run.learner.turns()))]
+    retention = saving.Retention(
+        run.steps, training.checkpoint_period, training.checkpoints_kept, training.keep_period
+    )
 
     with run_folder.claim(folder, run, gin_text), contextlib.ExitStack() as opened:
-        resumed = Checkpoint.newest(folder)
-        state = _starting_state(run, resumed)
-        books = opened.enter_context(contextlib.closing(_Books(run, folder, resumed, on_step)))
-        batches = opened.enter_context(
-            contextlib.closing(prefetch(_batches(run, books.step, folder)))
-        )
+        resumed, state = saving.resume(folder, lambda: _shapes(run), placement) or (None, _new(run))
+        books = _Books(run, folder, resumed, on_step)
+        batches = prefetch(_batches(run, books.step, folder))
+        opened.enter_context(contextlib.closing(batches))
+        opened.enter_context(stopping.deferred())
+        saver = opened.enter_context(saving.Saver(folder, run.learner, run.vocabulary, retention))
 
         def save() -> None:
             books.settle()  # Raises if a step diverged, so that only good states are saved.
-            checkpoints.save(
-                folder, books.step, state._asdict(), run.learner, run.vocabulary, books.carried(),
-                training.checkpoints_kept,
-            )  # fmt: skip
+            saver.save(books.step, state._asdict(), books.carried())
 
-        opened.enter_context(stopping.deferred())
         poll = stopping.Poll()
-        for step in range(books.step, run.steps):
-            batch, tokens = next(batches)
-            rate = training.schedule.rate(step, run.steps)
-            state, sums = train_steps[run.turn_at(step)](state, batch, training.seed, step, rate)
-            books.expect(sums, tokens, rate)
-            stop = poll.says_stop()
-            if (stop or (step + 1) % training.checkpoint_period == 0) and step + 1 < run.steps:
+        try:
+            for step in range(books.step, run.steps):
+                batch, tokens = next(batches)
+                rate, turn = training.schedule.rate(step, run.steps), run.turn_at(step)
+                state, sums = train_steps[turn](state, batch, training.seed, step, rate)
+                books.expect(sums, hosts.total([tokens]), rate)
+                saver.check()
+                stop = poll.says_stop()
+                if (stop or retention.is_due(step + 1)) and step + 1 < run.steps:
+                    save()
+                    if stop:
+                        raise Stopped
+            books.settle()
+            if save_last and not (resumed and resumed.step == run.steps):
                 save()
-                if stop:
-                    raise Stopped
+        except DivergedError as error:
+            saver.wait()
+            kept = Checkpoint.newest(folder)
+            last = f"The last good checkpoint is {kept.folder}. " if kept else ""
+            raise DivergedError(f"{error} {last}Try a lower LEARNING_RATE.") from None
+    hosts.meet()  # No host goes on to read a checkpoint that the first is deleting.
+    return state.params
 
-        books.settle()
-        if save_last and not (resumed and resumed.step == run.steps):
-            save()
-        return state.params
+
+def _compiled(run: Run, turn: int) -> tuple[Callable[..., State], Callable[..., Any]]:
+    learner = run.training.layout.applied_to(run.learner)
+    return compiled(learner, run.training.optimizer, turn, run.placement())
 
 
-def _starting_state(run: Run, resumed: Checkpoint | None) -> State:
-    initialise, _ = compiled(run.learner, run.training.optimizer, 0)
-    if resumed:
-        return resumed.restore_state(jax.eval_shape(initialise, 0, run.batch_shape))
+def _shapes(run: Run) -> State:
+    return jax.eval_shape(_compiled(run, 0)[0], 0, run.batch_shape)
+
+
+def _new(run: Run) -> State:
     blank = {name: np.zeros(part.shape, part.dtype) for name, part in run.batch_shape.items()}
-    state = initialise(run.training.seed, blank)
+    state, placement = _compiled(run, 0)[0](run.training.seed, blank), run.placement()
     if run.start is None:
         return state
-    inherited = run.start.restore_params(run.start.inheritance(run.learner, state.params))
-    return state._replace(params=run.learner.begin(overlaid(state.params, inherited)))
+    wanted = run.start.inheritance(run.learner, state.params)
+    params = run.learner.begin(overlaid(state.params, run.start.restore_params(wanted, placement)))
+    return state._replace(params=jax.device_put(params, placement.shardings(params)))
 
 
 def _batches(run: Run, start: int, folder: epath.Path) -> Iterator[tuple[Batch, int]]:
-    """Batches on the devices, each with its number of real tokens."""
-    size, seed = run.training.batch_size, run.training.seed
+    """Batches on the devices, each with the number of real tokens that this host answers for."""
+    size, seed, placement = run.training.batch_size, run.training.seed, run.placement()
+    here, counted = placement.rows_here(size), placement.rows_counted_here(size)
     if isinstance(run.rows, Stream):
-        batches = run.rows.batches(size, seed, start, folder, run.training.checkpoint_period)
+        # It resumes from a multiple of the period, and only the first host records where it is.
+        period, behind = run.training.checkpoint_period, start % run.training.checkpoint_period
+        whole = run.rows.batches(
+            size, seed, start - behind, folder, period if hosts.is_first() else sys.maxsize
+        )
+        ahead = itertools.islice(whole, behind, None)
+        shares: Iterator[HostBatch] = ({k: v[here] for k, v in one.items()} for one in ahead)
     else:
-        batches = training_batches(run.rows, size, seed, start)
+        shares = training_batches(run.rows, size, seed, start, here)
     turns, width = run.learner.objective.turns(), run.batch_shape["tokens"].shape[-1]
-    for step, batch in enumerate(batches, start):
-        tokens = turns[run.turn_at(step)].tokens_read(batch["length"], width)
-        yield jax.device_put(batch, sharding.by_example()), tokens
+    for step, share in enumerate(shares, start):
+        tokens = turns[run.turn_at(step)].tokens_read(share["length"][counted], width)
+        yield placement.put_share(share, size), tokens
 
 
 class _Books:
@@ -126,14 +145,14 @@ class _Books:
         self._tokens = resumed.about["tokens"] if resumed else 0
         self._tally = Tally(resumed.about["unlogged"] if resumed else None)
         self._run, self._folder, self._on_step = run, folder, on_step
-        self._logs = Logs(folder, self.step)
-        self._in_flight: collections.deque[tuple[Sums, int, float]] = collections.deque()
+        self._logs = Logs(folder, self.step, run.peak_flops)
+        self._in_flight: collections.deque[tuple[Sums, Any, float]] = collections.deque()
         self._warned = False
 
-    def expect(self, sums: Sums, tokens: int, rate: float) -> None:
+    def expect(self, sums: Sums, tokens: Any, rate: float) -> None:
         waiting = self._in_flight
         waiting.append((sums, tokens, rate))
-        while waiting and (len(waiting) > _MOST_STEPS_IN_FLIGHT or waiting[0][0].is_ready()):
+        while waiting and self._oldest_is_due():
             self._enter(*waiting.popleft())
 
     def settle(self) -> None:
@@ -150,22 +169,19 @@ class _Books:
             "unlogged": self._tally.sums,
         }
 
-    def close(self) -> None:
-        self._logs.close()
+    def _oldest_is_due(self) -> bool:
+        if hosts.several():  # All must learn of a divergence with the same steps started.
+            return len(self._in_flight) > 1
+        return len(self._in_flight) > _MOST_STEPS_IN_FLIGHT or self._in_flight[0][0].is_ready()
 
-    def _enter(self, sums: Sums, tokens: int, rate: float) -> None:
+    def _enter(self, sums: Sums, tokens: Any, rate: float) -> None:
         run = self._run
         self.step += 1
-        self._tokens += tokens
+        self._tokens += int(np.asarray(tokens)[0])
         self._tally.add(sums)
         figures = self._tally.figures()
         if not math.isfinite(figures["loss"] + figures["gradient_norm"]):
-            kept = Checkpoint.newest(self._folder)
-            raise DivergedError(
-                f"The loss or its gradient is not finite at step {self.step}. "
-                + (f"The last good checkpoint is {kept.folder}. " if kept else "")
-                + "Try a lower LEARNING_RATE."
-            )
+            raise DivergedError(f"The loss or its gradient is not finite at step {self.step}.")
         flops = run.flops_until(self.step)
         self._on_step(Progress(self.step, self._tokens, flops, figures["loss"]))
         if self.step % run.training.log_period == 0 or self.step == run.steps:

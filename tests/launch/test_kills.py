@@ -14,14 +14,6 @@ def names(folder):
     return set(os.listdir(folder)) if folder.exists() else set()
 
 
-def assert_same_run(first, second):
-    assert (first / "metrics.jsonl").read_bytes() == (second / "metrics.jsonl").read_bytes()
-    weights = [
-        {k: v.tobytes() for k, v in tiny.saved_weights(run).items()} for run in (first, second)
-    ]
-    assert weights[0] == weights[1]
-
-
 def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(isoflop, corpus, tmp_path):
     def flags(folder):
         return [
@@ -48,7 +40,7 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(isoflop, corpus,
         log.write('{"step": 39')
     assert " of 400." in isoflop("export", folder, f"--output={tmp_path}/early").err
     assert "Found the checkpoint" in isoflop(*killed).err
-    assert_same_run(folder, tmp_path / "unbroken")
+    tiny.assert_same_run(folder, tmp_path / "unbroken")
     assert names(saves) == {"380", "400"}
 
 
@@ -68,7 +60,7 @@ def test_a_killed_study_ends_with_the_same_results(isoflop, corpus, data_dir, tm
     assert "unfinished" not in isoflop(*killed).out
     assert (folder / "results.csv").read_bytes() == (unbroken / "results.csv").read_bytes()
     for row in pd.read_csv(folder / "results.csv").itertuples():
-        assert_same_run(folder / row.pretrain_run, unbroken / row.pretrain_run)
+        tiny.assert_same_run(folder / row.pretrain_run, unbroken / row.pretrain_run)
         assert tiny.logged(folder / row.finetune_run) == tiny.logged(unbroken / row.finetune_run)
 
 

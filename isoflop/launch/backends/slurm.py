@@ -14,6 +14,7 @@ import submitit
 from submitit.core.utils import FailedJobError
 from submitit.slurm.slurm import _make_sbatch_string
 
+from isoflop import storage
 from isoflop.errors import FailedError, UserError
 from isoflop.launch import terminal
 from isoflop.launch.backends import slurm_task
@@ -100,7 +101,7 @@ def launch(
 
 def _log_folder(work: Work) -> str:
     folder = os.path.abspath(work.folder / FOLDER_NAME)
-    if "://" in str(work.folder) or re.search(r"[%\\\n]", folder):
+    if storage.is_remote(work.folder) or re.search(r"[%\\\n]", folder):
         raise UserError(
             f"Slurm cannot write its logs to {work.folder}. Choose a folder that the nodes share, "
             "with no %, backslash or line break in its path."

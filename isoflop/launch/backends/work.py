@@ -11,6 +11,7 @@ from isoflop.errors import UserError
 from isoflop.launch import gin_config, gin_sources, jobs
 from isoflop.launch.commands import compare
 from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch.study_plan import plan_study
 from isoflop.launch.study_runner import StudyRunner
 
 PROGRAM = (sys.executable, "-m", "isoflop")
@@ -54,4 +55,4 @@ class Work:
 
     def study(self) -> StudyRunner:
         """Prints the plan, with the data prepared."""
-        return compare.planned(self.flags)
+        return compare.planned(plan_study(self.flags))

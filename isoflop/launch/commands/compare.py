@@ -19,7 +19,8 @@ from isoflop.training import hosts, stopping
 
 @stopping.on_sigterm()
 def run(flags: GinFlags, dry_run: bool, job: str | None, worker: bool, report_only: bool) -> None:
-    study = planned(flags, quietly=bool(job or worker or report_only))
+    plan = plan_study(flags)
+    study = planned(plan, quietly=bool(job or worker or report_only))
     if dry_run:
         return
     if job:
@@ -27,6 +28,8 @@ def run(flags: GinFlags, dry_run: bool, job: str | None, worker: bool, report_on
     elif worker:
         _serve(study.graph)
     else:
+        if not report_only:
+            _check_devices(plan)
         with hosts.sole_writer(study.folder.path):
             hosts.on_first(study.write_results)
             if not report_only:
@@ -34,8 +37,7 @@ def run(flags: GinFlags, dry_run: bool, job: str | None, worker: bool, report_on
             conclude(study)
 
 
-def planned(flags: GinFlags, quietly: bool = False) -> StudyRunner:
-    plan = plan_study(flags)
+def planned(plan: Plan, quietly: bool = False) -> StudyRunner:
     folder = StudyFolder(plan)
     if not quietly:
         _print_plan(plan, folder)
@@ -56,6 +58,13 @@ def conclude(study: StudyRunner) -> None:
 def answer(key: str) -> str:
     """What a worker writes before its line on a job."""
     return f"Job {key}: "
+
+
+def _check_devices(plan: Plan) -> None:
+    """This is no part of planning, which a launcher does on other devices than the jobs'."""
+    for cell in plan.cells:
+        for run in filter(None, (cell.run, *(readout.run for readout in cell.readouts))):
+            run.placement()
 
 
 def _run_one(graph: JobGraph, key: str) -> None:

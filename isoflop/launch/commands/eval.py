@@ -21,6 +21,7 @@ from isoflop.objectives.label_heads import Head
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.text_to_text import TextToText
 from isoflop.tasks.catalog import Source, open_store
+from isoflop.training import hosts
 from isoflop.training.checkpoints import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -53,11 +54,11 @@ def run(flags: GinFlags) -> None:
             _on_task(job, checkpoint, exam, output) if exam else _on_text(job, checkpoint, store)
         )
         _print(f"{name} ({job.split})", fresh[name])
-        storage.write_json(file, scores | fresh)
+        hosts.on_first(lambda: storage.write_json(file, scores | fresh))
     averages = _averages(fresh)
     for name, figures in averages.items():
         _print(name, figures)
-    storage.write_json(file, scores | fresh | averages)
+    hosts.on_first(lambda: storage.write_json(file, scores | fresh | averages))
     terminal.say(f"\nWrote {file}.")
 
 
@@ -116,7 +117,7 @@ def _on_task(
         logger.warning("%s: the checkpoint was chosen on this split, which flatters it.", name)
     params = jobs.params_of(checkpoint, exam.learner, exam.rows)
     answers = exam.sit(params, checkpoint.vocabulary, job.batch_size)
-    answers.write(output / f"{name}.predictions.jsonl")
+    hosts.on_first(lambda: answers.write(output / f"{name}.predictions.jsonl"))
     partial = {"partial": True} if exam.partial else {}
     return {"examples": exam.examples, **exam.values(answers), "loss": answers.loss, **partial}
 

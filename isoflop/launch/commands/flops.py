@@ -1,5 +1,6 @@
 """isoflop flops"""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 
@@ -8,14 +9,21 @@ import jax
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
-from isoflop.launch import gin_config, gin_sources, jobs, terminal
+from isoflop.launch import gin_config, gin_sources, hardware_plan, jobs, terminal
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.training import conventions
 from isoflop.training.duration import Duration
 from isoflop.training.flops import step_cost
 
 
-def run(flags: GinFlags, convention: str, as_json: bool) -> None:
+def run(
+    flags: GinFlags,
+    convention: str,
+    as_json: bool,
+    accelerator: str | None,
+    devices: int | None,
+    utilisation: float,
+) -> None:
     sources = gin_sources.collect(flags, ["runs/pretrain.gin"])
     if any(source.name == "runs/study.gin" for source in sources):
         raise UserError("For a study's FLOPs, run `isoflop compare --dry_run`.")
@@ -50,6 +58,9 @@ def run(flags: GinFlags, convention: str, as_json: bool) -> None:
         name: {"step_flops": (step := sum(part.values())), "train_flops": steps and steps * step}
         for name, part in parts.items()
     }
+    hardware = hardware_plan.plan(
+        learner, training, batch, steps, accelerator, devices, utilisation
+    )
 
     if as_json:
         report = {
@@ -61,6 +72,7 @@ def run(flags: GinFlags, convention: str, as_json: bool) -> None:
             "breakdown": parts[convention],
             "parameter_breakdown": cost.parameters,
             "conventions": totals,
+            **dataclasses.asdict(hardware),
         }
         print(json.dumps(report, indent=2))
         return
@@ -82,3 +94,4 @@ def run(flags: GinFlags, convention: str, as_json: bool) -> None:
             for name, flops in parts[convention].items()
         ],
     )
+    hardware.print()

@@ -48,6 +48,8 @@ def run(flags: GinFlags) -> None:
         logger.info("Found the checkpoint %s", resumed.folder)
     with ProgressBars() as bars, bars.following(title, planned) as show:
         trainer.train(planned, folder, gin_text=resolved.text, on_step=show)
+    if bars.speed:
+        terminal.say(f"It trained at {bars.speed}.")
     tuning.choose_best(folder)
     for task, best in Checkpoint.best_in(folder).items():
         terminal.say(

@@ -85,7 +85,9 @@ class ProgressBars:
                 self._display.update(self._overall, status=f"{share:.0%}, {_clock(left)} left")
 
 
-def status_line(earlier: Progress, now: Progress, seconds: float, steps: int, peak_flops: float | None = None) -> str:
+def status_line(
+    earlier: Progress, now: Progress, seconds: float, steps: int, peak_flops: float | None = None
+) -> str:
     speed = _speed(earlier, now, seconds, peak_flops)
     left = seconds * (steps - now.step) / (now.step - earlier.step)
     return f"{now.step:,}/{steps:,}, loss {now.loss:.3f}, {speed}, {_clock(left)} left"

@@ -47,6 +47,7 @@ def _place() -> dict[str, Any]:
             f"{COUNT} must be {DETECTED} or a number, with {INDEX} from 0 to below that and "
             f"{COORDINATOR} as HOST:PORT. They are {count!r}, {index!r} and {address!r}."
         )
+    os.environ.setdefault("no_grpc_proxy", address.rpartition(":")[0])  # Not by way of a web proxy.
     return {
         "coordinator_address": address,
         "coordinator_bind_address": address if address.startswith(_LOOPBACK) else None,

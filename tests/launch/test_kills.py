@@ -2,6 +2,8 @@
 
 import os
 import random
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -74,3 +76,10 @@ def test_two_devices_give_one_devices_result(isoflop, corpus, tmp_path):
     assert tiny.logged(tmp_path / "two")[0] == pytest.approx(
         tiny.logged(tmp_path / "one")[0], rel=1e-4
     )
+
+
+@pytest.mark.slow
+def test_the_stress_script_at_three_kills():
+    command = [sys.executable, "-m", "tests.stress", "kills", "3", "--seed=1"]
+    out = subprocess.run(command, cwd=tiny.ROOT, check=True, stdout=subprocess.PIPE, text=True)
+    assert out.stdout.count("1 kills in") == 3

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pathlib
 import shlex
 import shutil
 import signal
@@ -168,7 +167,11 @@ def test_a_full_disk_stops_the_run_and_spares_its_last_checkpoint(
     isolated = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
         pytest.skip("a small disk cannot be mounted here")
-    one = sum(-(-f.stat().st_size // 4096) for f in (unbroken / "checkpoints/60").rglob("*") if f.is_file())
+    one = sum(
+        -(-f.stat().st_size // 4096)
+        for f in (unbroken / "checkpoints/60").rglob("*")
+        if f.is_file()
+    )
     train = shlex.join([sys.executable, "-m", "isoflop", *flags("disk")])
     script = (
         f"mkdir disk; mount -t tmpfs -o size={(one * 3 // 2 + 12) * 4096} none disk; {train}; "

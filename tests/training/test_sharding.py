@@ -24,6 +24,10 @@ from isoflop.training.optimizers import AdamW
 from isoflop.training.sharding import Placement
 from tests import tiny
 
+T5_11B = [
+    "models/t5_11b.gin", "objectives/span_corruption.gin", "BATCH_SIZE=2048",
+    "TASK_FEATURE_LENGTHS={'inputs': 512}", "MICROBATCH_SIZE=8", "RECOMPUTE='everything'",
+]  # fmt: skip
 MESH = {"data": 2, "fsdp": 8, "tensor": 4}
 
 
@@ -93,7 +97,9 @@ def test_accumulation_gives_the_whole_batchs_gradient_however_the_weights_fall()
         return 50 * (y[counted > 0] ** 2).mean() + learned + jnp.cos(y).mean()
 
     w = jnp.array([0.03, -0.02, 0.05])
-    found, sums = jax.jit(lambda w: gradients.accumulated(outcome_of, w, (x, counted), in_parts(4)))({"w": w})
+    found, sums = jax.jit(
+        lambda w: gradients.accumulated(outcome_of, w, (x, counted), in_parts(4))
+    )({"w": w})
     np.testing.assert_allclose(found["w"], jax.jit(jax.grad(by_hand))(w), rtol=1e-5)
     np.testing.assert_array_equal(sums.values[[0, 2], [1, 1]], [6, 12])
 
@@ -158,7 +164,7 @@ def test_eight_devices_give_one_devices_losses(objective, layout, share):
 @pytest.mark.parametrize(
     ("config", "weights", "shards"),
     [
-        (["recipes/t5_base.gin", "models/t5_11b.gin", "TENSOR_SHARDS=4"], 11.3e9, 64),
+        ([*T5_11B, "TENSOR_SHARDS=4"], 11.3e9, 64),
         (["recipes/electra_large.gin", "MICROBATCH_SIZE=4"], 355e6, 8),
     ],
 )

@@ -206,6 +206,7 @@ class FineTuning(jobs.TrainingJob):
         if self.candidates > 1:
             period = max(1, math.ceil(run.steps / self.candidates))
             changes |= {"checkpoint_period": period, "checkpoints_kept": self.candidates}
+            changes |= {"keep_period": None}  # Whatever is kept is a candidate.
         if self.gradual_unfreezing:
             optimizer = dataclasses.replace(run.training.optimizer, unfreezing_steps=run.steps)
             changes |= {"optimizer": optimizer}

@@ -181,14 +181,14 @@ class _Worker:
         self._dismissed = False
 
     def attempt(self, job: Job) -> str:
-        if self._dismissed:
-            raise Stopped
         if self._alive is None or self._alive.poll() is not None:
             self._alive = self._process.start(piped=True)
         alive = self._alive
         assert alive.stdin
         assert alive.stdout
-        with contextlib.suppress(BrokenPipeError):  # How it ended is read below.
+        if self._dismissed:  # While it was starting.
+            self.dismiss()
+        with contextlib.suppress(BrokenPipeError, ValueError):  # How it ended is read below.
             print(job.key, file=alive.stdin, flush=True)
         for line in alive.stdout:
             _, answered, how = line.partition(compare.answer(job.key))

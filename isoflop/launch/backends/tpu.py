@@ -143,7 +143,7 @@ def _walk(top: pathlib.Path) -> Iterator[pathlib.Path]:
 def _requirements() -> Iterator[str]:
     """At the versions installed here, so that the TPU runs what was tried."""
     for requirement in map(Requirement, importlib.metadata.requires("isoflop") or ()):
-        if requirement.marker is None:
+        if requirement.marker is None or requirement.marker.evaluate({"extra": "quickstart"}):
             extras = "tpu" if requirement.name == "jax" else ",".join(sorted(requirement.extras))
             name = f"{requirement.name}[{extras}]" if extras else requirement.name
             try:

@@ -5,6 +5,8 @@ import queue
 import sys
 import threading
 
+import jax
+
 from isoflop.errors import FailedError
 from isoflop.evaluation.verdicts import flops_text
 from isoflop.launch import terminal
@@ -19,6 +21,8 @@ from isoflop.training import hosts, stopping
 
 @stopping.on_sigterm()
 def run(flags: GinFlags, dry_run: bool, job: str | None, worker: bool, report_only: bool) -> None:
+    if report_only:
+        jax.config.update("jax_platforms", "cpu")  # A cluster gives this job no accelerator.
     plan = plan_study(flags)
     study = planned(plan, quietly=bool(job or worker or report_only))
     if dry_run:

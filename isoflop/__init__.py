@@ -11,11 +11,11 @@ from isoflop.version import __version__
 
 if TYPE_CHECKING:
     from isoflop.evaluation.figure import plot
-    from isoflop.evaluation.results import load_results
+    from isoflop.evaluation.merging import load_results
 
 __all__ = ["__version__", "load_results", "plot"]
 
-_HOMES = {"load_results": "isoflop.evaluation.results", "plot": "isoflop.evaluation.figure"}
+_HOMES = {"load_results": "isoflop.evaluation.merging", "plot": "isoflop.evaluation.figure"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,116 +1,184 @@
 """The score-against-FLOPs figure."""
 
-import io
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from isoflop.evaluation import verdicts
-from isoflop.evaluation.results import BASELINE
-from isoflop.evaluation.statistics import Point, summarise
+from isoflop.errors import UserError, suggest
+from isoflop.evaluation import canvas, published, verdicts
+from isoflop.evaluation.points import MEAN, Point, curves, summarise
+from isoflop.evaluation.profiles import frontier
+from isoflop.evaluation.results import BASELINE, PUBLISHED
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart. Markers differ as well.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "os^Dv<>PX*"
-_DASHES = ("--", ":", "-.")
-_MOST_COLUMNS = 3
-
-
-class _Figure(Figure):
-    """Shows itself in a notebook without pyplot, whose global state a library should not touch."""
-
-    def _repr_png_(self) -> bytes:
-        image = io.BytesIO()
-        self.savefig(image, format="png")
-        return image.getvalue()
+# For each x axis, its column and its title.
+_AXES = {
+    "flops": ("pretrain_flops", "Pretraining FLOPs"),
+    "electra": ("flops_electra", "Pretraining FLOPs"),
+    "6nd": ("flops_6nd", "Pretraining FLOPs"),
+    "tokens": ("pretrain_tokens", "Pretraining tokens"),
+    "hours": ("pretrain_hours", "Pretraining time (device-hours)"),
+    "parameters": ("parameters", "Weights, at the largest budget"),
+}
+_DASHES = ("--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
 
 
-def plot(results: pd.DataFrame) -> Figure:
+class Mark(NamedTuple):
+    """Where a point is drawn."""
+
+    axes: Axes
+    x: float
+    point: Point
+
+
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    figure: Figure
+    marks: Sequence[Mark]
+
+
+def plot(results: pd.DataFrame, x: str = "flops", tasks: Sequence[str] | None = None) -> Figure:
     """A panel for each task, a line for each arm, and a grey band for no pretraining.
 
-    Bands are 95% intervals from the seeds and the validation examples.
+    Bands are 95% intervals from the seeds and the validation examples. An arm of several sizes is
+    drawn as its frontier.
+
+    Args:
+        x: "flops" as the study counted them, FLOPs by "electra" or "6nd", "tokens", "hours" or
+            "parameters".
+        tasks: the panels, among them perhaps "mean of tasks". By default all but that.
     """
-    points = summarise(results)
-    tasks = list(dict.fromkeys(point.task for point in points))
-    columns = min(len(tasks), _MOST_COLUMNS)
-    rows = math.ceil(len(tasks) / columns)
-    size = (max(4.4 * columns, 6), 3.3 * rows + 0.9)
-    figure = _Figure(figsize=size, dpi=120, layout="constrained")
-    FigureCanvasAgg(figure)
+    return chart(summarise(results), x, tasks).figure
 
-    arms = dict.fromkeys((p.arm, p.model) for p in points if p.arm != BASELINE)
-    looks = zip(itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))
-    look_of = dict(zip(arms, looks, strict=False))
+
+def chart(points: Sequence[Point], x: str = "flops", tasks: Sequence[str] | None = None) -> Chart:
+    tasks, x = _chosen(points, tasks), _checked(points, x)
+    shown = _at_largest_budget(points) if x == "parameters" else frontier(points)
+    by_task = {task: [point for point in shown if point.task == task] for task in tasks}
+    by_task = {task: its for task, its in by_task.items() if its}
+    figure, panels = canvas.panels(verdicts.task_title(its[0]) for its in by_task.values())
+    looks = canvas.looks(point.arm for point in points if point.arm != BASELINE)
+    baselines = dict.fromkeys(_label([p], shown) for p in shown if p.arm == BASELINE)
+    dashes = dict(zip(baselines, itertools.cycle(_DASHES)))
+
     legend: dict[str, Any] = {}
-    for number, task in enumerate(tasks, start=1):
-        axes = figure.add_subplot(rows, columns, number)
-        mine = [point for point in points if point.task == task]
-        for arm, (colour, marker) in look_of.items():
-            if curve := [point for point in mine if (point.arm, point.model) == arm]:
-                legend[_label(curve[0])] = _draw_arm(axes, curve, colour, marker)
-        baselines = [point for point in mine if point.arm == BASELINE]
-        for point, dashes in zip(baselines, itertools.cycle(_DASHES)):
-            legend[_label(point)] = _draw_baseline(axes, point, dashes)
-        _dress(axes, mine)
+    marks: list[Mark] = []
+    for axes, (task, mine) in zip(panels, by_task.items(), strict=True):
+        for arm, curve in curves(mine, task).items():
+            if placed := [Mark(axes, at, p) for p in curve if (at := _place(p, x)) > 0]:
+                legend[_label(curve, shown)] = _draw_arm(axes, placed, looks[arm])
+                marks += placed
+        for point in mine:
+            if point.arm == BASELINE and not point.diverged:
+                label = _label([point], shown)
+                legend[label] = _draw_baseline(axes, point, dashes[label])
+        beaten = [p for p in points if p.task == task and p.budget and p not in mine]
+        for point in beaten if x != "parameters" else ():
+            axes.plot(_place(point, x), point.score.mean, **looks[point.arm], ms=3, alpha=0.3)
 
-    figure.legend(
-        legend.values(), legend, loc="outside lower center", ncols=2, frameon=False, fontsize=9
-    )
-    if verdicts.toy_scale(points):
-        figure.suptitle("Toy scale. Bands are 95% intervals.", fontsize=9, color="0.35")
-    return figure
+        ticks = [m.point.budget if x == "flops" else m.x for m in marks if m.axes is axes]
+        ticks = ticks if x in ("flops", "parameters") else []
+        if published.matches_electras(mine, _convention(mine, x)):
+            legend[published.ELECTRA_SOURCE], ticks = _draw_published(axes), []
+        canvas.tick_at(axes, ticks)
+        unit = f" ({convention})" if (convention := _convention(mine, x, marks)) else ""
+        axes.set_xlabel(canvas.literal(_AXES[x][1] + unit))
+        axes.set_ylabel(canvas.literal(mine[0].metric))
+
+    canvas.add_legend(figure, legend)
+    canvas.add_remark(figure, _remark(points, x))
+    return Chart(figure, marks)
 
 
-def _draw_arm(axes: Axes, curve: Sequence[Point], colour: str, marker: str) -> object:
-    curve = sorted(curve, key=lambda point: point.flops)
-    flops, mean, margin = np.array([(p.flops, p.score.mean, p.score.margin) for p in curve]).T
-    (line,) = axes.plot(flops, mean, color=colour, marker=marker, markersize=5, zorder=3)
-    axes.fill_between(flops, mean - margin, mean + margin, color=colour, alpha=0.15, linewidth=0)
-    if np.isfinite(mean).sum() < max(len(curve), 2):  # A lone point has no band to show.
-        axes.vlines(flops, mean - margin, mean + margin, color=colour, alpha=0.5)
-    for point in curve:
-        if point.diverged:
-            at_foot = axes.get_xaxis_transform()
-            axes.plot(point.flops, 0.03, "x", color=colour, transform=at_foot)
-            axes.text(
-                point.flops, 0.06, "diverged", color=colour, transform=at_foot, ha="center", size=7
-            )
+def _chosen(points: Sequence[Point], tasks: Sequence[str] | None) -> Sequence[str]:
+    known = list(dict.fromkeys(point.task for point in points))
+    if not known:
+        raise UserError("There are no scores to draw.")
+    tasks = [tasks] if isinstance(tasks, str) else tasks
+    for task in set(tasks or ()) - set(known):
+        raise UserError(f"The results have no task {task!r}.{suggest(task, known)}")
+    return tasks or [task for task in known if task != MEAN]
+
+
+def _checked(points: Sequence[Point], x: str) -> str:
+    arms = [point for point in points if point.arm != BASELINE]
+    if x not in _AXES and any(point.convention == x for point in arms):
+        return "flops"
+    if x not in _AXES:
+        raise UserError(f"The x axis is one of {', '.join(_AXES)}, not {x!r}.{suggest(x, _AXES)}")
+    if arms and not any(_place(point, x) > 0 for point in arms):
+        where = "in a ledger.json beside them" if x == "hours" else f"in the column {_AXES[x][0]}"
+        raise UserError(
+            f"These results have nothing to put on an axis of {x}: it would be {where}."
+        )
+    return x
+
+
+def _place(point: Point, x: str) -> float:
+    as_given = ("flops", point.convention, *("electra", "6nd") * (point.convention == PUBLISHED))
+    return point.flops if x in as_given else point.costs[_AXES[x][0]]
+
+
+def _convention(points: Sequence[Point], x: str, marks: Sequence[Mark] = ()) -> str:
+    """Of an axis of FLOPs. It says so if a published figure is among the `marks`."""
+    if x not in ("flops", "electra", "6nd"):
+        return ""
+    counted = [p.convention for p in points if p.budget and p.convention != PUBLISHED]
+    names = counted[:1] if x == "flops" else [x]
+    return " or ".join(names + [PUBLISHED] * any(m.point.convention == PUBLISHED for m in marks))
+
+
+def _at_largest_budget(points: Sequence[Point]) -> list[Point]:
+    largest = {point.arm: point.budget for point in sorted(points, key=lambda p: p.budget)}
+    return [point for point in points if point.budget == largest[point.arm]]
+
+
+def _draw_arm(axes: Axes, marks: Sequence[Mark], look: dict[str, Any]) -> object:
+    rows = sorted((mark.x, mark.point.score.mean, mark.point.score.margin) for mark in marks)
+    (x, mean, margin), colour = np.array(rows).T, look["color"]
+    (line,) = axes.plot(x, mean, **look, markersize=5, zorder=3)
+    axes.fill_between(x, mean - margin, mean + margin, color=colour, alpha=0.15, linewidth=0)
+    if np.isfinite(mean + margin).sum() < max(len(marks), 2):  # A lone point has no band to show.
+        axes.vlines(x, mean - margin, mean + margin, color=colour, alpha=0.5)
+    at_foot = axes.get_xaxis_transform()
+    for place in x[np.isnan(mean)]:
+        axes.plot(place, 0.03, "x", color=colour, transform=at_foot)
+        axes.text(place, 0.06, "diverged", color=colour, transform=at_foot, ha="center", size=7)
+    axes.update_datalim(np.column_stack([x, x]), updatey=False)
     return line
 
 
-def _draw_baseline(axes: Axes, point: Point, dashes: str) -> object:
-    mean, margin = point.score.mean, point.score.margin
+def _draw_baseline(axes: Axes, point: Point, dashes: Any) -> object:
+    mean, margin = point.score.mean, float(np.nan_to_num(point.score.margin))
     band = axes.axhspan(mean - margin, mean + margin, color="0.5", alpha=0.15, linewidth=0)
     return band, axes.axhline(mean, color="0.35", linestyle=dashes, linewidth=1)
 
 
-def _dress(axes: Axes, points: Sequence[Point]) -> None:
-    axes.set_xscale("log")
-    budgets = sorted({point.budget for point in points if point.budget > 0})
-    if 0 < len(budgets) <= 6 and budgets[-1] <= 1000 * budgets[0]:
-        axes.set_xticks(budgets, [verdicts.flops_text(budget) for budget in budgets])
-        axes.xaxis.set_minor_formatter(ticker.NullFormatter())
-    axes.set_title(_literal(verdicts.task_title(points[0])), fontsize=11)
-    convention = " or ".join(dict.fromkeys(point.convention for point in points))
-    axes.set_xlabel(_literal(f"Pretraining FLOPs ({convention})"))
-    axes.set_ylabel(_literal(points[0].metric))
-    axes.grid(alpha=0.25, linewidth=0.5)
-    axes.spines[["top", "right"]].set_visible(False)
+def _draw_published(axes: Axes) -> object:
+    for name, scores in published.ELECTRA_TABLE_1.items():
+        (line,) = axes.plot(*np.transpose(scores), "o:", color="0.3", mfc="white", ms=4, lw=0.8)
+        axes.annotate(name, scores[-1], (0, 4), textcoords="offset points", size=7, ha="center")
+    axes.margins(0.1)
+    return line
 
 
-def _label(point: Point) -> str:
-    name = "no pretraining" if point.arm == BASELINE else point.arm
-    return _literal(f"{name} ({point.model})" if point.model else name)
+def _label(curve: Sequence[Point], points: Sequence[Point]) -> str:
+    first = curve[0]
+    its = [point for point in points if point.arm == first.arm] if first.budget else curve
+    details = [first.model if len({point.model for point in its}) == 1 else "several sizes"]
+    details += [first.protocol] * (not first.budget and len({p.protocol for p in points}) > 1)
+    name = "no pretraining" if first.arm == BASELINE else first.arm
+    return f"{name} ({', '.join(filter(None, details))})" if any(details) else name
 
 
-def _literal(text: str) -> str:
-    """Matplotlib would read what stands between two dollar signs as mathematics."""
-    return text.replace("$", r"\$")
+def _remark(points: Sequence[Point], x: str) -> str:
+    remarks = ["Toy scale. Bands are 95% intervals."] * bool(verdicts.toy_scale(points))
+    if absent := dict.fromkeys(p.arm for p in points if p.budget and math.isnan(_place(p, x))):
+        remarks.append(f"Not measured on this axis: {', '.join(absent)}.")
+    return " ".join(remarks)

@@ -170,8 +170,7 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--examples", type=int, default=3, help="how many (default: 3)")
     show.add_argument("--checkpoint", help="use this run's objective and trained weights")
 
-    report = add("report", "Redraw a study's figure and tables from its results.csv.", gin=False)
-    report.add_argument("folder", help="the study's MODEL_DIR")
+    _add_report(add("report", "Draw a study's verdict, figures and tables again.", gin=False))
     return parser
 
 
@@ -183,6 +182,20 @@ def _add_gin(command: argparse.ArgumentParser) -> None:
         ("--gin_bindings", "BINDING", "a line of gin; may be repeated"),
     ):
         command.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
+
+
+def _add_report(report: argparse.ArgumentParser) -> None:
+    report.add_argument("folder", help="the study's MODEL_DIR, or a results.csv")
+    report.add_argument("more", nargs="*", help="other studies, to merge with it")
+    report.add_argument("--output", help="where to write; by default beside the results")
+    report.add_argument("--reference", metavar="ARM", help="for multipliers; by default the first")
+    report.add_argument(
+        "--x", default="flops", help="flops (default), electra, 6nd, tokens, hours or parameters"
+    )
+    report.add_argument(
+        "--variables", default="", help="what merged studies differ in: corpus,vocabulary,protocol"
+    )
+    report.add_argument("--watts", type=float, help="one device's power, for the ledger's energy")
 
 
 def _add_workers(command: argparse.ArgumentParser, beam: bool) -> None:

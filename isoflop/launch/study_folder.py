@@ -9,14 +9,15 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.errors import UserError
-from isoflop.evaluation import results
+from isoflop.evaluation import notes, results
+from isoflop.evaluation.notes import Notes
 from isoflop.evaluation.verdicts import flops_text
 from isoflop.launch.study_plan import Cell, Plan, Readout
 from isoflop.training.checkpoints import Checkpoint
 
 FORMAT_VERSION = 1
-RECORD_NAME = "study.json"
 SCORES_NAME = "scores.json"
+_COLUMNS = [*results.REQUIRED, *results.OPTIONAL, "resamples"]
 
 
 class StudyFolder:
@@ -25,7 +26,7 @@ class StudyFolder:
     def __init__(self, plan: Plan) -> None:
         self.path = storage.path_of(plan.study.model_dir)
         self._plan = plan
-        if (self.path / results.FILE_NAME).exists() and not (self.path / RECORD_NAME).exists():
+        if (self.path / results.FILE_NAME).exists() and not (self.path / notes.FILE_NAME).exists():
             raise UserError(
                 f"{self.path} has a {results.FILE_NAME} that no study here wrote. Choose another "
                 "MODEL_DIR."
@@ -74,10 +75,8 @@ class StudyFolder:
         planned = sum(len(cell.readouts) for cell in self._plan.cells)
         left = sum(len(self.unscored(cell)) for cell in self._plan.cells)
         unfinished = [f"This study is unfinished: {left} of {planned} read-outs are still to run."]
-        notes = [*(unfinished if left else ()), *self._plan.notes]
-        record = {"format_version": FORMAT_VERSION, "notes": notes}
-        storage.write_json(self.path / RECORD_NAME, record)
-        table = pd.DataFrame(list(self._rows()), columns=[*results.REQUIRED, *results.OPTIONAL])
+        Notes(self._plan.notes, unfinished if left else ()).write(self.path)
+        table = pd.DataFrame(list(self._rows()), columns=_COLUMNS)
         results.write_results(self.path, table)
         return table
 
@@ -116,11 +115,6 @@ class StudyFolder:
                         **keys,
                         **finished["scores"].get(metric, {"value": float("nan")}),
                     }
-
-
-def read_notes(folder: epath.Path) -> list[str]:
-    record = folder / RECORD_NAME
-    return storage.read_versioned(record, FORMAT_VERSION)["notes"] if record.exists() else []
 
 
 def _label(cell: Cell) -> str:

@@ -1,0 +1,107 @@
+"""Numbers that remember where their error comes from, so that shared error cancels."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+# A difference below this is rounding.
+TINY = 1e-9
+
+
+class Term(NamedTuple):
+    """One part of an error. Equal terms of two estimates move together, and others apart.
+
+    Attributes:
+        source: what was drawn by chance, such as an arm's seeds or a task's examples.
+        counted: another source has this part too, so it is taken off this one.
+    """
+
+    source: Hashable
+    part: Hashable = None
+    counted: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Estimate:
+    """A mean, whose variance is the sum of the squares of its errors.
+
+    Attributes:
+        freedom: the degrees of freedom of each source that was drawn only a few times.
+    """
+
+    mean: float
+    errors: Mapping[Term, Float[np.ndarray, " n"]]
+    freedom: Mapping[Hashable, int]
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return weighted_sum([self, other], [1, -1])
+
+    @functools.cached_property
+    def margin(self) -> float:
+        """Half of the 95% interval, or NaN if nothing is known of the error."""
+        return float(margins([self], np.ones((1, 1)))[0])
+
+    @property
+    def is_clear_of_zero(self) -> bool:
+        return abs(self.mean) > self.margin + TINY
+
+
+def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+    errors: dict[Term, np.ndarray] = {}
+    for estimate, weight in zip(estimates, weights, strict=True):
+        for term, error in estimate.errors.items():
+            errors[term] = errors.get(term, 0) + weight * error
+    mean = float(np.dot(weights, [estimate.mean for estimate in estimates]))
+    return Estimate(mean, errors, _least_freedom(estimates))
+
+
+def margins(
+    estimates: Sequence[Estimate], weights: Float[np.ndarray, "sums estimates"]
+) -> Float[np.ndarray, " sums"]:
+    """Of many weighted sums at once: Student's t, with Welch and Satterthwaite's freedom."""
+    if not any(estimate.errors for estimate in estimates):
+        return np.full(len(weights), math.nan)
+    gross, twice = (_variances(estimates, weights, counted) for counted in (False, True))
+    net = {source: (whole - twice.get(source, 0)).clip(min=0) for source, whole in gross.items()}
+    total, freedom = np.sum(list(net.values()), axis=0), _least_freedom(estimates)
+    inverse_freedom = TINY + sum(
+        (net[source] / total.clip(min=TINY**2)) ** 2 / its for source, its in freedom.items()
+    )
+    students = special.stdtrit(1 / inverse_freedom, 0.975) * np.sqrt(total)
+    # A few seeds can agree by luck, but that never makes the examples' own error smaller.
+    certain = sum(whole for source, whole in gross.items() if source not in freedom)
+    return np.maximum(students, special.ndtri(0.975) * np.sqrt(certain))
+
+
+def _variances(
+    estimates: Sequence[Estimate], weights: np.ndarray, counted: bool
+) -> dict[Hashable, np.ndarray]:
+    holders: dict[Term, list[int]] = collections.defaultdict(list)
+    for number, estimate in enumerate(estimates):
+        for term in estimate.errors:
+            if term.counted == counted:
+                holders[term].append(number)
+    covariances: dict[Hashable, np.ndarray] = {}
+    for term, numbers in holders.items():
+        errors = np.array([estimates[number].errors[term] for number in numbers])
+        covariance = covariances.setdefault(term.source, np.zeros((len(estimates),) * 2))
+        covariance[np.ix_(numbers, numbers)] += errors @ errors.T
+    return {
+        source: ((weights @ covariance) * weights).sum(axis=1).clip(min=0)
+        for source, covariance in covariances.items()
+    }
+
+
+def _least_freedom(estimates: Sequence[Estimate]) -> dict[Hashable, int]:
+    least: dict[Hashable, int] = {}
+    for estimate in estimates:
+        for source, freedom in estimate.freedom.items():
+            least[source] = min(freedom, least.get(source, freedom))
+    return least

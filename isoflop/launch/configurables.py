@@ -21,7 +21,7 @@ from isoflop.training.duration import Duration
 from isoflop.training.layout import Layout
 from isoflop.training.optimizers import Adafactor, AdamW, Lamb
 from isoflop.training.run import Training
-from isoflop.training.schedules import Constant, InverseSqrt, LinearDecay
+from isoflop.training.schedules import Constant, InverseSqrt, LinearDecay, Trapezoid
 
 
 @functools.cache
@@ -37,7 +37,8 @@ def register() -> None:
         *(objectives.ObjectiveMixture, objectives.ObjectiveSchedule),
         *(objectives.Scattered, objectives.Independent, objectives.Spans, objectives.Suffix),
         *(objectives.WholeWords, objectives.Generator, objectives.UnigramGenerator),
-        *(Training, Layout, Duration, AdamW, Lamb, Adafactor, Constant, InverseSqrt, LinearDecay),
+        *(Training, Layout, Duration, AdamW, Lamb, Adafactor),
+        *(Constant, InverseSqrt, LinearDecay, Trapezoid),
     ):
         gin.external_configurable(settings, module="isoflop")
     gin.external_configurable(scaled, module="isoflop")

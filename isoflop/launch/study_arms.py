@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from isoflop import settings
 from isoflop.errors import UserError
@@ -12,8 +12,10 @@ from isoflop.launch import gin_config, gin_sources
 from isoflop.launch.finetuning import FineTuning
 from isoflop.launch.gin_config import Resolved
 from isoflop.launch.gin_flags import GinFlags
-from isoflop.launch.jobs import Pretraining
+from isoflop.launch.jobs import Pretraining, TrainingJob
 from isoflop.launch.study import Study
+
+Job = TypeVar("Job", bound=TrainingJob)
 
 _BASE = ("runs/study.gin",)
 _SET_BY_THE_STUDY = {
@@ -68,12 +70,15 @@ def resolve_study(flags: GinFlags) -> tuple[Study, list[Arm]]:
             except UserError as error:
                 raise UserError(f"In the arm {name}: {error}") from None
             readout = dataclasses.replace(own.value.readout, catalog=study.readout.catalog)
-            arms.append(Arm(name, job.value, readout, own.value.budgets, job.text))
+            readout = _at_lowest(readout, study.finetune_learning_rates)
+            pretraining = _at_lowest(job.value, study.learning_rates)
+            arms.append(Arm(name, pretraining, readout, own.value.budgets, job.text))
             resolutions += [job, own]
     gin_config.check_all_used(resolutions)
     require_alike(study, "corpus", [(arm.name, arm.corpus) for arm in arms])
     require_alike(study, "protocol", [(arm.name, arm.protocol) for arm in arms])
-    return study, arms
+    readout = _at_lowest(study.readout, study.finetune_learning_rates)
+    return dataclasses.replace(study, readout=readout), arms
 
 
 def readout_settings(readout: FineTuning) -> dict[str, Any]:
@@ -122,6 +127,14 @@ def _check_own_lines(job: Resolved, own: Resolved, shared: Resolved) -> None:
         mine, everyones = (getattr(study.value, field.name) for study in (own, shared))
         if field.name not in ("readout", "budgets") and mine != everyones:
             raise UserError(f"all arms share {field.name.upper()}. Set it outside ARMS.")
+
+
+def _at_lowest(job: Job, rates: Sequence[float]) -> Job:
+    """A grid replaces whatever rate was set."""
+    if not rates:
+        return job
+    schedule = dataclasses.replace(job.training.schedule, peak=min(rates))
+    return dataclasses.replace(job, training=dataclasses.replace(job.training, schedule=schedule))
 
 
 def _flat(value: Any) -> dict[str, Any]:

@@ -2,18 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 from etils import epath
 
+from isoflop import settings
 from isoflop.errors import DivergedError
-from isoflop.evaluation.verdicts import flops_text
-from isoflop.launch import jobs
+from isoflop.evaluation import resamples
+from isoflop.evaluation.scoring import Answers
+from isoflop.launch import jobs, study_results, study_trunk
+from isoflop.launch.exams import Exam
 from isoflop.launch.job_graph import Job, JobGraph
 from isoflop.launch.progress import ProgressBars
-from isoflop.launch.study_folder import StudyFolder
-from isoflop.launch.study_plan import Cell, Plan, Readout
+from isoflop.launch.study_cells import Cell, Readout
+from isoflop.launch.study_folder import StudyFolder, last_checkpoint
+from isoflop.launch.study_meter import Meter
+from isoflop.launch.study_plan import Plan
+from isoflop.launch.study_search import Search
 from isoflop.objectives.learner import Params
 from isoflop.training import checkpoints, hosts, stopping, trainer
 from isoflop.training.checkpoints import Checkpoint
@@ -21,62 +29,164 @@ from isoflop.training.run import Run
 
 
 class StudyRunner:
-    """Every host runs each job, so whatever a job writes goes through `hosts.on_first`."""
+    """Every host runs each job, so whatever a job writes goes through `hosts.on_first`.
+
+    A job is laid out for a cell of the plan, and looks up that cell's learning rates when it runs.
+    """
 
     def __init__(self, plan: Plan, folder: StudyFolder) -> None:
-        self._plan, self.folder, self._bars = plan, folder, ProgressBars()
+        self._plan, self.folder, self._bars, self._meter = plan, folder, ProgressBars(), Meter()
         # Baselines first, as they try every task at no cost; then the longest, for even workers.
-        cells = sorted(plan.cells, key=lambda cell: (cell.budget > 0, -cell.budget, cell.seed))
-        self.graph = JobGraph(folder.path, (job for cell in cells for job in self._jobs(cell)))
+        chains = sorted(plan.chains, key=lambda c: (c[0].budget > 0, -c[-1].budget, c[0].seed))
+        searching = (job for search in plan.searches.values() for job in self._search_jobs(search))
+        main = (job for chain in chains for job in self._chain_jobs(chain))
+        self.graph = JobGraph(folder.path, (*searching, *main))
 
     def run(self) -> None:
         """Runs every unfinished job in this process."""
         # Programs that span devices must start in one order, and threads that share a GPU stall.
         one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
         at_once = self._plan.study.parallel_jobs if one_cpu else 1
+        self._meter = Meter(at_once)
         with self._bars, stopping.deferred():
             self._bars.expect(int(sum(job.flops for job in self.graph.unfinished())))
             self.graph.run(self.graph.attempt, at_once, self.write_results)
 
     def write_results(self) -> None:
-        self.folder.write_results()
+        study_results.write(self.folder)
 
-    def _jobs(self, cell: Cell) -> Iterator[Job]:
-        size = f"at {flops_text(cell.budget)}" if cell.budget else f"({cell.model})"
-        title, folder = f"{cell.arm} {size}, seed {cell.seed}", self.folder
+    def _search_jobs(self, search: Search) -> Iterator[Job]:
+        for trial in search.trials:
+            run = trial.run
+            rate = f", rate {run.training.schedule.peak:g}" if run and search.rates else ""
+            yield from self._cell_jobs(trial, f"search: {trial.title}{rate}", (), trial.flops)
+        yield Job(
+            search.key,
+            f"learning rates of {search.title}",
+            run=lambda: hosts.on_first(lambda: self._choose(search)),
+            finished=lambda: self.folder.outcome(search) is not None,
+            needs=tuple(readout.key for trial in search.trials for readout in trial.readouts),
+        )
+
+    def _chain_jobs(self, chain: list[Cell]) -> Iterator[Job]:
+        search = self._plan.search_for(chain[0])
+        needs: tuple[str, ...] = (search.key,) if search else ()
+        for place, (trunk_flops, own_flops) in enumerate(study_trunk.new_flops(chain)):
+            cell = chain[place]
+            if stem := cell.stem:
+                yield Job(
+                    key := self._key(cell, stem.key),
+                    f"trunk of {cell.title}",
+                    run=functools.partial(self._grow, chain, place),
+                    finished=functools.partial(self._is_grown, chain, place),
+                    needs=needs,
+                    flops=trunk_flops,
+                )
+                needs = (key,)
+            yield from self._cell_jobs(cell, cell.title, needs, own_flops, grafted=bool(stem))
+
+    def _cell_jobs(
+        self, cell: Cell, title: str, needs: tuple[str, ...], flops: float, grafted: bool = False
+    ) -> Iterator[Job]:
         if cell.run:
             yield Job(
-                cell.key,
+                key := self._key(cell, cell.key),
                 title,
-                run=functools.partial(self._pretrain, cell, cell.run, title),
-                finished=lambda: not folder.unscored(cell) or bool(folder.pretrained(cell)),
-                flops=cell.flops,
+                run=functools.partial(self._pretrain, cell, title, grafted),
+                finished=lambda: not self.folder.left(cell)[0],
+                needs=needs,
+                flops=flops,
             )
-        for readout in cell.readouts:
-            seed = readout.run.training.seed
-            name = f"{title}, {readout.task}" + f" with seed {seed}" * bool(seed)
+            needs = (key,)
+        for number, readout in enumerate(cell.readouts):
+            name = f"{title}, {readout.task}{_told_apart(readout, cell.readouts)}"
             yield Job(
-                readout.key,
+                self._key(cell, readout.key),
                 name,
-                run=functools.partial(self._read_out, cell, readout, name),
-                finished=functools.partial(folder.is_scored, cell, readout),
-                needs=(cell.key,) if cell.run else (),
+                run=functools.partial(self._read_out, cell, number, name),
+                finished=functools.partial(self._is_scored, cell, number),
+                needs=needs,
                 flops=readout.run.total_flops,
             )
 
-    def _pretrain(self, cell: Cell, run: Run, title: str) -> str:
+    def _key(self, cell: Cell, key: str) -> str:
+        search = self._plan.search_for(cell)
+        return settings.fingerprint([search.key, key]) if search else key
+
+    def _settled(self, planned: Cell) -> Cell:
+        cell = self.folder.settled(planned)
+        assert cell, "A job waits for its search."
+        return cell
+
+    def _is_scored(self, planned: Cell, number: int) -> bool:
+        cell = self.folder.settled(planned)
+        return bool(cell and self.folder.scores(cell, cell.readouts[number]))
+
+    def _is_grown(self, chain: Sequence[Cell], place: int) -> bool:
+        """Or no longer needed, so that a finished study's trunks can be deleted."""
+        cell = self.folder.settled(chain[place])
+        needed = any(self.folder.left(later)[0] for later in chain[place:])
+        return not needed or bool(cell and self._fork(cell))
+
+    def _fork(self, cell: Cell) -> Checkpoint | None:
+        stem = cell.stem
+        return last_checkpoint(stem, self.folder.trunk(cell, stem)) if stem else None
+
+    def _choose(self, search: Search) -> str:
+        def score(trial: Cell, readout: Readout) -> float:
+            finished = self.folder.scores(trial, readout) or {}
+            return next((its["value"] for its in finished["scores"].values()), math.nan)
+
+        outcome = search.outcome(score)
+        self.folder.record_outcome(search, outcome)
+        return ", ".join(f"{choice.rate:g} for {what}" for what, _, choice in outcome.choices())
+
+    def _grow(self, chain: Sequence[Cell], place: int) -> str:
+        cells = list(map(self._settled, chain))
+        cell, stem = cells[place], cells[place].stem
+        assert stem
+        folder = self.folder.trunk(cell, stem)
+        if place:
+            self._graft(cells[place - 1], stem, folder)
+        return self._pretrained(f"trunk of {cell.title}", stem, folder, cells[place:])
+
+    def _pretrain(self, planned: Cell, title: str, grafted: bool) -> str:
+        cell = self._settled(planned)
+        assert cell.run
+        folder = self.folder.pretraining(cell)
+        if grafted:
+            self._graft(cell, cell.run, folder)
+        return self._pretrained(title, cell.run, folder, [cell], cell.gin_text)
+
+    def _graft(self, onto: Cell, run: Run, folder: epath.Path) -> None:
+        if fork := self._fork(onto):
+            hosts.on_first(lambda: study_trunk.graft(fork, run, folder))
+
+    def _pretrained(
+        self,
+        title: str,
+        run: Run,
+        folder: epath.Path,
+        heirs: Sequence[Cell],
+        gin_text: str | None = None,
+    ) -> str:
+        """If the run diverges, so do its `heirs`."""
+
         def record_divergence() -> None:
-            for readout in self.folder.unscored(cell):
-                self.folder.record_scores(cell, readout, "diverged", {})
+            for cell in heirs:
+                for readout in self.folder.unscored(cell):
+                    self.folder.record_scores(cell, readout, "diverged", {})
 
         try:
-            self._train(title, run, self.folder.pretraining(cell), cell.gin_text)
+            self._train(title, run, folder, gin_text)
         except DivergedError as error:
             hosts.on_first(record_divergence)
             return f"diverged. {error}"
         return f"{run.steps:,} steps"
 
-    def _read_out(self, cell: Cell, readout: Readout, title: str) -> str:
+    def _read_out(self, planned: Cell, number: int, title: str) -> str:
+        cell = self._settled(planned)
+        readout = cell.readouts[number]
         run = dataclasses.replace(readout.run, start=self.folder.pretrained(cell))
         folder, chooses = self.folder.readout(cell, readout), bool(readout.tuning.choosers)
         try:
@@ -84,18 +194,23 @@ class StudyRunner:
         except DivergedError:
             hosts.on_first(lambda: self.folder.record_scores(cell, readout, "diverged", {}))
             return "diverged"
-        if chooses:
-            readout.tuning.choose_best(folder)
-            params = jobs.params_of(Checkpoint.find(folder), run.learner, run.rows)
-        answers = readout.exam.sit(params, run.vocabulary, run.training.batch_size)
+
+        exams, size = list(filter(None, (readout.exam, readout.held_out))), run.training.batch_size
+        choosers = [*readout.tuning.choosers.values()] * len(Checkpoint.all_in(folder))
+        with self._meter.scoring(folder, [*exams, *choosers], size):
+            if chooses:
+                readout.tuning.choose_best(folder)
+                params = jobs.params_of(Checkpoint.find(folder), run.learner, run.rows)
+            answers, *held_out = (exam.sit(params, run.vocabulary, size) for exam in exams)
 
         def record() -> str:
             answers.write(folder / "predictions.jsonl")
-            values, errors = readout.exam.values(answers), readout.exam.standard_errors(answers)
-            scores = {m: {"value": values[m], "example_error": errors[m]} for m in values}
+            scores = _scores(readout.exam, answers)
+            for metric, value in exams[1].values(held_out[0]).items() if held_out else ():
+                scores.get(metric, {})["held_out"] = value
             self.folder.record_scores(cell, readout, "ok", scores)
             (folder / checkpoints.FOLDER_NAME).rmtree(missing_ok=True)
-            return "{} {:.1f}".format(*next(iter(values.items())))
+            return next(f"{metric} {its['value']:.1f}" for metric, its in scores.items())
 
         return hosts.on_first(record)
 
@@ -107,5 +222,30 @@ class StudyRunner:
         gin_text: str | None = None,
         save_last: bool = True,
     ) -> Params:
-        with self._bars.following(title, run) as show:
-            return trainer.train(run, folder, gin_text=gin_text, on_step=show, save_last=save_last)
+        with self._bars.following(title, run) as show, self._meter.training(run, folder) as count:
+
+            def on_step(progress: trainer.Progress) -> None:
+                count(progress)
+                show(progress)
+
+            return trainer.train(
+                run, folder, gin_text=gin_text, on_step=on_step, save_last=save_last
+            )
+
+
+def _told_apart(readout: Readout, others: Sequence[Readout]) -> str:
+    def traits(one: Readout) -> tuple[str, ...]:
+        training = one.run.training
+        return (
+            f" by {one.protocol}",
+            f" at {training.schedule.peak:g}",
+            f" with seed {training.seed}",
+        )
+
+    columns = zip(traits(readout), *map(traits, others), strict=True)
+    return "".join(own for own, *all_ in columns if len(set(all_)) > 1)
+
+
+def _scores(exam: Exam, answers: Answers) -> dict[str, dict[str, Any]]:
+    marked = exam._marked(answers)
+    return {name: resamples.scored(exam.metrics[name], *marked) for name in exam.values(answers)}

@@ -18,6 +18,10 @@ class Schedule(Settings, abc.ABC):
     def rate(self, step: int, total_steps: int) -> float:
         """The rate of update number `step`, counted from 0."""
 
+    def trunk(self, total_steps: int) -> tuple["Schedule", int] | None:
+        """A schedule that every longer run follows too, and for how many steps this one does."""
+        return None
+
 
 @dataclasses.dataclass(frozen=True)
 class Constant(Schedule):
@@ -55,3 +59,31 @@ class LinearDecay(Schedule):
     def rate(self, step: int, total_steps: int) -> float:
         warmup = self.warmup_share * total_steps if self.warmup_steps is None else self.warmup_steps
         return self.peak * min(1, (step + 1) / max(warmup, 1)) * (1 - step / total_steps)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trapezoid(Schedule):
+    """A linear warm-up, a plateau, and a line down to 0 over the last `decay_share` of the run.
+
+    Until the decay, nothing depends on the run's length.
+    """
+
+    warmup_steps: int = 100
+    decay_share: float = 0.2
+
+    def check(self) -> None:
+        super().check()
+        self.require("warmup_steps", self.warmup_steps >= 0, "at least 0")
+        self.require("decay_share", 0 <= self.decay_share <= 1, "from 0 to 1")
+
+    def rate(self, step: int, total_steps: int) -> float:
+        rising = (step + 1) / max(self.warmup_steps, 1)
+        falling = (total_steps - step) / self._decay_steps(total_steps)
+        return self.peak * min(1, rising) * min(1, falling)
+
+    def trunk(self, total_steps: int) -> tuple[Schedule, int] | None:
+        shared = total_steps - self._decay_steps(total_steps)
+        return (dataclasses.replace(self, decay_share=0), shared) if shared > 0 else None
+
+    def _decay_steps(self, total_steps: int) -> int:
+        return max(1, round(self.decay_share * total_steps))

@@ -9,12 +9,13 @@ import jax
 
 from isoflop.errors import FailedError
 from isoflop.evaluation.verdicts import flops_text
-from isoflop.launch import terminal
+from isoflop.launch import study_results, terminal
 from isoflop.launch.commands import report
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.launch.job_graph import JobGraph
+from isoflop.launch.study_cells import Cell
 from isoflop.launch.study_folder import StudyFolder
-from isoflop.launch.study_plan import Cell, Plan, plan_study
+from isoflop.launch.study_plan import Plan, plan_study
 from isoflop.launch.study_runner import StudyRunner
 from isoflop.training import hosts, stopping
 
@@ -52,7 +53,7 @@ def conclude(study: StudyRunner) -> None:
     """Reports on what there is, and then on what is missing."""
 
     def report_if_any() -> None:
-        if len(study.folder.write_results()):
+        if len(study_results.write(study.folder)):
             report.run(str(study.folder.path))
 
     hosts.on_first(report_if_any)
@@ -106,20 +107,15 @@ def _print_plan(plan: Plan, folder: StudyFolder) -> None:
     for note in plan.notes:
         terminal.say(note)
 
-    distinct = {cell.key: cell for cell in plan.cells}.values()
-    pretraining = sum(cell.flops for cell in distinct if cell.run)
-    readouts = [readout for cell in distinct for readout in cell.readouts]
-    learning_tasks = sum(readout.run.total_flops for readout in readouts)
+    flops = {what: amount for what, amount in plan.flops().items() if amount}
+    parts = ", ".join(f"{flops_text(amount)} to {what}" for what, amount in flops.items())
+    terminal.say(f"Total: {flops_text(sum(flops.values()))} FLOPs ({parts}).")
+    cells = [*plan.trials, *plan.cells]
+    pretraining, readouts = map(sum, zip(*map(folder.left, cells), strict=True))
     terminal.say(
-        f"Total: {flops_text(pretraining + learning_tasks)} FLOPs ({flops_text(pretraining)} to "
-        f"pretrain, {flops_text(learning_tasks)} to {study.readout.method})."
-    )
-    left = [cell for cell in distinct if folder.unscored(cell)]
-    terminal.say(
-        f"To run: {sum(not folder.pretrained(cell) for cell in left)} of "
-        f"{sum(cell.run is not None for cell in distinct)} "
-        f"pretraining jobs and {sum(len(folder.unscored(cell)) for cell in left)} of "
-        f"{len(readouts)} read-outs, in {folder.path}.\n"
+        f"To run: {pretraining} of {sum(cell.run is not None for cell in cells)} pretraining jobs "
+        f"and {readouts} of {sum(len(cell.readouts) for cell in cells)} read-outs, in "
+        f"{folder.path}.\n"
     )
 
 

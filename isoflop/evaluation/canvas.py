@@ -68,8 +68,9 @@ def tick_at(axes: Axes, places: Iterable[float]) -> None:
     ticks = sorted(set(places))
     width = math.log(ticks[-1] / ticks[0]) if ticks else 0
     apart = all(math.log(b / a) > width / 8 for a, b in itertools.pairwise(ticks))
-    if len(ticks) == 1:
-        axes.set_xlim(ticks[0] / 2, ticks[0] * 2)
+    low, high = axes.dataLim.intervalx
+    if 0 < low <= high < 1.2 * low:  # A lone point gives the axis no width.
+        axes.set_xlim(low / 2, high * 2)
     if 0 < len(ticks) <= _MOST_TICKS and apart:
         axes.set_xticks(ticks)
     else:

@@ -49,3 +49,20 @@ def test_intervals_cover_the_truth_and_twins_are_rarely_told_apart(name):
         assert 0.02 <= found[verdict] <= 0.08, found
     assert found["estimate"] == pytest.approx(4, rel=0.05)
     assert found["saving found"] > 0.5  # Or intervals that are merely wide would pass.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world", "without"),
+    [
+        (World(trunk=0, branch=0, taste=0), []),
+        (World(), ["resamples"]),
+        (World(), ["resamples", "example_error"]),
+    ],
+    ids=["seeds do not matter", "no predictions", "only the required columns"],
+)
+def test_at_the_edges_intervals_are_not_too_narrow(world, without):
+    found = rates(world, trials=400, without=without)
+    assert min(found[name] for name in ("score", "difference", "multiplier")) >= 0.90, found
+    assert max(found["twins differ"], found["twins' multiplier"]) <= 0.08, found
+    assert found["saving found"] > 0.5

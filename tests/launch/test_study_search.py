@@ -34,9 +34,9 @@ def peak(run):
 def test_every_arm_is_tried_alike_and_never_on_the_reported_split(study):
     plan = planned(*study, *GRIDS)
     grids = {
-        search.title: [(peak(t.run), t.budget, peak(r.run)) for t in search.trials for r in t.readouts]
-        for search in plan.searches.values()
-    }  # fmt: skip
+        its.title: [(peak(t.run), t.budget, peak(r.run)) for t in its.trials for r in t.readouts]
+        for its in plan.searches.values()
+    }
     whole = [(rate, 2e8, own) for rate in (0.01, 0.03, 1e9) for own in (1e-6, 0.1)]
     assert list(grids.values()) == 3 * [whole] + 2 * [[(1, 0, 1e-6), (1, 0, 0.1)]]
     for trial in plan.trials:

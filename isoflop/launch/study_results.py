@@ -22,7 +22,8 @@ def write(folder: StudyFolder) -> pd.DataFrame:
     cells = folder.plan.cells
     arms = list(dict.fromkeys(readout.arm for cell in cells for readout in cell.readouts))
     rows = [row for cell in cells for row in _rows(folder, cell)]
-    table = pd.DataFrame(sorted(rows, key=lambda row: arms.index(row["arm"])), columns=_COLUMNS)
+    rows.sort(key=lambda row: (arms.index(row["arm"]), row["budget"]))
+    table = pd.DataFrame(rows, columns=_COLUMNS)
     _notes(folder).write(folder.path)
     _ledger(folder).write(folder.path)
     results.write_results(folder.path, table)

@@ -150,7 +150,8 @@ def _draw_arm(axes: Axes, marks: Sequence[Mark], look: dict[str, Any]) -> object
     for place in x[np.isnan(mean)]:
         axes.plot(place, 0.03, "x", color=colour, transform=at_foot)
         axes.text(place, 0.06, "diverged", color=colour, transform=at_foot, ha="center", size=7)
-    axes.update_datalim(np.column_stack([x, x]), updatey=False)
+    # This keeps diverged points in view, and gives a lone point some width.
+    axes.update_datalim([(0.99 * x.min(), 0), (1.01 * x.max(), 0)], updatey=False)
     return line
 
 

@@ -109,3 +109,22 @@ def test_a_finished_study_does_not_need_its_trunks(isoflop, study, tmp_path):
 def test_a_trunk_that_diverges_takes_its_branches_with_it(isoflop, study, tmp_path):
     isoflop(*study, "--gin.LEARNING_RATE=1e9")
     assert list(package.load_results(tmp_path / "out")["status"]) == [*["diverged"] * 4, "ok"]
+
+
+def in_turns(kind):
+    parts = f"{kind}.objectives = [@MaskedLanguageModel(), @ReplacedTokenDetection()]"
+    arms = {"both": ["objectives/mlm.gin", f"OBJECTIVE = @{kind}()", parts]}
+    return f"--gin.ARMS={arms}", "--gin.BUDGETS=[2e8, 4e8]", "--gin.DROPOUT_RATE=0.1"
+
+
+def test_an_objective_with_stages_shares_no_trunk(isoflop, study):
+    out = isoflop(*study, *in_turns("ObjectiveSchedule"), "--dry_run").out
+    assert "both shares no trunk" in out
+    assert float(out.split(" to pretrain")[0].split("(")[-1]) == pytest.approx(6e8, rel=0.03)
+
+
+@pytest.mark.slow
+def test_a_mixture_with_dropout_branches_exactly_too(isoflop, study, tmp_path):
+    assert "trunk of both at 4e8" in isoflop(*study, *in_turns("ObjectiveMixture")).err
+    run = package.load_results(tmp_path / "out").query("budget == 4e8")["pretrain_run"].item()
+    assert_as_if_run_alone(isoflop, tmp_path / "out" / run, tmp_path / "alone")

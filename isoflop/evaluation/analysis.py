@@ -16,7 +16,7 @@ from isoflop.evaluation.multipliers import Multiplier, multipliers
 from isoflop.evaluation.notes import Notes
 from isoflop.evaluation.points import MEAN, Point, gain, summarise
 from isoflop.evaluation.profiles import frontier, profiles
-from isoflop.evaluation.results import BASELINE, PUBLISHED
+from isoflop.evaluation.results import BASELINE, COUNTED, PUBLISHED
 from isoflop.evaluation.tables import Table
 from isoflop.evaluation.verdicts import flops_text
 
@@ -137,6 +137,7 @@ class Analysis:
         return Table("What was spent", columns, rows).without_empty_columns()
 
     def summary(self) -> dict[str, Any]:
+        """Without times, so that a rerun gives the same."""
         by_task = {
             task: {arm: {"estimate": m.estimate, "low": m.low, "high": m.high} for arm, m in its}
             for task, its in ((task, its.items()) for task, its in self.multipliers.items())
@@ -160,7 +161,6 @@ class Analysis:
             "points": list(map(self._as_json, self.points)),
             "differences": differences,
             "best_sizes": best_sizes,
-            "ledger": self.spent,
             "findings": [*self.verdicts, *self.findings],
             "caveats": self.caveats,
         }
@@ -172,7 +172,7 @@ class Analysis:
     def _as_json(self, point: Point) -> dict[str, Any]:
         fields = {field.name: getattr(point, field.name) for field in dataclasses.fields(point)}
         return fields | {
-            "costs": {name: _known(cost) for name, cost in point.costs.items()},
+            "costs": {name: _known(point.costs[name]) for name in COUNTED},
             "held_out": _known(point.held_out),
             "score": _interval(point.score),
             "gain": _interval(gain(point, self.points)),

@@ -50,8 +50,8 @@ class Ledger:
             raise UserError(f"{file} is damaged ({error!r}). `isoflop compare` mends it.") from None
 
     def write(self, folder: epath.Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        storage.write_json(folder / FILE_NAME, content)
+        head = {"format_version": FORMAT_VERSION, "totals": totals([self])}
+        storage.write_json(folder / FILE_NAME, head | dataclasses.asdict(self))
 
 
 def totals(ledgers: Sequence[Ledger]) -> dict[str, dict[str, Any]]:

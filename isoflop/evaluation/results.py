@@ -30,7 +30,8 @@ REQUIRED = (
     "examples",
 )  # fmt: skip
 # Other measures of what a point's pretraining took.
-COSTS = ("flops_electra", "flops_6nd", "pretrain_tokens", "parameters", "pretrain_hours")
+COUNTED = ("flops_electra", "flops_6nd", "pretrain_tokens", "parameters")
+COSTS = (*COUNTED, "pretrain_hours")
 # What a file without these columns is taken to mean.
 OPTIONAL: dict[str, Any] = {
     "example_error": math.nan,
@@ -41,7 +42,7 @@ OPTIONAL: dict[str, Any] = {
     "over_finetune_seeds": "mean",
     "status": "ok",
     "partial": False,
-    **dict.fromkeys(COSTS[:-1], math.nan),
+    **dict.fromkeys(COUNTED, math.nan),
     "pretrain_run": "",
     "finetune_run": "",
     "arm_key": "",

@@ -160,7 +160,7 @@ class StudyRunner:
 
     def _graft(self, onto: Cell, run: Run, folder: epath.Path) -> None:
         if fork := self._fork(onto):
-            hosts.on_first(lambda: study_trunk.graft(fork, run, folder))
+            study_trunk.graft(fork, run, folder)
 
     def _pretrained(
         self,

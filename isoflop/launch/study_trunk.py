@@ -9,7 +9,7 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.launch.study_cells import Cell, begins_like
-from isoflop.training import checkpoints, logs, run_folder
+from isoflop.training import checkpoints, hosts, logs, run_folder
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.run import Run
 
@@ -38,16 +38,25 @@ def new_flops(chain: list[Cell]) -> list[tuple[int, float]]:
 
 def graft(fork: Checkpoint, run: Run, folder: epath.Path) -> None:
     """Has `run` resume from `fork`, with the log up to there, unless it is further already."""
-    with run_folder.claim(folder, run):
+
+    def copy() -> None:
         if (newest := Checkpoint.newest(folder)) and newest.step >= fork.step:
             return
         log = fork.folder.parent.parent / logs.METRICS_NAME
         storage.write_atomically(folder / logs.METRICS_NAME, log.read_bytes())
-        with storage.new_folder(folder / checkpoints.FOLDER_NAME / fork.folder.name) as partial:
-            _link_tree(fork.folder, partial)
+        target = folder / checkpoints.FOLDER_NAME / fork.folder.name
+        if storage.is_remote(target):
+            _link_tree(fork.folder, target)
+        else:
+            with storage.new_folder(target) as partial:
+                _link_tree(fork.folder, partial)
+
+    with run_folder.claim(folder, run):
+        hosts.on_first(copy)
 
 
 def _link_tree(source: epath.Path, target: epath.Path) -> None:
-    target.mkdir(exist_ok=True)
-    for child in source.iterdir():
+    """Orbax's mark of a whole checkpoint comes last, since a bucket cannot rename a folder."""
+    target.mkdir(parents=True, exist_ok=True)
+    for child in sorted(source.iterdir(), key=lambda file: file.name == "commit_success.txt"):
         (_link_tree if child.is_dir() else storage.link_or_copy)(child, target / child.name)

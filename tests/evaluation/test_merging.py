@@ -37,8 +37,9 @@ def test_folders_merge_and_a_job_that_both_ran_counts_once(study, isoflop, tmp_p
     isoflop("report", *folders, f"--output={tmp_path}/both", "--watts=250")
     summary = json.loads((tmp_path / "both/summary.json").read_text())
     assert summary["multipliers"]["rtd"]["estimate"] == pytest.approx(4)
-    assert summary["ledger"]["pretraining"]["flops"] == 6e12
-    assert summary["ledger"]["total"]["kwh"] == 1.5
+    tables = (tmp_path / "both/tables.md").read_text()
+    assert "| pretraining | 6e12 | 4 | 1 | cpu |" in tables
+    assert "| total | 6e12 | 6 | 1.5 | cpu |" in tables
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def test_a_study_runs_at_the_rates_it_found_and_warns_of_an_edge(isoflop, study,
         best = choice["rates"][np.nanargmax(np.array(choice["scores"], float))]
         config = json.loads((folder / run / "run.json").read_text())["config"]
         assert config["training"]["schedule"]["peak"] == best
-    assert json.loads((folder / "summary.json").read_text())["ledger"]["search"]["flops"] > 4e8
+    assert json.loads((folder / "ledger.json").read_text())["totals"]["search"]["flops"] > 4e8
     assert "To run: 0 of 6 pretraining jobs and 0 of 10" in isoflop(*flags, "--dry_run").out
     more = isoflop(*flags, "--gin.SEEDS=[0, 1]", "--dry_run").out
     assert "To run: 2 of 8 pretraining jobs and 2 of 12" in more

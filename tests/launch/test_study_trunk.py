@@ -31,7 +31,7 @@ def study(finished, corpus, data_dir, tmp_path):
 
 
 def ledger(folder):
-    return json.loads((folder / "summary.json").read_text())["ledger"]
+    return json.loads((folder / "ledger.json").read_text())["totals"]
 
 
 def assert_as_if_run_alone(isoflop, run, alone):

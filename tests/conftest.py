@@ -8,7 +8,7 @@ import gin
 import hypothesis
 import pytest
 
-from tests import made_up, made_up_benchmarks
+from tests import made_up, made_up_benchmarks, made_up_harder
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TFDS_DATA_DIR"] = os.devnull  # Not the data sets of whoever runs the tests.
@@ -70,7 +70,7 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def data_dir(tmp_path_factory):
-    return made_up.write_benchmarks(tmp_path_factory.mktemp("data"))
+    return made_up_harder.write_all(made_up.write_benchmarks(tmp_path_factory.mktemp("data")))
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import json
 import random
 import tarfile
 
-from tests import made_up
+from tests import made_up, made_up_harder
 
 SIZES = {"train": 24, "dev": 9, "test": 4}
 GLUE = {
@@ -25,7 +25,7 @@ GLUE_LABELS = {"STS-B": ["0.1", "2.5", "4.333"], "MNLI": NLI} | dict.fromkeys(
 
 
 def write_all(folder):
-    made_up.write_benchmarks(folder)
+    made_up_harder.write_all(made_up.write_benchmarks(folder))
     chance = random.Random(2)
 
     def text(sentences=2):

@@ -137,7 +137,7 @@ def word_rows(store: Fields, framing: Framing, max_length: int) -> HeadRows:
     for example, (pieces, starts, word_labels) in enumerate(zip(*fields, strict=True)):
         by_piece = np.full(len(pieces), UNLABELLED)
         by_piece[starts] = word_labels
-        for start, stop in _cuts(starts, len(pieces), room):
+        for start, stop in word_cuts(starts, len(pieces), room):
             rows.append(framing.join(pieces[start:stop]))
             labels.append([UNLABELLED] * shift + [*by_piece[start:stop], UNLABELLED])
             owners.append(example)
@@ -146,7 +146,7 @@ def word_rows(store: Fields, framing: Framing, max_length: int) -> HeadRows:
     return HeadRows(columns, owners, np.zeros(len(fields[0]), int))
 
 
-def _cuts(word_starts: Ids, length: int, room: int) -> Iterator[tuple[int, int]]:
+def word_cuts(word_starts: Ids, length: int, room: int) -> Iterator[tuple[int, int]]:
     """Stretches of at most `room` pieces, which end between words where they can."""
     start = 0
     while length - start > room:

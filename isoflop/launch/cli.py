@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from isoflop.errors import FailedError, Stopped, UserError, disk_is_full
+from isoflop.launch import gec_flags
 from isoflop.launch.backends.flags import add_backends, positive
 from isoflop.launch.gin_flags import GinFlags, split_off_bindings
 from isoflop.tasks.workers import Workers
@@ -163,6 +164,8 @@ def _parser() -> argparse.ArgumentParser:
     stats.add_argument("--output", help="the folder for the selection")
     stats.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
     _add_workers(stats, beam=False)
+
+    gec_flags.add_to(add("gec", "Correct grammatical errors, and score corrections.", gin=False))
 
     add("tasks", "List the data sets.")
 

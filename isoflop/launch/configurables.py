@@ -12,9 +12,11 @@ from isoflop.launch.study import Study
 from isoflop.models import TransformerConfig
 from isoflop.models.beam_search import BeamSearch
 from isoflop.models.decoding import Greedy, Sampling
+from isoflop.objectives.edit_tagging import Tweaks
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.cleaning.job import Cleaning
 from isoflop.tasks.cleaning.rules import Rules
+from isoflop.tasks.correction.datasets import Corrections
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.table_folder import Columns
 from isoflop.training.duration import Duration
@@ -29,6 +31,7 @@ def register() -> None:
     for settings in (
         *(Study, Pretraining, FineTuning, Evaluation, Inference, Catalog),
         *(Cleaning, Rules),
+        *(Corrections, Tweaks),
         *(Columns, Mixing, Greedy, BeamSearch, Sampling),
         TransformerConfig,
         *(objectives.Denoising, objectives.SpanCorruption, objectives.CausalLanguageModel),

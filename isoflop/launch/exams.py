@@ -12,10 +12,12 @@ from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
+from isoflop.evaluation.correction import Corrector, Tagger
 from isoflop.evaluation.scoring import Answers
 from isoflop.launch import task_data
 from isoflop.metrics import Metric, metrics_named
 from isoflop.objectives.downstream import DownstreamObjective
+from isoflop.objectives.edit_tagging import EditTagging
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.text_to_text import TextToText
 from isoflop.tasks.catalog import Source
@@ -72,15 +74,24 @@ class Exam:
         return self.own_metrics or metrics_named(about["metrics"], about["kind"], about["labels"])
 
     def sit(self, params: Params, vocabulary: Vocabulary, batch_size: int) -> Answers:
-        return scoring.answer(
+        answers = scoring.answer(
             self.learner, params, vocabulary, self.store, self.store.about, self.rows, batch_size
         )
+        if isinstance(head := self.learner.objective, EditTagging):  # One pass is not its answer.
+            corrector = Corrector([Tagger(self.learner, params, vocabulary)], batch_size)
+            sources = [tuple(target["source"].split()) for target in answers.targets]
+            answers.predictions = list(map(" ".join, corrector.correct(sources, head.tweaks)))
+        return answers
 
     def values(self, answers: Answers) -> dict[str, float]:
-        return {name: metric(*self._marked(answers)) for name, metric in self.metrics.items()}
+        return {name: metric(*self._marked(answers)) for name, metric in self._applying(answers)}
 
     def standard_errors(self, answers: Answers) -> dict[str, float]:
-        return {name: m.standard_error(*self._marked(answers)) for name, m in self.metrics.items()}
+        marked = self._marked(answers)
+        return {name: metric.standard_error(*marked) for name, metric in self._applying(answers)}
+
+    def _applying(self, answers: Answers) -> list[tuple[str, Metric]]:
+        return [pair for pair in self.metrics.items() if pair[1].applies(answers.targets)]
 
     def _marked(self, answers: Answers) -> tuple[list[Any], list[Any]]:
         if not self.own_metrics:

@@ -14,7 +14,7 @@ from isoflop.data.batching import Rows
 from isoflop.data.shuffle import shuffled
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
-from isoflop.launch import exams, jobs, task_data, user_code
+from isoflop.launch import edit_tags, exams, jobs, task_data, user_code
 from isoflop.launch.exams import Exam
 from isoflop.launch.task_data import Part, TaskData
 from isoflop.models import TransformerConfig
@@ -22,12 +22,14 @@ from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
 from isoflop.objectives import Denoising, SpanCorruption
 from isoflop.objectives.downstream import DownstreamObjective
+from isoflop.objectives.edit_tagging import NO_TWEAKS, EditTagging, Tweaks
 from isoflop.objectives.label_heads import Classification, Head, MultipleChoice, Regression, Tagging
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.span_extraction import SpanExtraction
 from isoflop.tasks.catalog import open_store
 from isoflop.training import checkpoints
 from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.cold_start import ColdStart
 from isoflop.training.run import Run
 
 logger = logging.getLogger(__name__)
@@ -75,9 +77,13 @@ class FineTuning(jobs.TrainingJob):
         swap_pairs: a head also learns MRPC and STS-B with their sentences swapped.
         joint_spans: predict a span's end from its start, as ELECTRA does and BERT does not.
         gradual_unfreezing: the layers start to learn one by one from the top, evenly over the run.
+        frozen_share: of the steps, in which only the head learns.
         candidates: keep so many evenly spaced checkpoints, and choose the best for each task.
         choose_on: a split. By default a tenth of the training examples is held out for it.
         corruption: for a corpus among the tasks.
+        num_tags: of a model that corrects, by default 5,000. A later stage keeps the first one's.
+        tags_from: tasks whose training sets also count in choosing the tags.
+        tweaks: how such a model corrects, unless told otherwise.
     """
 
     checkpoint: str = ""
@@ -91,13 +97,19 @@ class FineTuning(jobs.TrainingJob):
     swap_pairs: bool = True
     joint_spans: bool = True
     gradual_unfreezing: bool = False
+    frozen_share: float = 0.0
     candidates: int = 1
     choose_on: str | None = None
     corruption: Denoising = _T5S_CORRUPTION
+    num_tags: int | None = None
+    tags_from: tuple[str, ...] | None = None
+    tweaks: Tweaks = NO_TWEAKS
 
     def check(self) -> None:
         super().check()
         self.require_positive("adapter_size", "decoder_layers", "candidates")
+        self.require("frozen_share", 0 <= self.frozen_share <= 1, "from 0 to 1")
+        self.require("num_tags", self.num_tags is None or self.num_tags > 2, "3 or more")
 
     def plan(
         self, data: TaskData, model: TransformerConfig, vocabulary: Vocabulary, start: Any
@@ -123,7 +135,8 @@ class FineTuning(jobs.TrainingJob):
             objective = dataclasses.replace(objective, method=self.method, decoding=self.decoding)
         else:
             (part,) = tasks
-            objective, identity = self._head(part, model), {"tokens": part.store.fingerprint}
+            objective = self._head(part, model, vocabulary)
+            identity = {"tokens": part.store.fingerprint}
             swap = {"swap": True} if self.swap_pairs and part.store.about["symmetric"] else {}
             whole = exams.rows_of(Learner(model, vocabulary.ids, objective), part.store, **swap)
             rows, identity = (
@@ -175,7 +188,7 @@ class FineTuning(jobs.TrainingJob):
             changes |= {"num_decoder_layers": self.decoder_layers}
         return dataclasses.replace(model, **changes)
 
-    def _head(self, part: Part, model: TransformerConfig) -> Head:
+    def _head(self, part: Part, model: TransformerConfig, vocabulary: Vocabulary) -> Head:
         length = self.feature_lengths["inputs"]
         common: dict[str, Any] = {
             "input_length": min(length, model.max_positions)
@@ -183,6 +196,12 @@ class FineTuning(jobs.TrainingJob):
             else length,
             "method": self.method,
         }
+        if part.kind == "correction":
+            others = (self.catalog.task(name) for name in self.tags_from or ())
+            stores = [part.store, *(open_store(other, "train", vocabulary) for other in others)]
+            start = Checkpoint.find(self.checkpoint) if self.checkpoint else None
+            tags = edit_tags.tags_for(stores, self.num_tags, start)
+            return EditTagging(labels=tags, tweaks=self.tweaks, **common)
         if part.kind == "span":
             unanswerable = bool((part.store["labels"].lengths() == 0).any())
             return SpanExtraction(joint=self.joint_spans, answerability=unanswerable, **common)
@@ -207,9 +226,13 @@ class FineTuning(jobs.TrainingJob):
             period = max(1, math.ceil(run.steps / self.candidates))
             changes |= {"checkpoint_period": period, "checkpoints_kept": self.candidates}
             changes |= {"keep_period": None}  # Whatever is kept is a candidate.
+        optimizer = run.training.optimizer
         if self.gradual_unfreezing:
-            optimizer = dataclasses.replace(run.training.optimizer, unfreezing_steps=run.steps)
-            changes |= {"optimizer": optimizer}
+            optimizer = dataclasses.replace(optimizer, unfreezing_steps=run.steps)
+        # A model that writes has no head, and a probe's backbone never learns.
+        if self.frozen_share and isinstance(run.learner.objective, Head) and self.method != "probe":
+            optimizer = ColdStart(optimizer=optimizer, steps=round(self.frozen_share * run.steps))
+        changes |= {"optimizer": optimizer}
         return dataclasses.replace(run, training=dataclasses.replace(run.training, **changes))
 
 

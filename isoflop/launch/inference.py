@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -9,19 +10,23 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from isoflop.data.edits import plain_text
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
+from isoflop.evaluation.correction import Corrector, taggers_of
 from isoflop.evaluation.generation import Ensemble
 from isoflop.launch import jobs
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
 from isoflop.objectives.downstream import framing_of
+from isoflop.objectives.edit_tagging import EditTagging
 from isoflop.objectives.label_heads import Head
 from isoflop.objectives.learner import BACKBONE
 from isoflop.objectives.text_to_text import TextToText
 from isoflop.settings import Settings
 from isoflop.tasks import records
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.correction.lines import corrected_lines
 from isoflop.tasks.dataset import Declaration, Example
 from isoflop.tasks.prompts import Prompt
 from isoflop.training.checkpoints import Checkpoint
@@ -90,6 +95,8 @@ class Answerer(abc.ABC):
 def answerer_for(job: Inference, task: str | None, score: bool, special: bool) -> Answerer:
     checkpoints = [Checkpoint.find(path, task) for path in job.checkpoints]
     first = checkpoints[0]
+    if isinstance(first.learner().objective, EditTagging) and not score:
+        return _EditTagger(job, checkpoints, special)
     if isinstance(first.learner().objective, Head) and not (score or checkpoints[1:]):
         return _Labeller(job, checkpoints, special)
     for checkpoint in checkpoints:
@@ -166,6 +173,25 @@ class _Labeller(Answerer):
             choices = prompt.record.get("choices") if prompt.example else texts[1:]
             return Example(texts, about={"choices": choices})
         return Example(texts, () if kind == "span" else (None,))
+
+
+class _EditTagger(Answerer):
+    """A task's sentences are tokenised. Other text may be plain."""
+
+    def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
+        super().__init__(job, checkpoints, special)
+        self._taggers = taggers_of(checkpoints)
+
+    def check(self, prompt: Prompt) -> None:
+        if not (prompt.example or isinstance(prompt.texts, str)):
+            raise prompt.refuse("this model takes one string, not a list.")
+
+    def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
+        corrector = Corrector(self._taggers, self.job.batch_size)
+        correct = functools.partial(corrector.correct, tweaks=self._taggers[0].head.tweaks)
+        lines = ["".join(prompt.texts) for prompt in prompts]
+        tokenised = bool(prompts[0].example) or plain_text.looseness(lines) > 0
+        return [{"prediction": line} for line in corrected_lines(lines, correct, tokenised)]
 
 
 class _Decoder(Answerer):

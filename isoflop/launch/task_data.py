@@ -24,7 +24,7 @@ from isoflop.tasks.mixing import Mixing
 logger = logging.getLogger(__name__)
 
 # Where no length is set, the most tokens of an answer that is not one of a few labels.
-LONGEST_TEXT = {"span": 64, "generation": 256}
+LONGEST_TEXT = {"span": 64, "generation": 256, "correction": 256}
 
 
 @dataclasses.dataclass(frozen=True)

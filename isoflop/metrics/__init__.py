@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from isoflop.errors import UserError
-from isoflop.metrics import labels, text
+from isoflop.metrics import corrections, labels, question_types, text
 from isoflop.metrics.metric import Metric
 
 
@@ -18,8 +18,12 @@ def metrics_named(names: Sequence[str], kind: str, label_names: Sequence[str]) -
         }
     elif kind == "regression":
         known = {"pearson": labels.pearson, "spearman": labels.spearman}
+    elif kind == "correction":
+        known = corrections.METRICS
     elif kind == "tagging":
         known = {"accuracy": labels.word_accuracy}
+    elif kind == "multiple_choice" and "frequent" in names:
+        known = question_types.METRICS
     else:
         known = {"accuracy": labels.accuracy, "em": text.exact_match, "f1": text.word_f1}
         known |= {"bleu": text.bleu} | {name: text.rouge(name) for name in text.ROUGE_NAMES}

@@ -12,11 +12,15 @@ Units = Shaped[np.ndarray, "units ..."]
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
-    """`units` makes a row of figures for each independent example, and `total` a score of rows."""
+    """`units` makes a row of figures for each independent example, and `total` a score of rows.
+
+    A metric of some examples only is left out where it `applies` to none of the targets.
+    """
 
     units: Callable[[Sequence[Any], Sequence[Any]], Any]
     total: Callable[[Units], float] = lambda units: 100 * units.mean()
     resamples: int = 500
+    applies: Callable[[Sequence[Any]], bool] = lambda targets: True
 
     def __call__(self, targets: Sequence[Any], predictions: Sequence[Any]) -> float:
         return float(self.total(np.asarray(self.units(targets, predictions))))

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from isoflop.data import examples, question_rows
-from isoflop.data.examples import UNLABELLED, Fields, HeadRows
+from isoflop.data.examples import UNLABELLED, ExampleRows, Fields, HeadRows
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.models import KeyStream, Transformer, TransformerConfig
@@ -112,7 +112,7 @@ class Tagging(Head):
 
     labels: tuple[str, ...]
 
-    def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> HeadRows:
+    def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> ExampleRows:
         return examples.word_rows(store, framing_of(model, ids), self.input_length)
 
     def logits(self, model: Transformer, batch: Batch) -> Float[Array, "batch length labels"]:

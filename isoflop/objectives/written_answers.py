@@ -7,6 +7,7 @@ from typing import Any
 
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.metrics.labels import Grouped
+from isoflop.objectives.respelling import respelt
 
 _UNREADABLE_NUMBER = -1.0
 # The words that T5 passes over when it compares a referent with WSC's.
@@ -32,6 +33,8 @@ def answer_of(
     """Text that names no label is returned as it is, and so counts as wrong."""
     if "referent" in reference:
         return _names_the_referent(text, reference["referent"])
+    if kind == "correction":
+        return " ".join(respelt(text, reference["target"]["source"].split(), vocabulary))
     if kind == "regression":
         try:
             return number if math.isfinite(number := float(text)) else _UNREADABLE_NUMBER

@@ -21,11 +21,14 @@ from isoflop.tasks.benchmarks import (
     corpora,
     glue,
     reading,
+    star,
     super_glue,
     universal_dependencies,
     writing,
 )
 from isoflop.tasks.corpus import Corpus
+from isoflop.tasks.correction import datasets as correction
+from isoflop.tasks.correction.datasets import CorrectionFolder, Corrections
 from isoflop.tasks.dataset import Dataset
 from isoflop.tasks.table_folder import Columns, TableFolder
 from isoflop.tasks.workers import Workers
@@ -47,6 +50,11 @@ BUILT_IN: dict[str, Any] = {
         writing.EnglishRomanian,
         writing.CnnDailyMail,
         universal_dependencies.UdPos,
+        star.StarBlind,
+        star.StarGraph,
+        correction.Conll14,
+        correction.Jfleg,
+        correction.Synthetic,
         movie_reviews.ImdbReviews,
         movie_reviews.RottenTomatoes,
         movie_reviews.MissingWords,
@@ -89,7 +97,7 @@ CorpusNames = tuple[str, ...] | dict[str, float]
 # Tasks, groups of them, seqio Mixtures and corpora, perhaps each with a rate.
 TaskNames = tuple[str, ...] | dict[str, float]
 
-_FOUND_COLUMNS = Columns()
+_FOUND_COLUMNS, _ALL_CORRECTIONS = Columns(), Corrections()
 
 
 class Member(NamedTuple):
@@ -109,6 +117,7 @@ class Catalog(Settings):
         modules: Python modules that add seqio Tasks when imported.
         stream: read those Tasks as training goes, even if they could be stored as text.
         columns: what to make of a task that is a folder of tables.
+        corrections: which sentences an error correction task trains on.
         vocabulary: a SentencePiece model, or a folder with one. By default one is trained.
         vocabulary_size: of a trained vocabulary, special tokens and sentinels included. This and
             the fields after it make up a VocabularyRecipe.
@@ -118,6 +127,7 @@ class Catalog(Settings):
     modules: tuple[str, ...] | None = None
     stream: bool = False
     columns: Columns = _FOUND_COLUMNS
+    corrections: Corrections = _ALL_CORRECTIONS
     vocabulary: str | None = None
     vocabulary_size: int = 32_100
     vocabulary_kind: VocabularyKind = "unigram"
@@ -133,8 +143,10 @@ class Catalog(Settings):
         """`lengths` go to the preprocessors of a user's Task."""
         if source := self._named(name, lengths):
             return source
-        if storage.path_of(name).is_dir():
-            return TableFolder(storage.path_of(name), self.columns)
+        if (folder := storage.path_of(name)).is_dir():
+            if self.columns.kind == "correction" or CorrectionFolder.is_at(folder):
+                return CorrectionFolder(folder, self.corrections)
+            return TableFolder(folder, self.columns)
         known = [*BUILT_IN, *GROUPS, *self.user_tasks()]
         if name in known:
             raise UserError(f"{name} is a mixture, and this takes one task. Name one of them.")
@@ -251,7 +263,8 @@ class Catalog(Settings):
     def _named(self, name: str, lengths: dict[str, int] | None = None) -> Source | None:
         users = self.user_tasks()
         if name in BUILT_IN:
-            return BUILT_IN[name](self.data_dir)
+            corrects = issubclass(BUILT_IN[name], correction.CorrectionTask)
+            return BUILT_IN[name](self.data_dir, *[self.corrections] * corrects)
         if name in users:
             from isoflop.tasks import seqio_tasks
 

@@ -11,8 +11,9 @@ from isoflop.settings import Settings
 from isoflop.tasks.text_files import Notes
 
 Kind = Literal[
-    "corpus", "classification", "regression", "tagging", "multiple_choice", "span", "generation"
-]
+    "corpus", "classification", "regression", "tagging", "multiple_choice", "span", "generation",
+    "correction",
+]  # fmt: skip
 
 
 class Example(NamedTuple):
@@ -25,6 +26,7 @@ class Example(NamedTuple):
         multiple_choice  a text, then the choices   the names of the right ones
         span             a question and a context   the answers, which may be none
         generation       one or two texts           the text to write
+        correction       a tokenised sentence       its correction; "target" has all annotators'
 
     Where a test set withholds the label, it is None.
 

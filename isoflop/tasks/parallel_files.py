@@ -1,9 +1,9 @@
-"""Two files whose lines answer each other: plain text, or WMT's SGML."""
+"""Files whose lines answer each other: plain text, or WMT's SGML."""
 
 import html
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from etils import epath
 
@@ -17,20 +17,26 @@ _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos);")
 
 
 def read_pairs(source: epath.Path, target: epath.Path, notes: Notes) -> Iterator[tuple[str, str]]:
-    counts = [0, 0]
-    for pair in itertools.zip_longest(_lines(source, notes), _lines(target, notes)):
-        counts = [count + (line is not None) for count, line in zip(counts, pair, strict=True)]
-        if None in pair:
-            continue
-        if all(pair):
-            yield pair
-        elif any(pair):
-            notes.add("pairs skipped for an empty side", source, counts[0])
-    if counts[0] != counts[1]:
-        raise UserError(
-            f"{source} has {counts[0]:,} lines and {target} has {counts[1]:,}, so they cannot be "
-            "paired line by line."
-        )
+    for number, (first, second) in enumerate(read_together([source, target], notes), start=1):
+        if first and second:
+            yield first, second
+        elif first or second:
+            notes.add("pairs skipped for an empty side", source, number)
+
+
+def read_together(files: Sequence[epath.Path], notes: Notes) -> Iterator[tuple[str, ...]]:
+    """Each file's first line, then each one's second, and so on."""
+    counts = [0] * len(files)
+    for lines in itertools.zip_longest(*(_lines(file, notes) for file in files)):
+        counts = [count + (line is not None) for count, line in zip(counts, lines, strict=True)]
+        if None not in lines:
+            yield lines
+    for file, count in zip(files, counts, strict=True):
+        if count != counts[0]:
+            raise UserError(
+                f"{files[0]} has {counts[0]:,} lines and {file} has {count:,}, so they cannot be "
+                "paired line by line."
+            )
 
 
 def _lines(file: epath.Path, notes: Notes) -> Iterator[str]:

@@ -2,11 +2,13 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from isoflop.data import edit_rows
+from isoflop.data.edits.alignment import changes_between
 from isoflop.data.examples import UNLABELLED
 from isoflop.data.store import Field, Record
 from isoflop.data.vocabulary import Vocabulary
@@ -50,6 +52,10 @@ def _for_heads(
         return {}
     if kind == "span":
         return _span(example, vocabulary)
+    if kind == "correction":
+        words = texts[0].split()
+        changes = changes_between(words, (labels[0] or "").split())
+        return _words(words, vocabulary) | {"changes": edit_rows.as_record(changes)}
     if kind == "multiple_choice":
         first, *choices = vocabulary.encode(texts)
         return {
@@ -63,11 +69,15 @@ def _for_heads(
     else:
         numbers = [UNLABELLED if n is None else declaration.label_numbers[n] for n in labels]
     if kind == "tagging":
-        words = vocabulary.encode_words(texts)
-        starts = list(itertools.accumulate(map(len, words[:-1]), initial=0))
-        return {"first": list(itertools.chain(*words)), "word_starts": starts, "labels": numbers}
+        return {**_words(texts, vocabulary), "labels": numbers}
     segments = dict(zip(("first", "second"), vocabulary.encode(texts), strict=False))
     return segments | {"labels": numbers}
+
+
+def _words(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, list[int]]:
+    pieces = vocabulary.encode_words(words)
+    starts = list(itertools.accumulate(map(len, pieces), initial=0))[:-1]
+    return {"first": list(itertools.chain(*pieces)), "word_starts": starts}
 
 
 def _span(example: Example, vocabulary: Vocabulary) -> Record:

@@ -69,7 +69,7 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
 
     def scores(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
         metrics = metrics_named(declaration.metrics, declaration.kind, declaration.labels)
-        return {name: metric(targets, predictions) for name, metric in metrics.items()}
+        return {name: m(targets, predictions) for name, m in metrics.items() if m.applies(targets)}
 
     seqio.TaskRegistry.remove(declaration.name)
     return seqio.TaskRegistry.add(

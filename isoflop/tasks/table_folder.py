@@ -51,7 +51,7 @@ class Columns(Settings):
 
     text: tuple[str, ...] | None = None
     label: str | None = None
-    kind: Literal["classification", "regression", "generation"] | None = None
+    kind: Literal["classification", "regression", "generation", "correction"] | None = None
     prefix: str | None = None
     metrics: tuple[str, ...] | None = None
 
@@ -69,7 +69,7 @@ class Columns(Settings):
 class TableFolder(FileDataset):
     def __init__(self, folder: epath.Path, columns: Columns) -> None:
         self._folder, self._columns = folder, columns
-        self.splits = tuple(split for split in _STEMS if _files_of(folder, split))
+        self.splits = tuple(split for split in _STEMS if split_files(folder, split))
         if not self.is_at(folder):
             raise UserError(
                 f"{folder} needs train and validation (or dev) as .csv, .tsv, .jsonl or .parquet, "
@@ -78,11 +78,11 @@ class TableFolder(FileDataset):
 
     @classmethod
     def is_at(cls, folder: epath.Path) -> bool:
-        return folder.is_dir() and all(_files_of(folder, s) for s in ("train", "validation"))
+        return folder.is_dir() and all(split_files(folder, s) for s in ("train", "validation"))
 
     def files(self, split: str) -> Sequence[epath.Path]:
         """Tables of one format, or a source file and its target."""
-        found = _files_of(self._folder, split)
+        found = split_files(self._folder, split)
         by_suffix = {documents.suffix(file)[1:]: file for file in found}
         if formats := [suffix for suffix in by_suffix if f".{suffix}" in tables.SUFFIXES]:
             if formats[1:]:
@@ -119,7 +119,7 @@ class TableFolder(FileDataset):
         declaration = self.declaration
         for file, number, texts, label in self._rows(split, notes):
             if label and declaration.kind == "regression":
-                label = f"{_number(label, f'{file}:{number}', self._commas_are_decimal):g}"
+                label = f"{_number(label, f'{file}:{number}', self._commas_are_decimal):.15g}"
             elif label and declaration.kind == "classification":
                 label = _label_name(label)
                 if label not in declaration.labels:
@@ -199,7 +199,7 @@ class TableFolder(FileDataset):
         return kind, tuple(ordered) if kind == "classification" else ()
 
 
-def _files_of(folder: epath.Path, split: str) -> list[epath.Path]:
+def split_files(folder: epath.Path, split: str) -> list[epath.Path]:
     named = re.compile(rf"({_STEMS[split]})([-_.].*)?\.\w+", re.IGNORECASE)
     return sorted(f for f in folder.iterdir() if named.fullmatch(f.name) and not f.is_dir())
 

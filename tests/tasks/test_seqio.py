@@ -4,6 +4,7 @@ from isoflop.errors import UserError
 from isoflop.tasks import preparation
 from isoflop.tasks.catalog import BUILT_IN, Catalog
 from isoflop.tasks.corpus import Corpus
+from isoflop.tasks.correction.datasets import Corrections
 from isoflop.tasks.mixing import Mixing
 
 
@@ -18,7 +19,8 @@ def bridge():
 def test_every_data_set_is_a_task_with_the_stores_tokens(
     bridge, name, corpus, benchmarks, vocabulary
 ):
-    dataset = Corpus([str(corpus)]) if name == "corpus" else BUILT_IN[name](str(benchmarks))
+    catalog = Catalog(str(benchmarks), corrections=Corrections(clean_text=str(corpus)))
+    dataset = Corpus([str(corpus)]) if name == "corpus" else catalog.task(name)
     bridge.add_task(dataset, vocabulary)
     task = bridge.seqio.get_mixture_or_task(name)
     store = preparation.store_of(dataset, "validation", vocabulary)

@@ -78,7 +78,7 @@ def _objective(
 ) -> DownstreamObjective:
     objective, about, lengths = learner.objective, store.about, job.feature_lengths
     if isinstance(objective, Head):
-        ours = getattr(objective, "labels", None)
+        ours = getattr(objective, "labels", None) if about["labels"] else None
         theirs = ours and about["labels"]
         if (
             objective.kind != about["kind"]

@@ -71,12 +71,14 @@ def run(
     prompts = itertools.islice(read(Notes()), job.max_examples)
     at_once = 1 if typed else _BATCHES_AT_ONCE * job.batch_size
     count = cut = 0
-    with _opened(_destination(job, output, file)) as out:
+    if job.output_dir and not output:
+        output = str(storage.path_of(job.output_dir) / "predictions.jsonl")
+    with opened(destination_of(output, file)) as out:
         while chunk := list(itertools.islice(prompts, at_once)):
             for prompt in chunk if typed else ():
                 answerer.check(prompt)
             for prompt, result in zip(chunk, answerer.answer(chunk, count), strict=True):
-                print(_as_line(prompt.record | result), file=out)
+                print(as_line(prompt.record | result), file=out)
                 cut += "tokens_cut" in result
             out.flush()
             count += len(chunk)
@@ -170,13 +172,10 @@ def _submit(job: Inference, folder: epath.Path, special_tokens: bool) -> None:
             logger.warning("%s: %s", declaration.name, message)
 
 
-def _destination(job: Inference, output: str | None, file: str | None) -> epath.Path | None:
-    if output:
-        path = storage.path_of(output)
-    elif job.output_dir:
-        path = storage.path_of(job.output_dir) / "predictions.jsonl"
-    else:
+def destination_of(output: str | None, file: str | None) -> epath.Path | None:
+    if not output:
         return None
+    path = storage.path_of(output)
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file to write.")
     if file and path.resolve() == storage.path_of(file).resolve():
@@ -185,7 +184,7 @@ def _destination(job: Inference, output: str | None, file: str | None) -> epath.
 
 
 @contextlib.contextmanager
-def _opened(destination: epath.Path | None) -> Iterator[TextIO]:
+def opened(destination: epath.Path | None) -> Iterator[TextIO]:
     if destination is None:
         yield sys.stdout
         return
@@ -199,7 +198,7 @@ def _opened(destination: epath.Path | None) -> Iterator[TextIO]:
     logger.info("Wrote %s.", destination)
 
 
-def _as_line(record: dict[str, object]) -> str:
+def as_line(record: dict[str, object]) -> str:
     """Readable, unless a character would pass for a line's end or could not be written."""
     line = json.dumps(record, ensure_ascii=False)
     return line if line.isprintable() else json.dumps(record)

@@ -1,0 +1,1 @@
+"""Corrections as one tag for each word (GECToR; Omelianchuk et al. 2020)."""

@@ -1,0 +1,171 @@
+"""isoflop gec"""
+
+import dataclasses
+import io
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.data.edits import alignment, plain_text, tag_vocabulary
+from isoflop.errors import UserError
+from isoflop.evaluation.correction import Corrector, taggers_of
+from isoflop.launch import terminal
+from isoflop.launch.commands import infer
+from isoflop.launch.correcting import correct_with
+from isoflop.metrics.corrections import METRICS, Target
+from isoflop.tasks import text_files
+from isoflop.tasks.correction import annotated
+from isoflop.tasks.correction.annotated import Annotated
+from isoflop.tasks.correction.lines import corrected_lines
+from isoflop.tasks.text_files import Notes
+from isoflop.training.checkpoints import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+_LINES_AT_ONCE = 2**14
+_USUAL_SIZES = (100, 1000, 5000)
+
+
+def run(action: str, **arguments: Any) -> None:
+    actions: dict[str, Callable[..., None]] = {
+        "correct": _correct, "score": _score, "tune": _tune, "tags": _tags, "coverage": _coverage,
+    }  # fmt: skip
+    for name in {"batch_size", "beams"} & arguments.keys():
+        if arguments[name] is not None and arguments[name] < 1:
+            raise UserError(f"--{name} must be above 0, not {arguments[name]}.")
+    notes = Notes()
+    actions[action](notes, **arguments)
+    for message in notes.messages():
+        logger.warning("%s", message)
+
+
+def _correct(
+    notes: Notes,
+    file: str | None,
+    output: str | None,
+    checkpoints: list[str],
+    batch_size: int,
+    beams: int | None,
+    tokenised: bool | None,
+    **tweaks: float | None,
+) -> None:
+    destination = infer.destination_of(output, file)
+    given = {name: value for name, value in tweaks.items() if value is not None}
+    correct = correct_with(checkpoints, batch_size, given, beams)
+    if file and annotated.is_m2(storage.path_of(file)):
+        lines = [" ".join(one.source) for one in annotated.read_m2(_existing(file), notes)]
+        tokenised = True
+    else:
+        lines = _lines(file, notes)
+        tokenised = plain_text.looseness(lines) > 0 if tokenised is None else tokenised
+    with infer.opened(destination) as out:
+        for start in range(0, len(lines), _LINES_AT_ONCE):
+            chunk = corrected_lines(lines[start : start + _LINES_AT_ONCE], correct, tokenised)
+            out.writelines(f"{line}\n" for line in chunk)
+
+
+def _score(notes: Notes, hypotheses: str, as_json: bool, **gold: Any) -> None:
+    targets, lines = _targets(notes, **gold), _lines(hypotheses, notes)
+    while len(lines) > len(targets) and not lines[-1].strip():
+        lines.pop()
+    if len(lines) != len(targets):
+        raise UserError(
+            f"{hypotheses} has {len(lines):,} lines, and {gold['m2'] or gold['source']} has "
+            f"{len(targets):,} sentences. Each needs one line."
+        )
+    if plain_text.looseness(lines) < 0 < plain_text.looseness(t["source"] for t in targets):
+        logger.warning("%s is not tokenised, so its punctuation is split off here.", hypotheses)
+        lines = [" ".join(plain_text.split_words(line)) for line in lines]
+    names = ["precision", "recall", "f05", *["gleu"] * (not gold["m2"])]
+    figures = {name: METRICS[name](targets, lines) for name in names}
+    _report(f"{len(targets):,} sentences", figures, as_json)
+
+
+def _tune(
+    notes: Notes,
+    checkpoints: list[str],
+    iterations: int | None,
+    batch_size: int,
+    as_json: bool,
+    **gold: Any,
+) -> None:
+    targets, taggers = _targets(notes, **gold), taggers_of(list(map(Checkpoint.find, checkpoints)))
+    iterations = taggers[0].head.tweaks.iterations if iterations is None else iterations
+    tweaks, f05 = Corrector(taggers, batch_size).best_tweaks(targets, iterations)
+    title = f"The best on {len(targets):,} sentences, which are now unfit to report a score on"
+    _report(title, dataclasses.asdict(tweaks) | {"f05": f05}, as_json)
+
+
+def _tags(notes: Notes, files: list[str]) -> None:
+    for sentence in list(_sentences(files, notes)):
+        for reference in dict.fromkeys(sentence.references):
+            tags = alignment.tags_between(sentence.source, reference)
+            print(infer.as_line({"words": ["$START", *sentence.source], "tags": tags}))
+
+
+def _coverage(notes: Notes, files: list[str], on: str, sizes: list[int] | None) -> None:
+    if min(sizes or _USUAL_SIZES) < 3:
+        raise UserError("--size must be 3 or more: $KEEP and $UNKNOWN are two.")
+    sides = list(_sentences(files, notes)), list(_sentences([on], notes))
+    counts = [
+        [annotated.changes_in(side, transform) for side in sides] for transform in (False, True)
+    ]
+    rows = []
+    for size in sizes or _USUAL_SIZES:
+        cells = [f"{size:,}"]
+        for seen, needed in counts:
+            tags = tag_vocabulary.commonest_tags([seen], size)
+            fewer = f" (there are only {len(tags):,})" * (len(tags) < size)
+            cells.append(f"{tag_vocabulary.coverage(tags, needed):.1f}%{fewer}")
+        rows.append(cells)
+    columns = "tags", "basic transformations", "all transformations"
+    terminal.print_table(f"The share of the changes in {on}", columns, rows)
+
+
+def _sentences(files: Sequence[str], notes: Notes) -> Iterator[Annotated]:
+    for file in files:
+        yield from annotated.read_annotated(_existing(file), notes)
+
+
+def _targets(
+    notes: Notes, m2: str | None, source: str | None, references: list[str]
+) -> list[Target]:
+    if m2 and references:
+        raise UserError("--reference goes with --source. An M2 file has its own corrections.")
+    file = _existing(m2 or source or "")
+    if m2:
+        sentences = annotated.read_m2(file, notes)
+    else:
+        beside = list(map(_existing, references)) or annotated.references_beside(file)
+        sentences = annotated.read_parallel(file, beside, notes)
+    if targets := [sentence.as_target() for sentence in sentences]:
+        return list(targets)
+    raise UserError(f"{file} has no sentence.")
+
+
+def _lines(file: str | None, notes: Notes) -> list[str]:
+    if file in (None, "-"):
+        path, stream = epath.Path("standard input"), io.BytesIO(sys.stdin.buffer.read())
+    else:  # It may be a pipe, which can be read only once.
+        path = _existing(str(file))
+        stream = io.BytesIO(path.read_bytes())
+    return [line for _, line in text_files.read_lines(path, notes, stream, keep_returns=True)]
+
+
+def _existing(name: str) -> epath.Path:
+    if not (path := storage.path_of(name)).exists() or path.is_dir():
+        raise UserError(f"There is no file {name}.")
+    return path
+
+
+def _report(title: str, figures: Mapping[str, float], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(figures))
+    else:
+        rows = [(name, f"{round(value, 2):g}") for name, value in figures.items()]
+        terminal.print_table(title, ("", "value"), rows)

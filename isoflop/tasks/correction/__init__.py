@@ -1,0 +1,1 @@
+"""Sentences with their corrections: from annotators, or from errors made on purpose."""

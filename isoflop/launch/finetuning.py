@@ -120,8 +120,9 @@ class FineTuning(jobs.TrainingJob):
             raise UserError(f"{data.parts[0].name} is a corpus, and has no labels to learn.")
         if data.streamed and self.candidates > 1:
             raise UserError("A streamed Task has no best checkpoint. Score each with `eval`.")
+        scored = [*tasks, *(twin for twin in data.twins if twin.kind != "corpus")]
         holds_out = self.candidates > 1 and self.choose_on is None
-        held = {part.name: _held_out(len(part.store)) for part in tasks if holds_out}
+        held = {part.name: _held_out(len(part.store)) for part in scored if holds_out}
         writes = self._writes(data, model)
         model = self._adapted(model, writes)
 
@@ -155,7 +156,7 @@ class FineTuning(jobs.TrainingJob):
         )  # fmt: skip
         choosers = {
             part.name: self._chooser(learner, part, vocabulary, held)
-            for part in tasks
+            for part in scored
             if self.candidates > 1
         }
         return Tuning(self._timed(run), choosers)

@@ -46,19 +46,29 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class TaskData:
-    """Stored parts, or the name of a seqio Task or Mixture to stream, with what identifies it."""
+    """Stored parts, or the name of a seqio Task or Mixture to stream, with what identifies it.
+
+    `twins` are tasks whose training set is already a part, as MNLI's second task's is.
+    """
 
     parts: tuple[Part, ...] = ()
     streamed: tuple[str, Mapping[str, Any]] | None = None
+    twins: tuple[Part, ...] = ()
 
     @classmethod
     def open(
         cls, catalog: Catalog, members: Sequence[Member], vocabulary: Vocabulary
     ) -> "TaskData":
         if not any(streams(member.source) for member in members):
-            parts = [Part(s, open_store(s, "train", vocabulary), rate) for s, rate, _ in members]
-            # MNLI's two tasks have one training set.
-            return cls(tuple({part.store.fingerprint: part for part in parts}.values()))
+            parts: dict[str, Part] = {}
+            twins = []
+            for own, rate, _ in members:
+                part = Part(own, open_store(own, "train", vocabulary), rate)
+                if (first := parts.setdefault(part.store.fingerprint, part)) is not part:
+                    together = first.rate and rate and first.rate + rate
+                    parts[part.store.fingerprint] = dataclasses.replace(first, rate=together)
+                    twins.append(part)
+            return cls(tuple(parts.values()), twins=tuple(twins))
         names = {member.named_by for member in members}
         if len(names) > 1 or any(not hasattr(member.source, "task") for member in members):
             raise UserError(

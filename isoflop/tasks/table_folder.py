@@ -122,7 +122,9 @@ class TableFolder(FileDataset):
                 label = f"{_number(label, f'{file}:{number}', self._commas_are_decimal):.15g}"
             elif label and declaration.kind == "classification":
                 label = _label_name(label)
-                if label not in declaration.labels:
+                if split == "test" and label == "-1" and label not in declaration.labels:
+                    label = None  # Hugging Face's mark for a label that is withheld.
+                elif label not in declaration.labels:
                     raise UserError(
                         f"{file}:{number}: the label {label!r} is not in the training set, which "
                         f"has {', '.join(declaration.labels)}."

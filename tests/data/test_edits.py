@@ -35,7 +35,8 @@ def test_the_papers_example_gets_the_papers_tags_and_is_corrected_by_iteration()
         ["$VERB_FORM_VB_VBZ", "$APPEND_to"], ["$APPEND_."],
     ]  # fmt: skip
     assert tags_between(source, target)[1:] == [
-        KEEP, "$MERGE_HYPHEN", "$NOUN_NUMBER_SINGULAR", KEEP, KEEP, "$VERB_FORM_VB_VBZ", "$APPEND_.",
+        KEEP, "$MERGE_HYPHEN", "$NOUN_NUMBER_SINGULAR", KEEP, KEEP, "$VERB_FORM_VB_VBZ",
+        "$APPEND_.",
     ]  # fmt: skip
     assert passes(source, target) == ["A ten-year old boy goes school .", " ".join(target)]
 

@@ -152,7 +152,8 @@ def test_the_stages_keep_their_tags_and_freeze_the_encoder_at_first(
 def test_scoring_and_counting_need_no_model(isoflop, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, text in {
-        "a.src": "he go to the school now .\nIt is fine .\n", "mine": "He goes to school now.\nIt is fine.\n",
+        "a.src": "he go to the school now .\nIt is fine .\n",
+        "mine": "He goes to school now.\nIt is fine.\n",
         "a.ref0": "He goes to school now .\nIt is fine .\n", "short": "He goes .\n",
         "b.src": "it run\n", "b.tgt": "it runs now\n",
     }.items():  # fmt: skip

@@ -10,6 +10,7 @@ import pytest
 import isoflop as package
 from isoflop.launch import cli
 from isoflop.tasks.catalog import BUILT_IN
+from isoflop.training.checkpoints import Checkpoint
 from tests import made_up, tiny
 
 OTHERS = ["squad_v1", "squad_v2", "race", "wmt_ende", "wmt_enfr", "wmt_enro", "cnn_dailymail"]
@@ -98,6 +99,15 @@ def test_an_encoder_learns_every_task(tune, on_tuned, name):
             figures, rel=1e-4
         )
         assert len(on_tuned("infer", name).out.splitlines()) == figures["examples"]
+
+
+@pytest.mark.slow
+def test_tasks_with_one_training_set_add_their_rates_and_each_get_a_best_checkpoint(tune, tmp_path):
+    mixture = "{glue_mnli_matched: 1, glue_mnli_mismatched: 2, glue_rte: 1}"
+    out = tune("span_corruption", mixture, "--gin.FineTuning.candidates=2").out
+    assert out.count("The best for") == 3
+    about = Checkpoint.newest(tmp_path / "tuned").about
+    assert about["provenance"]["data"]["shares"] == [0.75, 0.25]
 
 
 def test_a_span_head_learns_to_point_and_to_abstain(tune, on_tuned, benchmarks, tmp_path):

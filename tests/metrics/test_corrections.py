@@ -83,6 +83,10 @@ def readings(source, hypothesis):
         (i, j), (a, b) = step
         return replacing * (source[i] != hypothesis[j]) if a > i and b > j else 1
 
+    def as_edit(run):
+        (i, j), (a, b) = run[0][0], run[-1][1]
+        return (i, a, " ".join(hypothesis[j:b])), len(run), any(cost(step, 1) for step in run)
+
     every, allowed = [list(itertools.pairwise(path)) for path in paths(0, 0)], set()
     for replacing in (1, 2):
         costs = [sum(cost(step, replacing) for step in path) for path in every]
@@ -94,11 +98,7 @@ def readings(source, hypothesis):
             numbers = itertools.accumulate([0, *cuts])
             runs = [list(run) for _, run in itertools.groupby(path, lambda _, n=numbers: next(n))]
             if all(sum(not cost(step, 1) for step in run) <= 2 for run in runs):
-                yield [
-                    ((run[0][0][0], run[-1][1][0], " ".join(hypothesis[run[0][0][1] : run[-1][1][1]])),
-                     len(run), any(cost(step, 1) for step in run))
-                    for run in runs
-                ]  # fmt: skip
+                yield list(map(as_edit, runs))
 
 
 @hypothesis.settings(max_examples=150)

@@ -76,7 +76,8 @@ def test_accuracy_by_type_stands_beside_the_baselines(read):
     targets = [target_of(declaration.reference_of(example), False) for example in examples]
     guesses = [examples[0].labels[0], "no choice", examples[2].labels[1]]
     metrics = metrics_named(declaration.metrics, declaration.kind, declaration.labels)
-    assert {n: m(targets, guesses) for n, m in metrics.items() if m.applies(targets)} == pytest.approx({
+    scores = {n: m(targets, guesses) for n, m in metrics.items() if m.applies(targets)}
+    assert scores == pytest.approx({
         "accuracy": 200 / 3, "random": 100 / 3, "frequent": 50,
         "accuracy_interaction": 100, "random_interaction": 50, "frequent_interaction": 50,
         "accuracy_sequence": 100, "random_sequence": 25, "frequent_sequence": 100,

@@ -57,6 +57,7 @@ def test_quotation_marks_in_an_unquoted_tsv_merge_no_rows(tmp_path):
     ("content", "kind", "last"),
     [
         ("sentence1;sentence2;score\na;b;1,5\nc;d;2,125", "regression", ("c", "d", "2.125")),
+        ("text,score\na,0.5\nb,1234567.25", "regression", ("b", "1234567.25")),
         ("text,label\na,10\nb,2.0\nc,10\nd,2.0", "classification", ("d", "2")),
         ("Inputs,Targets\na,One.\nb,Two.\nc,Three.", "generation", ("c", "Three.")),
     ],
@@ -64,6 +65,13 @@ def test_quotation_marks_in_an_unquoted_tsv_merge_no_rows(tmp_path):
 def test_the_kind_of_task_follows_from_the_labels(tmp_path, content, kind, last):
     declared, rows, _ = read(tmp_path, content)
     assert (declared.kind, rows[-1]) == (kind, last)
+
+
+def test_a_test_sets_minus_one_is_a_withheld_label(tmp_path):
+    read(tmp_path, "text,label\na,0\nb,1\n")
+    (tmp_path / "test.csv").write_text("text,label\nc,-1\n")
+    (example,) = TableFolder(epath.Path(tmp_path), Columns()).read("test", Notes())
+    assert example.labels == (None,)
 
 
 def test_other_columns_are_named_in_gin(tmp_path):

@@ -42,7 +42,8 @@ def with_commands():
         downloads = any(
             re.search("isoflop import|benchmarks.training", text) for _, text in blocks(page)
         )
-        yield pytest.param(page, id=page.name, marks=[pytest.mark.peers] * downloads)
+        marks = [pytest.mark.peers] * downloads + [pytest.mark.slow] * (page.stem == "correction")
+        yield pytest.param(page, id=page.name, marks=marks)
 
 
 @pytest.mark.parametrize("page", list(with_commands()))

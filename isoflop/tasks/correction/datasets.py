@@ -11,9 +11,9 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.data.edits import plain_text
+from isoflop.data.sentences import split_sentences
 from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
-from isoflop.tasks.cleaning.sentences import split_sentences
 from isoflop.tasks.corpus import Corpus
 from isoflop.tasks.correction import annotated, synthetic
 from isoflop.tasks.correction.annotated import Annotated

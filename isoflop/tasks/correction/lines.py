@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from isoflop.data.edits import plain_text
+from isoflop.data.sentences import split_sentences
 from isoflop.metrics.maxmatch import Words
-from isoflop.tasks.cleaning.sentences import split_sentences
 
 Correct = Callable[[Sequence[Words]], Sequence[Words]]
 

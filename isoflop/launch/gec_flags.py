@@ -2,6 +2,8 @@
 
 import argparse
 
+from isoflop.launch.backends.flags import positive
+
 _ANNOTATED = "M2 files, or sources such as dev.src with dev.ref0 or dev.tgt beside them"
 
 
@@ -19,7 +21,9 @@ def add_to(command: argparse.ArgumentParser) -> None:
     correct.add_argument(
         "--min_error_probability", type=float, help="for one word, or its sentence is left alone"
     )
-    correct.add_argument("--beams", type=int, help="for a model that rewrites; by default greedy")
+    correct.add_argument(
+        "--beams", type=positive, help="for a model that rewrites; by default greedy"
+    )
     correct.add_argument(
         "--tokenized", action=argparse.BooleanOptionalAction, dest="tokenised",
         help="each line is a sentence with spaces between all tokens; by default, guessed",
@@ -50,8 +54,8 @@ def _add_models(action: argparse.ArgumentParser) -> None:
         "--checkpoint", action="append", required=True, dest="checkpoints", metavar="FOLDER",
         help="repeat it for an ensemble",
     )  # fmt: skip
-    action.add_argument("--iterations", type=int, help="the most passes; by default 5")
-    action.add_argument("--batch_size", type=int, default=128)
+    action.add_argument("--iterations", type=positive, help="the most passes; by default 5")
+    action.add_argument("--batch_size", type=positive, default=128)
 
 
 def _add_gold(action: argparse.ArgumentParser) -> None:

@@ -35,9 +35,6 @@ def run(action: str, **arguments: Any) -> None:
     actions: dict[str, Callable[..., None]] = {
         "correct": _correct, "score": _score, "tune": _tune, "tags": _tags, "coverage": _coverage,
     }  # fmt: skip
-    for name in {"batch_size", "beams"} & arguments.keys():
-        if arguments[name] is not None and arguments[name] < 1:
-            raise UserError(f"--{name} must be above 0, not {arguments[name]}.")
     notes = Notes()
     actions[action](notes, **arguments)
     for message in notes.messages():
@@ -95,7 +92,7 @@ def _tune(
     **gold: Any,
 ) -> None:
     targets, taggers = _targets(notes, **gold), taggers_of(list(map(Checkpoint.find, checkpoints)))
-    iterations = taggers[0].head.tweaks.iterations if iterations is None else iterations
+    iterations = iterations or taggers[0].head.tweaks.iterations
     tweaks, f05 = Corrector(taggers, batch_size).best_tweaks(targets, iterations)
     title = f"The best on {len(targets):,} sentences, which are now unfit to report a score on"
     _report(title, dataclasses.asdict(tweaks) | {"f05": f05}, as_json)

@@ -1,10 +1,12 @@
 """Files that survive a kill: atomic writes, locks, versioned JSON and the cache folder."""
 
 import contextlib
+import errno
 import json
 import logging
 import os
 import pathlib
+import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -64,6 +66,12 @@ def append(file: epath.Path, content: bytes) -> None:
     else:
         with file.open("ab") as opened:
             opened.write(content)
+
+
+def require_room(folder: epath.Path, size: int) -> None:
+    """Fails as writing would, but before the disk is filled for everyone."""
+    if not is_remote(folder) and (disk := shutil.disk_usage(folder)).total and disk.free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
 
 
 def remove_atomically(folder: epath.Path) -> None:

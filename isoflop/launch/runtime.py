@@ -38,7 +38,8 @@ def _log_to_terminal() -> None:
     logger = logging.getLogger("isoflop")
     logger.handlers, logger.propagate = [terminal.LogHandler()], False
     logger.setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    # Each of Orbax's threads logs a traceback for a failure that is also raised.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
 
 
 def _cache_compiled_programs() -> None:

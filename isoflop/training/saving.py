@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -57,7 +58,7 @@ class Saver:
         self, run_folder: epath.Path, learner: Learner, vocabulary: Vocabulary, retention: Retention
     ) -> None:
         self._run_folder, self._retention = run_folder, retention
-        self._about = {
+        self._about: dict[str, Any] = {
             "format_version": checkpoints.FORMAT_VERSION,
             "model": settings.describe(learner.model),
             "objective": settings.describe(learner.objective),
@@ -80,6 +81,8 @@ class Saver:
         sums, finite = checksums.of(dict(trees))
         if not finite:
             raise DivergedError(f"The weights are not finite after step {step}.")
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(trees)) + len(self._about["vocabulary"])
+        hosts.on_first(lambda: storage.require_room(self._run_folder, size))
         about = checkpoints.sealed({"step": step, **progress, **self._about, "checksums": sums})
         items = ocp.args.Composite(
             **{name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()},

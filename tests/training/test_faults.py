@@ -1,5 +1,6 @@
 """Stops, damage and full disks. The last good state must survive each."""
 
+import errno
 import json
 import os
 import shlex
@@ -141,6 +142,19 @@ def test_a_save_is_written_in_the_background_and_appears_whole(saver, tmp_path, 
     may_finish.set()
     saver.wait()
     assert saved(tmp_path) == ["1"]
+
+
+def test_a_disk_that_fills_during_a_save_stops_the_run(isoflop, flags, tmp_path, monkeypatch):
+    finalize = ocp.CompositeCheckpointHandler.finalize
+
+    def fail_the_second(self, folder):
+        if folder.name.startswith("40"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        finalize(self, folder)
+
+    monkeypatch.setattr(ocp.CompositeCheckpointHandler, "finalize", fail_the_second)
+    assert "the disk is full" in isoflop(*flags(tmp_path), "--gin.CHECKPOINTS_KEPT=1", status=1).err
+    assert saved(tmp_path) == ["20"]
 
 
 def test_weights_that_are_not_finite_never_replace_good_ones(saver, tmp_path):

@@ -163,3 +163,20 @@ def test_electras_formula_refuses_t5(isoflop):
 def test_every_unit_becomes_steps():
     lengths = [Duration(steps=7), Duration(flops=1040), Duration(tokens=56), Duration(epochs=2)]
     assert [length.in_steps(100, 10, 4.4) for length in lengths] == [7, 10, 6, 9]
+
+
+def test_memory_and_hours_by_hand(isoflop):
+    hardware = ["--accelerator=tpu-v5e", "--devices=16", "--utilisation=0.5", "--gin.FSDP_SHARDS=4"]
+    plan = report(isoflop, "bert_small", *hardware)
+    assert plan["mesh"] == {"data": 4, "fsdp": 4, "tensor": 1}
+    assert plan["hours"] == pytest.approx(plan["train_flops"] / (16 * 197e12 * 0.5) / 3600)
+    memory = plan["memory"]
+    assert memory["weights"] == pytest.approx(plan["parameters"] * 4 / 4, rel=0.05)
+    assert memory["optimizer"] == pytest.approx(2 * memory["gradients"], rel=1e-3)
+    # Eight rows of 128 in twelve layers, at the very least with their feed-forward units.
+    assert memory["activations"] > 8 * 128 * 12 * 1024 * 2
+    parts = report(isoflop, "bert_small", *hardware, "--gin.MICROBATCH_SIZE=2")
+    assert (parts["microbatches"], parts["train_flops"]) == (4, plan["train_flops"])
+    assert 4 * parts["memory"]["activations"] == memory["activations"]
+    mistake = isoflop("flops", "--gin_file=recipes/bert_small.gin", "--accelerator=h10", status=2)
+    assert "Did you mean h100?" in mistake.err

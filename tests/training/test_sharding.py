@@ -106,7 +106,7 @@ def test_accumulation_gives_the_whole_batchs_gradient_however_the_weights_fall()
 
 @pytest.mark.slow
 def test_accumulation_and_recomputation_give_electras_gradient_with_dropout():
-    learner = tiny.learner(ReplacedTokenDetection(generator_width=0.5), dropout_rate=0.1)
+    learner = tiny.learner(ReplacedTokenDetection(), dropout_rate=0.1)
     examples = tiny.text_batch([20, 19, 3, 0, 8, 20], 20), tiny.keys(6)
     weights = tiny.weights(learner, examples[0])
 

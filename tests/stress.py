@@ -28,7 +28,7 @@ _MOST_KILLS_A_TRIAL = 3
 # Starting from a process that has done the imports saves most of each attempt's time.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["tests.stress", *(f"isoflop.launch.commands.{c}" for c in ("train", "prepare", "compare"))]
+    ["tests.tiny", *(f"isoflop.launch.commands.{c}" for c in ("train", "prepare", "compare"))]
 )
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import concurrent.futures
+import contextlib
 import dataclasses
 import logging
 import threading
@@ -113,7 +114,9 @@ class Saver:
                 copied.set()
         finally:
             if hosts.is_first():
-                self._tidy()
+                # After a failure Orbax's threads may still be writing. The next start tidies too.
+                with contextlib.suppress(OSError):
+                    self._tidy()
 
     def _tidy(self) -> None:
         """Deletes what a kill or a failure left half written, and then what is not kept."""

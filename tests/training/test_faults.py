@@ -154,7 +154,7 @@ def test_a_disk_that_fills_during_a_save_stops_the_run(isoflop, flags, tmp_path,
 
     monkeypatch.setattr(ocp.CompositeCheckpointHandler, "finalize", fail_the_second)
     assert "the disk is full" in isoflop(*flags(tmp_path), "--gin.CHECKPOINTS_KEPT=1", status=1).err
-    assert saved(tmp_path) == ["20"]
+    assert [one.step for one in Checkpoint.all_in(epath.Path(tmp_path))] == [20]
 
 
 def test_weights_that_are_not_finite_never_replace_good_ones(saver, tmp_path):

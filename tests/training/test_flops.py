@@ -167,7 +167,7 @@ def test_every_unit_becomes_steps():
 
 def test_memory_and_hours_by_hand(isoflop):
     hardware = ["--accelerator=tpu-v5e", "--devices=16", "--utilisation=0.5", "--gin.FSDP_SHARDS=4"]
-    plan = report(isoflop, "bert_small", *hardware)
+    plan = flops(isoflop, "bert_small", *hardware)
     assert plan["mesh"] == {"data": 4, "fsdp": 4, "tensor": 1}
     assert plan["hours"] == pytest.approx(plan["train_flops"] / (16 * 197e12 * 0.5) / 3600)
     memory = plan["memory"]
@@ -175,7 +175,7 @@ def test_memory_and_hours_by_hand(isoflop):
     assert memory["optimizer"] == pytest.approx(2 * memory["gradients"], rel=1e-3)
     # Eight rows of 128 in twelve layers, at the very least with their feed-forward units.
     assert memory["activations"] > 8 * 128 * 12 * 1024 * 2
-    parts = report(isoflop, "bert_small", *hardware, "--gin.MICROBATCH_SIZE=2")
+    parts = flops(isoflop, "bert_small", *hardware, "--gin.MICROBATCH_SIZE=2")
     assert (parts["microbatches"], parts["train_flops"]) == (4, plan["train_flops"])
     assert 4 * parts["memory"]["activations"] == memory["activations"]
     mistake = isoflop("flops", "--gin_file=recipes/bert_small.gin", "--accelerator=h10", status=2)

@@ -138,6 +138,9 @@ class Corrector:
             columns = [found[part][:, bool(n) :] for n, part in enumerate(parts)]
             tag, lead, wrong = np.concatenate(columns, axis=1)
             lead[1:][list(map(self._is_unreadable, words))] = -1
+            # Beside a cut, a word would pass for a sentence's last or first.
+            for cut in itertools.accumulate(map(len, parts[:-1])):
+                lead[cut : cut + 2] = -1
             self._opinions[words] = _Opinion(tag.astype(int), lead, wrong)
 
     def _is_unreadable(self, word: str) -> bool:
@@ -151,13 +154,11 @@ class Corrector:
         """Runs of words that every model has room for."""
         start = 0
         while start < len(words):
-            fitting = (
-                sum(total <= tagger.room for total in itertools.accumulate(
-                    len(pieces[word]) for word in words[start : start + tagger.room]
-                ))
-                for tagger, pieces in zip(self._taggers, self._pieces, strict=True)
-            )  # fmt: skip
-            stop = start + max(min(fitting), 1)
+            fitting = []
+            for tagger, pieces in zip(self._taggers, self._pieces, strict=True):
+                ends = np.cumsum([len(pieces[word]) for word in words[start : start + tagger.room]])
+                fitting.append(np.count_nonzero(ends <= tagger.room))
+            stop = start + max(int(min(fitting)), 1)
             yield words[start:stop]
             start = stop
 

@@ -1,5 +1,6 @@
 """`isoflop gec`, the three stages, and the harder tasks through training, scoring and a study."""
 
+import dataclasses
 import io
 import json
 import shutil
@@ -14,6 +15,7 @@ from isoflop.evaluation.correction import Corrector, taggers_of
 from isoflop.launch import cli
 from isoflop.objectives.edit_tagging import Tweaks
 from isoflop.objectives.respelling import respelt
+from isoflop.tasks.catalog import Catalog
 from isoflop.training.checkpoints import Checkpoint
 from tests import tiny
 
@@ -116,9 +118,22 @@ def test_the_search_finds_the_tweaks_that_stop_wrong_edits(isoflop, runs, tmp_pa
     assert list(found) == ["iterations", "keep_bias", "min_error_probability", "f05"]
 
 
-def test_an_ensemble_averages_probabilities(runs):
+def test_the_words_beside_a_cut_or_with_an_unknown_token_are_kept(runs):
+    (tagger,) = taggers_of([Checkpoint.find(runs / "tagger")])
+    head, delete = tagger.params["label_head"]["logits"], tagger.head.labels.index("$DELETE")
+    head["bias"] = head["bias"].at[delete].add(100)
+    words = ("the",) * (tagger.room - 1) + ("cook", "film", "the", "horse")
+    assert Corrector([tagger], 16).correct([words], Tweaks(1)) == [("cook", "film")]
+    unknown = "\u200b"  # It has no piece.
+    assert Corrector([tagger], 16).correct([("the", unknown)], Tweaks(1)) == [(unknown,)]
+
+
+def test_an_ensemble_averages_probabilities_whatever_its_vocabularies(runs, corpus):
     (tagger,), (blank,) = (taggers_of([Checkpoint.find(runs / "tagger")]) for _ in range(2))
     blank.params.update(jax.tree.map(np.zeros_like, blank.params))
+    catalog = Catalog(vocabulary_kind="bytes")
+    in_bytes = catalog.vocabulary_for(catalog.mixture(None, (str(corpus),)))
+    blank = dataclasses.replace(blank, vocabulary=in_bytes)
     words, both = [tuple(PAPERS[0].split())], Corrector([blank, tagger], 16)
     # Beside a model that knows nothing, a sure tag leads KEEP by a half, and a sure error has ¾.
     for tweaks in (Tweaks(5, 0.4), Tweaks(5, 0, 0.7)):

@@ -16,7 +16,7 @@ from isoflop.data.edits.tag_vocabulary import commonest_tags, coverage
 from isoflop.evaluation.correction import Corrector, taggers_of
 from isoflop.launch import cli, terminal
 from isoflop.launch.correcting import correct_with
-from isoflop.metrics.corrections import METRICS, Target
+from isoflop.metrics.corrections import METRICS, Target, edit_scores
 from isoflop.metrics.maxmatch import Words
 from isoflop.objectives.edit_tagging import Tweaks
 from isoflop.tasks.catalog import Catalog, open_store
@@ -77,7 +77,8 @@ def read(file: pathlib.Path) -> tuple[list[Words], list[Target]]:
 
 def scored(targets: list[Target], corrected: list[Words], *names: str) -> list[str]:
     texts = list(map(" ".join, corrected))
-    return [f"{METRICS[name](targets, texts):.1f}" for name in names]
+    scores = edit_scores(targets, texts, official=True)
+    return [f"{scores[n] if n in scores else METRICS[n](targets, texts):.1f}" for n in names]
 
 
 def score(data: pathlib.Path, output: pathlib.Path) -> None:

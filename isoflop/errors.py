@@ -7,6 +7,11 @@ import os
 from collections.abc import Iterable
 from types import ModuleType
 
+_PASSING_ERRNOS = (
+    errno.EACCES, errno.EPERM, errno.ESTALE, errno.EMFILE, errno.ENOMEM, errno.ETIMEDOUT,
+)  # fmt: skip
+_PASSING_STATUSES = ("RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAVAILABLE", "DEADLINE_EXCEEDED")
+
 
 class UserError(ValueError):
     """A mistake in a config, a flag or a file. The message names the cause and the fix."""
@@ -30,12 +35,21 @@ class Stopped(BaseException):
     STATUS = 143
 
 
-def disk_is_full(error: BaseException | None) -> bool:
-    """By the system's words, since libraries wrap its error in kinds of their own."""
-    if error is None:
-        return False
-    full = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
-    return full or disk_is_full(error.__cause__)
+def disk_is_full(error: BaseException) -> bool:
+    return _says(error, map(os.strerror, (errno.ENOSPC, errno.EDQUOT)))
+
+
+def is_the_machines(error: BaseException) -> bool:
+    """Whether reading failed for want of memory, rights or a connection. The file may be sound."""
+    return _says(error, [*map(os.strerror, _PASSING_ERRNOS), *_PASSING_STATUSES, "MemoryError"])
+
+
+def _says(error: BaseException | None, phrases: Iterable[str]) -> bool:
+    """By its words, since libraries wrap the system's error in kinds of their own."""
+    words = ""
+    while error is not None:
+        words, error = f"{words} {type(error).__name__} {error}", error.__cause__
+    return any(phrase in words for phrase in phrases)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

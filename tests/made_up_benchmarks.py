@@ -71,6 +71,7 @@ def write_all(folder):
     for language, name in {"de": "newstest2013", "fr": "newstest2014", "ro": "newsdev2016"}.items():
         for side, kind in (("en", "src"), (language, "ref")):
             write(f"wmt/train.en-{language}.{side}.gz", [text() for _ in range(24)])
+            write(f"wmt/test.en-{language}.{side}", ["It is no training file."])
             segments = [f'<seg id="{n}">{text()} & more</seg>' for n in range(9)]
             write(f"wmt/{name}-{language}en-{kind}.{side}.sgm", ["<doc>", *segments, "</doc>"])
     (folder / "race").mkdir()

@@ -74,10 +74,14 @@ def frame(*actions):
     }  # fmt: skip
 
 
+def program(function, *values):
+    return [{"function": function, "value_input": list(values)}]
+
+
 def question(kind, actions, number=0, chance=None):
     """The first action is followed by the second, which is the answer."""
     choices = [
-        {"choice": f"{verb} the {thing}.", "choice_program": [verb, thing, "Union", "Equal"]}
+        {"choice": f"{verb} the {thing}.", "choice_program": program("Union", verb, thing)}
         for verb, thing in actions
     ]
     answer = choices[1]["choice"]
@@ -85,6 +89,6 @@ def question(kind, actions, number=0, chance=None):
     frames = {"000100": frame(actions[1]), "000020": frame(actions[0]), "000030": frame(actions[0])}
     return {
         "question_id": f"{kind}_T1_{number}", "question": "What comes next?", "answer": answer,
-        "video_id": f"V{number}", "start": 0.0, "end": 5.0, "question_program": ["Situations"],
-        "choices": choices, "situations": frames,
+        "video_id": f"V{number}", "start": 0.0, "end": 5.0,
+        "question_program": program("Situations"), "choices": choices, "situations": frames,
     }  # fmt: skip

@@ -55,5 +55,6 @@ class TokenIds(Settings):
             raise UserError(
                 f"This corruption needs {needed} sentinels and the vocabulary has "
                 f"{self.num_sentinels}. Shorten the inputs, lower NOISE_DENSITY, raise "
-                "MEAN_SPAN_LENGTH, or set the objective's reuse_sentinels."
+                "MEAN_SPAN_LENGTH, or set SpanCorruption.reuse_sentinels (for other "
+                "objectives, Denoising.reuse_sentinels)."
             )

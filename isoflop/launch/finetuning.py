@@ -108,6 +108,9 @@ class FineTuning(jobs.TrainingJob):
     def check(self) -> None:
         super().check()
         self.require_positive("adapter_size", "decoder_layers", "candidates")
+        self.require(
+            "choose_on", not self.choose_on or self.candidates > 1, "None without candidates"
+        )
         self.require("frozen_share", 0 <= self.frozen_share <= 1, "from 0 to 1")
         self.require("num_tags", self.num_tags is None or self.num_tags > 2, "3 or more")
 
@@ -228,6 +231,8 @@ class FineTuning(jobs.TrainingJob):
             changes |= {"checkpoint_period": period, "checkpoints_kept": self.candidates}
             changes |= {"keep_period": None}  # Whatever is kept is a candidate.
         optimizer = run.training.optimizer
+        if run.learner.model.grafted and optimizer.layer_decay != 1:
+            optimizer = dataclasses.replace(optimizer, fresh_decoder=True)
         if self.gradual_unfreezing:
             optimizer = dataclasses.replace(optimizer, unfreezing_steps=run.steps)
         # A model that writes has no head, and a probe's backbone never learns.

@@ -57,7 +57,7 @@ def collect(flags: GinFlags, base: Sequence[str] = (), arm: Sequence[str] = ()) 
     folders += [epath.Path(source.folder) for source in sources if source.folder]
     files = [item for item in arm if item.endswith(".gin")]
     own = [source for name in files for source in _read(name, folders, Rank.ARM)]
-    sources += [source for one in own for source in _with_its_model_on_top(one)]
+    sources += [*_models_on_top(own, sources), *own]
     sources += _inline("ARMS", [item for item in arm if item not in files], folders, Rank.ARM)
 
     # A run file that is named twice must not reset what another run file set in between.
@@ -72,10 +72,11 @@ def packaged_macros() -> frozenset[str]:
     return frozenset(name for text in texts for name in _MACRO_DEFINITION.findall(text))
 
 
-def _with_its_model_on_top(source: Source) -> Iterator[Source]:
-    """An arm that names a model gets that model, but still shares the study's vocabulary."""
-    yield source
-    if source.packaged and source.name.startswith("models/"):
+def _models_on_top(own: Sequence[Source], shared: Sequence[Source]) -> Iterator[Source]:
+    """An arm that names a model gets that model with every variant, and the study's vocabulary."""
+    models = [s for s in own if s.rank == Rank.BLOCK and s.name.startswith("models/")]
+    applying = [*shared, *own] if models else own
+    for source in [*models, *(s for s in applying if s.rank == Rank.VARIANT)]:
         text = re.sub(r"(?m)^VOCABULARY_SIZE.*", "", source.text)
         yield dataclasses.replace(source, text=text, rank=Rank.ARM)
 

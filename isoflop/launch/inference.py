@@ -19,7 +19,7 @@ from isoflop.launch import jobs
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
 from isoflop.objectives.downstream import framing_of
-from isoflop.objectives.edit_tagging import EditTagging
+from isoflop.objectives.edit_tagging import NO_TWEAKS, EditTagging, Tweaks
 from isoflop.objectives.label_heads import Head
 from isoflop.objectives.learner import BACKBONE
 from isoflop.objectives.text_to_text import TextToText
@@ -53,6 +53,7 @@ class Inference(Settings):
     checkpoints: tuple[str, ...]
     decoding: Strategy
     feature_lengths: dict[str, int]
+    tweaks: Tweaks = NO_TWEAKS
     output_dir: str | None = None
     task: tuple[str, ...] | None = None
     split: str = "validation"
@@ -188,9 +189,10 @@ class _EditTagger(Answerer):
 
     def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
         corrector = Corrector(self._taggers, self.job.batch_size)
-        correct = functools.partial(corrector.correct, tweaks=self._taggers[0].head.tweaks)
+        tweaks = self.job.tweaks.over(self._taggers[0].head.tweaks)
+        correct = functools.partial(corrector.correct, tweaks=tweaks)
         lines = ["".join(prompt.texts) for prompt in prompts]
-        tokenised = bool(prompts[0].example) or plain_text.looseness(lines) > 0
+        tokenised = bool(prompts[0].example) or plain_text.is_tokenised(lines)
         return [{"prediction": line} for line in corrected_lines(lines, correct, tokenised)]
 
 

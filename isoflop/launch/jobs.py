@@ -20,6 +20,7 @@ from isoflop.models import TransformerConfig
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
 from isoflop.objectives import Denoising, Objective, PretrainingObjective
+from isoflop.objectives.edit_tagging import NO_TWEAKS, Tweaks
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.settings import Settings
@@ -45,6 +46,7 @@ class TrainingJob(Settings):
         feature_lengths: T5X's TASK_FEATURE_LENGTHS.
         mixing: the rates of several tasks.
         packing: put several examples in a row. BATCH_SIZE counts rows.
+        checkpoint: training goes on from its weights, with its architecture and vocabulary.
     """
 
     catalog: Catalog
@@ -54,6 +56,7 @@ class TrainingJob(Settings):
     task: TaskNames | None = None
     mixing: Mixing = _PROPORTIONAL
     packing: bool = False
+    checkpoint: str | None = None
 
     def check(self) -> None:
         check_feature_lengths(self.feature_lengths)
@@ -84,7 +87,6 @@ class Pretraining(TrainingJob):
         join_documents: let rows run on from one document into the next, unless the objective
             reads whole sentences.
         vocabulary_corpus: what the vocabulary is trained on, if not on the corpus.
-        checkpoint: pretraining goes on from its weights, with its architecture and vocabulary.
     """
 
     model: TransformerConfig | None
@@ -93,7 +95,6 @@ class Pretraining(TrainingJob):
     corpus_tokens: int | None = None
     join_documents: bool = True
     vocabulary_corpus: CorpusNames | None = None
-    checkpoint: str | None = None
     dropout_rate: float = 0.0
 
     def check(self) -> None:
@@ -149,6 +150,13 @@ class Pretraining(TrainingJob):
             data = TaskData.open(self.catalog, members, vocabulary)
             if data.streamed or any(part.kind != "corpus" for part in data.parts):
                 return data, vocabulary
+        if len(members) > 1 and not isinstance(self.objective, Denoising):
+            kinds = (open_store(source, "train", vocabulary).about["kind"] for source, _ in mixture)
+            if set(kinds) != {"corpus"}:
+                raise UserError(
+                    "Labelled tasks mix with text only under one Denoising objective, such as "
+                    "objectives/span_corruption.gin."
+                )
         corpora = [(open_store(s, "train", vocabulary, labelled=False), w) for s, w in mixture]
         # In the order of their content, so that what they are called changes no batch.
         return sorted(corpora, key=lambda c: (c[0].fingerprint, c[1])), vocabulary
@@ -212,6 +220,7 @@ class Evaluation(Settings):
     output_dir: str
     feature_lengths: dict[str, int]
     decoding: Strategy = _GREEDY
+    tweaks: Tweaks = NO_TWEAKS
     dtype: Dtype = "auto"
     task: TaskNames | None = None
     corpus: tuple[str, ...] | None = None

@@ -10,7 +10,7 @@ def _of(task: str, *metrics: str) -> list[Score]:
 
 
 # Each inner list is averaged first.
-_RULES = {
+AVERAGES = {
     "glue_t5_average": [
         _of("glue_cola", "matthews"),
         _of("glue_sst2"),
@@ -44,6 +44,6 @@ def complete_averages(scored: set[Score]) -> dict[str, Mapping[Score, float]]:
             for group in groups
             for score in group
         }
-        for name, groups in _RULES.items()
+        for name, groups in AVERAGES.items()
     }
     return {name: weights for name, weights in averages.items() if weights.keys() <= scored}

@@ -22,14 +22,23 @@ _GLEU_ORDERS = range(1, 5)
 _GLEU_DRAWS = 500
 
 
-def edit_counts(targets: Sequence[Target], predictions: Sequence[str]) -> list[Counts]:
+def edit_counts(
+    targets: Sequence[Target], predictions: Sequence[str], official: bool = False
+) -> list[Counts]:
     annotations = [
         tuple(tuple(Edit(a, b, tuple(c)) for a, b, c in edits) for edits in target["edits"])
         for target in targets
     ]
     sources = [tuple(target["source"].split()) for target in targets]
     hypotheses = [tuple(text.split()) for text in predictions]
-    return list(maxmatch.counts_by_sentence(sources, annotations, hypotheses))
+    return list(maxmatch.counts_by_sentence(sources, annotations, hypotheses, official))
+
+
+def edit_scores(
+    targets: Sequence[Target], predictions: Sequence[str], official: bool = False
+) -> dict[str, float]:
+    total = functools.reduce(Counts.plus, edit_counts(targets, predictions, official))
+    return {name: getattr(total, name) for name in ("precision", "recall", "f05")}
 
 
 def _of_edits(name: str) -> Metric:

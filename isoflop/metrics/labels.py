@@ -47,7 +47,10 @@ def _numbered(names: Sequence[str], targets: Sequence[Any], predictions: Sequenc
 
 
 def f1(names: Sequence[str]) -> Metric:
-    """Of the second of two labels, with other text as the wrong one. Of more, the mean."""
+    """Of the second of two labels, with other text as the wrong one. Of more, the mean.
+
+    A label that is neither a target nor predicted has no F1, and is left out of that.
+    """
 
     def total(pairs: Units) -> float:
         import sklearn.metrics
@@ -55,7 +58,7 @@ def f1(names: Sequence[str]) -> Metric:
         targets, guesses = pairs.T
         if len(names) == 2:
             guesses = np.where(guesses < 0, 1 - targets, guesses)
-        counted = [1] if len(names) == 2 else range(len(names))
+        counted = [1] if len(names) == 2 else np.setdiff1d(pairs, -1)
         return 100 * sklearn.metrics.f1_score(
             targets, guesses, labels=counted, average="macro", zero_division=0
         )

@@ -5,7 +5,7 @@ agrees most with the annotator is scored.
 
 The official script cannot match an edit that keeps more than two words or is no shortest way to
 its result, so it marks down 1% of the annotators' own edits. Here a hypothesis that is an
-annotator's whole correction has made them all. Everything else follows the script.
+annotator's whole correction has made them all, unless `official`. All else follows the script.
 """
 
 import collections
@@ -84,18 +84,19 @@ def counts_by_sentence(
     sources: Sequence[Words],
     annotations: Sequence[tuple[Annotation, ...]],
     hypotheses: Sequence[Words],
+    official: bool = False,
 ) -> Iterator[Counts]:
     """Each sentence is held against the annotator who gives the best F0.5 so far."""
     total = Counts()
     for sentence in zip(sources, annotations, hypotheses, strict=True):
-        ranked = [(total.plus(counts), counts) for counts in _against_each(*sentence)]
+        ranked = [(total.plus(counts), counts) for counts in _against_each(*sentence, official)]
         total, chosen = max(ranked, key=lambda pair: (pair[0].f05, pair[0].right, -pair[0].weight))
         yield chosen
 
 
 @functools.lru_cache(maxsize=2**16)
 def _against_each(
-    source: Words, annotations: tuple[Annotation, ...], hypothesis: Words
+    source: Words, annotations: tuple[Annotation, ...], hypothesis: Words, official: bool
 ) -> list[Counts]:
     if source == hypothesis:
         return [Counts(0, 0, len(gold)) for gold in annotations]
@@ -103,7 +104,12 @@ def _against_each(
     for replacing in (1, 2):
         for node, step in _shortest_steps(source, hypothesis, replacing):
             lattice[node].add(step)
-    return [_best_reading(source, hypothesis, lattice, gold) for gold in annotations]
+    return [
+        Counts(made := len(_compatible(gold)), made, len(gold))
+        if not official and hypothesis == corrected(source, gold)
+        else _best_reading(source, hypothesis, lattice, gold)
+        for gold in annotations
+    ]
 
 
 def _shortest_steps(
@@ -134,9 +140,6 @@ def _best_reading(source: Words, hypothesis: Words, lattice: Lattice, gold: Anno
     A state is the number of words that the open edit has kept, and the last gold insertion that
     was matched at this place in the source, so that none is matched twice.
     """
-    if hypothesis == corrected(source, gold):
-        made = len(_compatible(gold))
-        return Counts(made, made, len(gold))
     end = len(source), len(hypothesis)
     best: dict[Node, dict[tuple[int, int], tuple[int, int, int]]] = collections.defaultdict(dict)
     best[0, 0][_CLOSED, -1] = 0, 0, 0

@@ -35,6 +35,10 @@ class Tweaks(Settings):
     keep_bias: float = 0.0
     min_error_probability: float = 0.0
 
+    def over(self, saved: "Tweaks") -> "Tweaks":
+        """These, or a checkpoint's own if none of these is set."""
+        return saved if self == Tweaks() else self
+
     def check(self) -> None:
         self.require_positive("iterations")
         self.require("keep_bias", -1 <= self.keep_bias <= 1, "from −1 to 1")

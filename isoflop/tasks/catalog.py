@@ -59,6 +59,7 @@ BUILT_IN: dict[str, Any] = {
         movie_reviews.RottenTomatoes,
         movie_reviews.MissingWords,
         movie_reviews.SwappedWords,
+        movie_reviews.SwappedSentences,
     )
 }
 # As in T5, WNLI is neither trained on nor averaged.

@@ -94,6 +94,25 @@ class SwappedWords(_MovieReviews):
                 yield example
 
 
+class SwappedSentences(_MovieReviews):
+    about = "Generated from the same sentences: have any of this one's words changed places?"
+    declaration = Declaration(
+        "swapped_sentences",
+        "classification",
+        ("kept", "swapped"),
+        "order",
+        ("sentence",),
+        remark="swapped_sentences is a generated task: have any words changed places?",
+    )
+
+    def read(self, split: str, notes: Notes) -> Iterator[Example]:
+        chance = random.Random(split)
+        for row in self.sentences(split):
+            words = tuple(row["text"].split())
+            shown = swap_some_neighbours(words, chance).texts if chance.random() < 0.5 else words
+            yield Example((" ".join(shown),), (self.declaration.labels[shown != words],))
+
+
 class MissingWords(_MovieReviews):
     about = (
         "Generated from the same sentences: what kind of small word was deleted before this one?"

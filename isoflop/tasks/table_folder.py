@@ -1,11 +1,12 @@
 """A user's task with no Python: a folder of tables or of parallel text."""
 
+import collections
 import dataclasses
 import functools
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from etils import epath
@@ -17,18 +18,20 @@ from isoflop.settings import Settings
 from isoflop.tasks import documents, parallel_files, tables
 from isoflop.tasks.dataset import Declaration, Example
 from isoflop.tasks.file_dataset import FileDataset
+from isoflop.tasks.split_files import SPLITS, files_named_for, split_files, stem_of
 from isoflop.tasks.tables import normal
 from isoflop.tasks.text_files import Notes
 
 MOST_LABELS = 100
 
-_STEMS = {"train": "train", "validation": "validation|valid|val|dev", "test": "test"}
 _TEXTS = (
     ("sentence1", "sentence2"), ("text1", "text2"), ("texta", "textb"), ("text", "textpair"),
     ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence"), ("inputs",),
     ("input",), ("text",), ("sentence",), ("source",),
 )  # fmt: skip
 _LABELS = ("label", "labels", "targets", "target", "output", "class", "score")
+_TEXT_LIKE = ("question", "instruction", "context", "passage", "title", "prompt", "query")
+_POSITIVES = ("1", "true", "yes", "positive", "pos")
 _SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"), ("inputs", "targets"))
 _LANGUAGES = {"en": "English", "de": "German", "fr": "French", "ro": "Romanian"}
 _METRICS = {
@@ -45,6 +48,7 @@ class Columns(Settings):
     Attributes:
         text: one column, or two. For parallel files, the suffix of the source.
         label: a column, or the suffix of the target.
+        positive: of two labels, the one whose F1 is reported.
         prefix: T5's inputs start with it.
         metrics: the first is the primary one.
     """
@@ -52,6 +56,7 @@ class Columns(Settings):
     text: tuple[str, ...] | None = None
     label: str | None = None
     kind: Literal["classification", "regression", "generation", "correction"] | None = None
+    positive: str | None = None
     prefix: str | None = None
     metrics: tuple[str, ...] | None = None
 
@@ -69,7 +74,7 @@ class Columns(Settings):
 class TableFolder(FileDataset):
     def __init__(self, folder: epath.Path, columns: Columns) -> None:
         self._folder, self._columns = folder, columns
-        self.splits = tuple(split for split in _STEMS if split_files(folder, split))
+        self.splits = tuple(split for split in SPLITS if split_files(folder, split))
         if not self.is_at(folder):
             raise UserError(
                 f"{folder} needs train and validation (or dev) as .csv, .tsv, .jsonl or .parquet, "
@@ -78,10 +83,10 @@ class TableFolder(FileDataset):
 
     @classmethod
     def is_at(cls, folder: epath.Path) -> bool:
-        return folder.is_dir() and all(split_files(folder, s) for s in ("train", "validation"))
+        return folder.is_dir() and all(files_named_for(folder, s) for s in ("train", "validation"))
 
     def files(self, split: str) -> Sequence[epath.Path]:
-        """Tables of one format, or a source file and its target."""
+        """Tables of one format, or source files and their targets by turns."""
         found = split_files(self._folder, split)
         by_suffix = {documents.suffix(file)[1:]: file for file in found}
         if formats := [suffix for suffix in by_suffix if f".{suffix}" in tables.SUFFIXES]:
@@ -89,10 +94,15 @@ class TableFolder(FileDataset):
                 raise UserError(f"{self._folder} has {split} as {' and '.join(formats)}. Keep one.")
             return [file for file in found if documents.suffix(file) in tables.SUFFIXES]
         named = [(*self._columns.text, self._columns.label)] if self._columns.text else _SIDES
-        from_english = [("en", other) for other in by_suffix if other != "en" and len(found) == 2]
+        from_english = [
+            ("en", other) for other in by_suffix if other != "en" and len(by_suffix) == 2
+        ]
         for sides in (*named, *from_english * (not self._columns.text)):
             if set(sides) <= by_suffix.keys():
-                return [by_suffix[str(side)] for side in sides]
+                both = [[f for f in found if documents.suffix(f)[1:] == side] for side in sides]
+                if list(map(stem_of, both[0])) == list(map(stem_of, both[1])):
+                    return [file for pair in zip(*both, strict=True) for file in pair]
+                raise UserError(f"Each {split} file of {self._folder} needs its other side.")
         raise UserError(
             f"{self._folder} has {', '.join(file.name for file in found)}. Say which suffix is the "
             "source and which the target: --gin.Columns.text=de --gin.Columns.label=fr."
@@ -108,7 +118,7 @@ class TableFolder(FileDataset):
         metrics_named(metrics, kind, labels)
         prefix = self._columns.prefix
         if prefix is None and self._parallel:
-            names = [_LANGUAGES.get(documents.suffix(file)[1:]) for file in self.files("train")]
+            names = [_LANGUAGES.get(documents.suffix(file)[1:]) for file in self.files("train")[:2]]
             prefix = f"translate {names[0]} to {names[1]}:" if all(names) else None
         pair = len(next(self._rows("train", Notes()))[2]) == 2
         fields = ("sentence1", "sentence2") if pair else ()
@@ -116,7 +126,14 @@ class TableFolder(FileDataset):
         return Declaration(name, kind, labels, prefix or "", fields, metrics)  # type: ignore[arg-type]
 
     def read(self, split: str, notes: Notes) -> Iterator[Example]:
-        declaration = self.declaration
+        declaration, used = self.declaration, split_files(self._folder, split)
+        for file in files_named_for(self._folder, split):
+            if file not in used:
+                notes.add("files left out, being neither the split nor a numbered part of it", file)
+        labels, rows = self._training_labels
+        if not self._columns.kind and MOST_LABELS < len(labels) <= rows / 10 and split == "train":
+            cause = f"over {MOST_LABELS} labels repeat, so this is {declaration.kind}"
+            notes.add(f"{cause} unless Columns.kind = 'classification'", used[0])
         for file, number, texts, label in self._rows(split, notes):
             if label and declaration.kind == "regression":
                 label = f"{_number(label, f'{file}:{number}', self._commas_are_decimal):.15g}"
@@ -140,17 +157,19 @@ class TableFolder(FileDataset):
     ) -> Iterator[tuple[epath.Path, int, tuple[str, ...], str | None]]:
         files = self.files(split)
         if documents.suffix(files[0]) not in tables.SUFFIXES:
-            for number, (source, target) in enumerate(
-                parallel_files.read_pairs(files[0], files[1], notes), 1
-            ):
-                yield files[1], number, (source,), target
+            for sources, targets in zip(files[::2], files[1::2], strict=True):
+                pairs = parallel_files.read_pairs(sources, targets, notes)
+                for number, (source, target) in enumerate(pairs, start=1):
+                    yield targets, number, (source,), target
             return
         width = 0
+        unread: set[str] = set()
 
         def choose(header: Sequence[str]) -> list[str] | None:
             nonlocal width
             text, label = self._columns.find(header)
             width = len(text)
+            unread.update({*header} & {*_TEXT_LIKE} - {*text} if text and label else ())
             return [*text, *label] if text and (label or split == "test") else None
 
         for file in files:
@@ -162,20 +181,22 @@ class TableFolder(FileDataset):
                     notes.add("rows skipped for having no label", file, number)
                 else:
                     yield file, number, tuple(map(str, texts)), label
+        for column in () if self._columns.text else sorted(unread):
+            notes.add(f"the column {column} is not read unless Columns.text names it", files[0])
 
     @functools.cached_property
-    def _training_labels(self) -> tuple[set[str], int]:
-        """The different ones, up to more than a classifier has, and how many rows were read."""
-        notes, found, count = Notes(), set(), 0
-        for count, (*_, label) in enumerate(self._rows("train", notes), start=1):  # noqa: B007
-            found.add(str(label))
+    def _training_labels(self) -> tuple[Mapping[str, int], int]:
+        """Their counts, for up to more than a classifier has, and how many rows were read."""
+        notes, found = Notes(), collections.Counter[str]()
+        for *_, label in self._rows("train", notes):
+            found[str(label)] += 1
             if len(found) > 100 * MOST_LABELS and self._columns.kind != "classification":
                 break
         if not found:
             raise UserError(
                 "\n".join([f"{self.files('train')[0]} has no rows.", *notes.messages()])
             )
-        return found, count
+        return found, found.total()
 
     @functools.cached_property
     def _commas_are_decimal(self) -> bool:
@@ -198,12 +219,24 @@ class TableFolder(FileDataset):
         if kind == "classification" and len(names) < 2:
             raise UserError(f"{self.files('train')[0]} has only the label {names.pop()!r}.")
         ordered = sorted(names, key=lambda n: (int(n) if whole and n in numeric else math.inf, n))
+        if kind == "classification" and len(names) == 2:
+            ordered.sort(key=self._positive_of(ordered).__eq__)
         return kind, tuple(ordered) if kind == "classification" else ()
 
-
-def split_files(folder: epath.Path, split: str) -> list[epath.Path]:
-    named = re.compile(rf"({_STEMS[split]})([-_.].*)?\.\w+", re.IGNORECASE)
-    return sorted(f for f in folder.iterdir() if named.fullmatch(f.name) and not f.is_dir())
+    def _positive_of(self, pair: Sequence[str]) -> str:
+        """Where the names do not tell, the rarer: always answering the other must not score."""
+        if self._columns.positive is not None:
+            if (named := _label_name(self._columns.positive)) in pair:
+                return named
+            raise UserError(f"Columns.positive must be {' or '.join(pair)}.")
+        counts = collections.Counter[str]()
+        for written, count in self._training_labels[0].items():
+            counts[_label_name(written)] += count
+        told = [n for n in pair if n in _POSITIVES and pair != ["1", "2"]]
+        told += [
+            n for n in pair if any(re.fullmatch(rf"no[nt]?[-_ ]?{re.escape(n)}", o) for o in pair)
+        ]
+        return told[0] if told else min(reversed(pair), key=counts.__getitem__)
 
 
 def _label_name(label: str) -> str:

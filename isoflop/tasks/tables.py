@@ -34,7 +34,7 @@ def read_table(file: epath.Path, choose: Chooser, notes: Notes) -> Rows:
     if (size := file.stat().length) > MAX_FILE_BYTES:
         raise UserError(
             f"{file} has {size / 2**30:.0f} GiB, and the limit is {MAX_FILE_BYTES // 2**30}. Split "
-            "it: files whose names start alike are read in turn."
+            "it: numbered files, such as train-1.csv and train-2.csv, are read in turn."
         )
     suffix = documents.suffix(file)
     read = {".parquet": _parquet, ".csv": _delimited, ".tsv": _delimited}.get(suffix, _json_lines)
@@ -54,8 +54,8 @@ def _chosen(file: epath.Path, names: Sequence[object], choose: Chooser) -> Seque
 def _no_header(file: epath.Path, names: Sequence[object]) -> UserError:
     return UserError(
         f"{file} has the columns {', '.join(str(name)[:40] for name in names[:12]) or '(none)'}. "
-        "Call them text and label, or inputs and targets, or say which they are: "
-        "--gin.Columns.text=NAME --gin.Columns.label=NAME."
+        "Two of them must be called text and label, or inputs and targets, or be named exactly by "
+        "--gin.Columns.text=NAME and --gin.Columns.label=NAME."
     )
 
 

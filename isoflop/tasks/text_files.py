@@ -5,6 +5,7 @@ import glob
 import gzip
 import hashlib
 import io
+import itertools
 import os
 import re
 import zlib
@@ -89,7 +90,8 @@ def read_lines(
             stored.seek(0)
             raw = gzip.GzipFile(fileobj=stored) if zipped else stored
             encoding = encoding_of(head := raw.read(HEAD_BYTES), file)
-            ending = "\n" if keep_returns and b"\n" in head else None
+            blocks = itertools.chain([head], iter(lambda: raw.read(2**16), b""))
+            ending = "\n" if keep_returns and any(b"\n" in block for block in blocks) else None
             raw.seek(0)
             with io.TextIOWrapper(raw, encoding, "surrogateescape", ending) as text:
                 lines = iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), "")

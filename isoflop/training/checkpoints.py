@@ -19,7 +19,7 @@ from flax import traverse_util
 
 from isoflop import settings, storage
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import DamagedError, UserError
+from isoflop.errors import DamagedError, FailedError, UserError, is_the_machines
 from isoflop.models import TransformerConfig
 from isoflop.objectives.label_heads import LABEL_HEAD
 from isoflop.objectives.learner import BACKBONE, Learner, Params, chosen
@@ -188,9 +188,14 @@ class Checkpoint:
             if isinstance(error, UserError) and not isinstance(error, DamagedError):
                 raise
             fault = error
-        if np.asarray(hosts.total([fault is not None])).any():
-            reason = str(fault or "another host failed to").partition("\n")[0][:300]
-            raise self._damaged(reason.rstrip(".")) from fault
+        mine = [fault is not None, fault is not None and is_the_machines(fault)]
+        failed, may_be_sound = np.asarray(hosts.total(mine))
+        said = "another host failed to" if fault is None else str(fault) or repr(fault)
+        reason = said.partition("\n")[0][:300].rstrip(".")
+        if may_be_sound:
+            raise FailedError(f"{self.folder} is left as it is, but was not read: {reason}.")
+        if failed:
+            raise self._damaged(reason) from fault
 
     def _damaged(self, reason: str) -> DamagedError:
         return DamagedError(f"The checkpoint {self.folder} cannot be read: {reason}.")

@@ -22,11 +22,24 @@ class ColdStart(Optimizer):
         return self.optimizer.rule()
 
     def build(self) -> optax.GradientTransformation:
-        def update(updates: Params, count: Any, params: Any = None) -> tuple[Params, Any]:
-            thawed = count >= self.steps
-            gated = jax.tree.map(lambda each: each * thawed, updates[BACKBONE])
-            return {**updates, BACKBONE: gated}, count + 1
+        inner = self.optimizer.build()
 
-        gate = optax.GradientTransformation(lambda _: jnp.zeros((), jnp.int32), update)
-        # The second gate is for weight decay, which needs no gradient.
-        return optax.chain(gate, self.optimizer.build(), gate)
+        def update(gradients: Params, state: Any, params: Any = None) -> tuple[Params, Any]:
+            count, before = state
+            thawed = count >= self.steps
+
+            def gated(tree: Params) -> Params:
+                return {**tree, BACKBONE: jax.tree.map(lambda x: x * thawed, tree[BACKBONE])}
+
+            def held(path: Any, new: Any, old: Any) -> Any:
+                """Adam's bias correction must start with the backbone's first gradient."""
+                is_backbones = f"'{BACKBONE}/" in jax.tree_util.keystr(path)
+                return jnp.where(thawed, new, old) if is_backbones else new
+
+            updates, after = inner.update(gated(gradients), before, params)
+            # The second gate is for weight decay, which needs no gradient.
+            return gated(updates), (count + 1, jax.tree.map_with_path(held, after, before))
+
+        return optax.GradientTransformation(
+            lambda params: (jnp.zeros((), jnp.int32), inner.init(params)), update
+        )

@@ -12,6 +12,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
 from isoflop import storage
+from isoflop.errors import UserError
 from isoflop.training import hosts
 
 METRICS_NAME = "metrics.jsonl"
@@ -40,11 +41,20 @@ class Logs:
     def _go_back_to(self, step: int) -> None:
         # A kill can leave the last line without its end.
         lines = self._file.read_text().split("\n")[:-1] if self._file.exists() else []
-        kept = [line for line in lines if json.loads(line)["step"] <= step]
+        kept = [line for line in lines if line.strip() and self._step_of(line) <= step]
         storage.write_atomically(self._file, "".join(f"{line}\n" for line in kept))
         self._events.parent.mkdir(exist_ok=True)
         self._record(file_version="brain.Event:2")
         self._record(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def _step_of(self, line: str) -> int:
+        try:
+            return int(json.loads(line)["step"])
+        except (ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{self._file} has a line that is no step's figures: {line[:80]!r}. Delete that "
+                "line to resume."
+            ) from None
 
     def _speeds(self, figures: Mapping[str, float]) -> dict[str, float]:
         now = time.perf_counter()

@@ -25,12 +25,14 @@ class Optimizer(Settings, abc.ABC):
         clip_norm: the most that the norm of all gradients together may be.
         layer_decay: the top layer learns at this share of the rate, the next at its square, and
             so on down to the embeddings. Heads learn at the full rate.
+        fresh_decoder: the decoder was not pretrained, and so counts as a head.
         unfreezing_steps: each stack's layers start to learn one by one from the top, at even
             intervals over so many steps.
     """
 
     clip_norm: float | None = None
     layer_decay: float = 1.0
+    fresh_decoder: bool = False
     unfreezing_steps: int | None = None
 
     def check(self) -> None:
@@ -42,7 +44,8 @@ class Optimizer(Settings, abc.ABC):
 
     def build(self) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
-        stages = [clip, _layer_by_layer(self.rule()), _decay_by_depth(self.layer_decay)]
+        by_depth = _decay_by_depth(self.layer_decay, self.fresh_decoder)
+        stages = [clip, _layer_by_layer(self.rule()), by_depth]
         if self.unfreezing_steps:
             stages.append(_unfreeze(self.unfreezing_steps))
         return optax.chain(*stages)
@@ -144,13 +147,13 @@ def _unfreeze(steps: int) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda _: jnp.zeros((), jnp.int32), update)
 
 
-def _decay_by_depth(decay: float) -> optax.GradientTransformation:
+def _decay_by_depth(decay: float, fresh_decoder: bool) -> optax.GradientTransformation:
     def scale(updates: Params, params: Params | None) -> Params:
         # Depths count down from the heads: the decoder's layers, then the encoder's. A set of
         # weights that several layers share counts once, and a shared part as its top layer.
         depths: dict[str, np.ndarray] = {}
         below = 1
-        for stack in ("decoder", "encoder"):
+        for stack in ("encoder",) if fresh_decoder else ("decoder", "encoder"):
             if stack in updates.get(BACKBONE, {}):
                 count = max(map(len, jax.tree.leaves(updates[BACKBONE][stack][LAYERS])))
                 depths[stack] = below + np.arange(count)[::-1]
@@ -158,6 +161,8 @@ def _decay_by_depth(decay: float) -> optax.GradientTransformation:
 
         def depth(path: Path, update: Any) -> np.ndarray | int:
             if path[0] != BACKBONE or path[2].startswith("output"):
+                return 0
+            if fresh_decoder and path[1] == "decoder":
                 return 0
             if path[2] == LAYERS:
                 tops = np.arange(1, len(update) + 1) * len(depths[path[1]]) // len(update) - 1

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 
 from isoflop import settings, storage
@@ -37,6 +38,10 @@ def claim(folder: epath.Path, run: Run, gin_text: str | None = None) -> Iterator
         if gin_text is not None:
             storage.write_atomically(folder / GIN_NAME, gin_text)
 
+    if np.asarray(hosts.total([hosts.on_first(lambda: run.key) != run.key])).any():
+        raise UserError(
+            "The hosts do not have the same run. Give each the same gin, data and vocabulary."
+        )
     with hosts.sole_writer(folder):
         hosts.on_first(mark)
         yield

@@ -41,14 +41,14 @@ class Retention:
     lasting_period: int | None = None
 
     def is_due(self, step: int) -> bool:
-        return step % self.period == 0 or self._lasts(step)
+        return step % self.period == 0 or self.lasts(step)
 
     def kept(self, steps: Sequence[int]) -> set[int]:
         regular = [step for step in steps if step % self.period == 0 or step == self.last_step]
         recent = [] if self.last_step in steps else steps[-self.newest :]
-        return {*regular[-self.newest :], *filter(self._lasts, steps), *recent}
+        return {*regular[-self.newest :], *filter(self.lasts, steps), *recent}
 
-    def _lasts(self, step: int) -> bool:
+    def lasts(self, step: int) -> bool:
         return self.lasting_period is not None and step % self.lasting_period == 0
 
 
@@ -84,7 +84,8 @@ class Saver:
             raise DivergedError(f"The weights are not finite after step {step}.")
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(trees)) + len(self._about["vocabulary"])
         hosts.on_first(lambda: storage.require_room(self._run_folder, size))
-        about = checkpoints.sealed({"step": step, **progress, **self._about, "checksums": sums})
+        own = {"step": step, "lasting": self._retention.lasts(step), "checksums": sums}
+        about = checkpoints.sealed({**own, **progress, **self._about})
         items = ocp.args.Composite(
             **{name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()},
             about=ocp.args.JsonSave(about),
@@ -124,9 +125,18 @@ class Saver:
         for folder in list(parent.iterdir()) if parent.is_dir() else ():
             if any(mark in folder.name for mark in _UNFINISHED):
                 folder.rmtree(missing_ok=True)
-        saved = {int(one.folder.name): one.folder for one in Checkpoint.all_in(self._run_folder)}
+        saved = {int(one.folder.name): one for one in Checkpoint.all_in(self._run_folder)}
         for step in saved.keys() - self._retention.kept(list(saved)):
-            storage.remove_atomically(saved[step])
+            if not _was_saved_to_last(saved[step]):
+                storage.remove_atomically(saved[step].folder)
+
+
+def _was_saved_to_last(checkpoint: Checkpoint) -> bool:
+    """The command that resumes a run may leave KEEP_PERIOD out."""
+    try:
+        return checkpoint.about.get("lasting", False)
+    except DamagedError:
+        return False
 
 
 def resume(

@@ -123,6 +123,10 @@ def test_words_are_split_as_in_the_corpora():
         ("He said hello  now", 'He said " hello " now', 'He said "hello"  now'),
         ("cat  sat", "The cat sat", "The cat  sat"),
         ("it is", "it 's", "it's"),
+        ("I can't go", "I ca not go", "I can not go"),
+        ("Won't it", "Wo it", "Will it"),
+        ('Go home" and left.', 'Go home " then and left .', 'Go home" then and left.'),
+        ("She said 'go home'", "She said , ' go home '", "She said, 'go home'"),
     ],
 )
 def test_only_the_spacing_around_an_edit_changes(text, corrected, expected):

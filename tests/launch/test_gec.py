@@ -80,6 +80,7 @@ def test_no_text_is_lost(correct):
     assert "finds" in found[3][-100:]
     assert "x" * 500 in found[4]
     assert found[5:] == ["", ""]
+    assert correct(f"{long}\ra\r\nb\r\n", "--keep_bias=1") == f"{long}\ra\r\nb\r\n"
 
 
 def test_eval_infer_and_the_commands_agree(isoflop, runs, tmp_path, monkeypatch):
@@ -88,6 +89,8 @@ def test_eval_infer_and_the_commands_agree(isoflop, runs, tmp_path, monkeypatch)
     isoflop("eval", *task, f"--gin.EVAL_OUTPUT_DIR={tmp_path}")
     scores = json.loads((tmp_path / "metrics.json").read_text())["gec_conll14"]
     assert scores["f05"] > 90
+    isoflop("eval", *task, f"--gin.EVAL_OUTPUT_DIR={tmp_path}", "--gin.Tweaks.keep_bias=1")
+    assert json.loads((tmp_path / "metrics.json").read_text())["gec_conll14"]["recall"] == 0
     gold, model = (
         runs / "gec/conll14/conll14-test.m2",
         (f"--checkpoint={runs}/tagger", "--batch_size=16"),
@@ -171,11 +174,16 @@ def test_scoring_and_counting_need_no_model(isoflop, tmp_path, monkeypatch):
         "mine": "He goes to school now.\nIt is fine.\n",
         "a.ref0": "He goes to school now .\nIt is fine .\n", "short": "He goes .\n",
         "b.src": "it run\n", "b.tgt": "it runs now\n",
+        "c.src": "She dont (really)\n", "c.tgt": "She doesn't (really)\n",
+        "d.src": "So , it run .\n", "d.tgt": "So, it runs.\n",
     }.items():  # fmt: skip
         (tmp_path / name).write_text(text)
     ran = isoflop("gec", "score", "--source=a.src", "mine", "--json")
     assert json.loads(ran.out) == dict.fromkeys(("precision", "recall", "f05", "gleu"), 100)
     assert "not tokenised" in ran.err
+    for name in "cd":
+        ran = isoflop("gec", "score", f"--source={name}.src", f"{name}.tgt", "--json")
+        assert json.loads(ran.out)["f05"] == 100
     assert "has 1 lines" in isoflop("gec", "score", "--source=a.src", "short", status=2).err
     assert "a.src:1 is neither" in isoflop("gec", "score", "--m2=a.src", "mine", status=2).err
     assert json.loads(isoflop("gec", "tags", "b.src").out) == {

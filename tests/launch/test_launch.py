@@ -17,6 +17,7 @@ from tests import tiny
 from tests.processes import start, wait_until_gone
 
 NASTY = 'it\'s a $(touch hacked) `dir`; "x"  y'
+V4 = "--create=v4-8", "--runtime=tpu-ubuntu2204-base"
 ONE_ARM = ["--gin.ARMS={'mlm': ['objectives/mlm.gin']}", "--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]"]
 
 # The synopses in gcloud's reference. --project is open to all of its commands.
@@ -128,6 +129,12 @@ def test_a_printed_command_does_what_was_asked(isoflop, programs, corpus, tmp_pa
         (["tpu", "--name=a", "--zone=z", "--create=v4-8"], "go together"),
         (["tpu", "--name=a", "--zone=z", "--gin.MODEL_DIR=out"], "another folder on each host"),
         (["tpu", "--name=a", "--zone=z"], "would not reach the TPU"),
+        (["tpu", "--name=a", "--zone=z", "--gin.CORPUS=corpus"], "Data is not copied"),
+        (["tpu", "--name=a", "--zone=z", "--gin.CORPUS=None"], "No data is named"),
+        (["tpu", "--name=a", "--zone=z", *V4, "--gin.TENSOR_SHARDS=8"], "devices, 4."),
+        (["slurm", "--dry_run", "--gin.CORPUS=nope"], "CORPUS: "),
+        (["slurm", "--dry_run", "--gin.INITIAL_CHECKPOINT_PATH=nope"], "no checkpoint in"),
+        (["slurm", "--dry_run", "--gpus=6", "--gin.TENSOR_SHARDS=4"], "devices, 6."),
         (["local", "--jobs=2"], "is for a study"),
     ],
 )
@@ -148,7 +155,7 @@ def test_every_tpu_host_gets_the_files_and_the_words(isoflop, programs, tmp_path
     flags = [
         "launch", "tpu", "--name=pod", "--zone=us-east5-a", "--project=p", "--create=v5p-32",
         "--runtime=v2-alpha-tpuv5", "--spot", "--gin_file=recipes/t5_base.gin",
-        "--gin_file=my study.gin", f"--gin.MODEL_DIR=/shared/{NASTY}",
+        "--gin_file=my study.gin", "--gin.CORPUS=/text", f"--gin.MODEL_DIR=/shared/{NASTY}",
     ]  # fmt: skip
     printed = [
         shlex.split(line, comments=True) for line in isoflop(*flags, "--dry_run").out.splitlines()
@@ -169,7 +176,8 @@ def test_every_tpu_host_gets_the_files_and_the_words(isoflop, programs, tmp_path
         wait_until_gone(p for p in psutil.process_iter() if p.pid == pid)
         assert json.loads((work / "started").read_text()) == [
             "auto", "-m", "isoflop", "train", "--gin_file=recipes/t5_base.gin",
-            "--gin_file=my study.gin", f"--gin_bindings=MODEL_DIR = {'/shared/' + NASTY!r}",
+            "--gin_file=my study.gin", "--gin_bindings=CORPUS = '/text'",
+            f"--gin_bindings=MODEL_DIR = {'/shared/' + NASTY!r}",
         ]  # fmt: skip
         assert set(tiny.contents(work)) == {"my study.gin", "mine/code.py", "started", ".keep"}
         assert (work / "../isoflop/gin/recipes/t5_base.gin").exists()

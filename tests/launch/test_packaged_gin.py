@@ -19,6 +19,7 @@ FILES = {
     for file in sorted(gin_sources.PACKAGED.rglob("*.gin"))
 }
 STUDIES = [name for name, text in FILES.items() if re.search(r"(?m)^ARMS = \{", text)]
+FOR_MULTITASK = "studies/t5/laptop_multitask.gin"
 PAPERS = [name for name in STUDIES if name.count("/") == 2]
 
 
@@ -51,7 +52,7 @@ def cost_of(job):
 
 
 def test_no_file_is_left_out_here():
-    tried = {*STUDIES, "studies/laptop.gin", *within("cleaning"), *within("runs")}
+    tried = {*STUDIES, "studies/laptop.gin", FOR_MULTITASK, *within("cleaning"), *within("runs")}
     tried |= {*within("objectives"), *within("models"), *within("models/variants")}
     tried |= set(within("recipes"))
     assert all(any(f"'{n}'" in text for text in FILES.values()) for n in FILES.keys() - tried)
@@ -95,8 +96,10 @@ def test_every_studys_arms_differ_and_trace(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PAPERS)
 def test_one_more_file_shrinks_a_study(name):
-    arms = arms_of(name, "studies/laptop.gin")
+    arms = arms_of(name, FOR_MULTITASK if "MULTITASK" in FILES[name] else "studies/laptop.gin")
     assert all_differ(arms)
+    mixed = [member for arm in arms if arm.pretraining.task for member in arm.pretraining.members()]
+    assert all(member.source.declaration.kind != "tagging" for member in mixed)
     assert all(arm.pretraining.model.hidden_size < 100 and max(arm.budgets) <= 1e12 for arm in arms)
 
 
@@ -120,6 +123,24 @@ def test_a_variant_applies_whatever_the_order():
     files = "models/variants/language_model.gin", "objectives/prefix_lm.gin", "models/tiny.gin"
     assert pretraining(*files) == pretraining(*files[::-1])
     assert pretraining(*files).model.stacks == "decoder"
+
+
+def test_a_size_keeps_the_variants_of_the_study_and_of_each_arm():
+    lines = (
+        "MODEL_DIR = 'unused'", "SIZES = ['models/bert_small.gin']",
+        "ARMS = {'a': ['models/variants/shared_layers.gin', 'objectives/mlm.gin']}",
+    )  # fmt: skip
+    flags = GinFlags(("studies/quickstart.gin", "models/variants/rotary.gin"), bindings=lines)
+    (model,) = (arm.pretraining.model for arm in resolve_study(flags)[1])
+    assert (model.hidden_size, model.layer_sets, model.positions) == (256, 1, "rotary")
+
+
+def test_an_objective_added_to_a_recipe_is_that_objective():
+    mlm = pretraining("models/tiny.gin", "objectives/mlm.gin").objective
+    assert pretraining("recipes/albert_base.gin", "objectives/mlm.gin").objective == mlm
+    assert pretraining("recipes/electra_base.gin").objective.generator.width == 0.33333
+    added = pretraining("recipes/electra_base.gin", "objectives/rtd_disentangled.gin")
+    assert added.objective.generator.width == 1
 
 
 @pytest.mark.slow

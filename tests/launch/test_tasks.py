@@ -71,6 +71,8 @@ def test_an_encoder_decoder_learns_every_task_in_a_packed_mixture_with_text(
         assert_scored(name, scores[name])
     averages = [name for name in scores if name.endswith("average") and scores[name]["partial"]]
     assert len(averages) == 3
+    again = on_tuned("eval", "glue_rte", "--gin.BATCH_SIZE=8", "--gin.MAX_EXAMPLES=1")
+    assert again[averages[0]]["examples"] < scores[averages[0]]["examples"]
     assert "has no labels" in on_tuned("eval", "glue_rte", "--gin.SPLIT=test", status=2).err
 
     flags = "--gin.SPLIT=test", f"--submission={tmp_path}/sent", LENGTHS

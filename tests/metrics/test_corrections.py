@@ -8,7 +8,7 @@ import pytest
 from etils import epath
 from hypothesis import strategies as st
 
-from isoflop.metrics.corrections import METRICS, edit_counts
+from isoflop.metrics.corrections import METRICS, edit_counts, edit_scores
 from isoflop.tasks.correction.annotated import read_annotated
 from isoflop.tasks.text_files import Notes
 
@@ -125,7 +125,9 @@ def test_the_search_finds_what_brute_force_finds(source, hypothesis, data):
 def test_conll_2014_scores_100_for_an_annotator_and_no_recall_for_the_source(real):
     targets = real_targets(real, "conll14/conll14-test.m2")
     for annotator in (0, -1):
-        assert METRICS["f05"](targets, [t["references"][annotator] for t in targets]) == 100
+        own = [t["references"][annotator] for t in targets]
+        assert METRICS["f05"](targets, own) == 100
+        assert 98.5 < edit_scores(targets, own, official=True)["f05"] < 100  # By the search alone.
     sources = [t["source"] for t in targets]
     assert (METRICS["recall"](targets, sources), METRICS["f05"](targets, sources)) == (0, 0)
 

@@ -19,6 +19,7 @@ from isoflop.tasks.catalog import BUILT_IN, Catalog, open_store
 from isoflop.tasks.corpus import Corpus
 from isoflop.tasks.dataset import Declaration, Example
 from isoflop.tasks.mixing import Mixing
+from isoflop.training.cold_start import ColdStart
 from isoflop.training.optimizers import AdamW
 from tests import made_up, tiny
 
@@ -109,6 +110,16 @@ def test_a_right_choice_in_every_row_does_not_win_a_tie(vocabulary):
     for best, expected in ((None, 0), (11, 11)):
         answered = [row | {"logits": (row["choices"] == best) * 1.0} for row in rows]
         assert head.read(answered, reference_of(fields, 0), vocabulary) == names[expected]
+
+
+def test_after_a_cold_start_the_backbone_begins_as_adam_does():
+    ones = {"backbone": {"embeddings": {"w": np.ones(2)}}, "head": {"w": np.ones(2)}}
+    rule = ColdStart(optimizer=AdamW(weight_decay=0, clip_norm=None), steps=3).build()
+    state, moves = rule.init(ones), []
+    for _ in range(5):
+        updates, state = rule.update(ones, state, ones)
+        moves.append([-leaf[0] for leaf in jax.tree.leaves(updates)])
+    np.testing.assert_allclose(moves, [[0, 1]] * 3 + [[1, 1]] * 2, atol=1e-3)
 
 
 def test_layers_unfreeze_from_the_top():

@@ -91,6 +91,8 @@ def test_broken_questions_are_counted_and_a_broken_file_names_its_line(read, tmp
     asked = [good, good | {"answer": "none of them"}, 7, unnamed]
     assert len(read(StarGraph, asked, notes=notes)) == 1
     assert [message.count("STAR_val.json:") for message in notes.messages()] == [2, 1]
+    with pytest.raises(UserError, match=r"No interaction question .*r999"):
+        read(StarGraph, [good, unnamed | {"question_id": "Interaction_T1_0"}])
     (tmp_path / "star/STAR_val.json").write_text('[\n{"question": }]')
     with pytest.raises(UserError, match=r"STAR_val.json:2 is not JSON"):
         list(StarBlind(str(tmp_path)).read("validation", Notes()))

@@ -67,6 +67,44 @@ def test_the_kind_of_task_follows_from_the_labels(tmp_path, content, kind, last)
     assert (declared.kind, rows[-1]) == (kind, last)
 
 
+@pytest.mark.parametrize(
+    ("common", "rare", "options", "positive"),
+    [
+        ("normal", "hate", {}, "hate"),
+        ("1", "0", {}, "1"),
+        ("duplicate", "not_duplicate", {}, "duplicate"),
+        ("normal", "hate", {"positive": "Normal"}, "normal"),
+    ],
+)
+def test_f1_is_of_the_positive_label(tmp_path, common, rare, options, positive):
+    declared, *_ = read(tmp_path, "text,label\n" + f"a,{common}\n" * 3 + f"b,{rare}\n", **options)
+    assert declared.labels[1] == positive
+
+
+def test_only_a_split_and_its_numbered_parts_are_read(tmp_path):
+    for name in ("dev-2.csv", "dev_predictions.csv"):
+        (tmp_path / name).write_text("question,text,label\nq,c,0\n")
+    _, rows, notes = read(tmp_path, "text,label\na,0\nb,1\n")
+    assert sorted(rows) == [("a", "0"), ("b", "1"), ("c", "0")]
+    assert "dev_predictions.csv" in notes[0]
+    assert "the column question is not read" in notes[1]
+    with pytest.raises(UserError, match="Keep one as the validation split"):
+        read(tmp_path, CSV, "validation.csv")
+
+
+def test_parallel_files_may_come_in_parts(tmp_path):
+    for stem in ("train.1", "train.2", "dev"):
+        for side in ("src", "tgt"):
+            (tmp_path / f"{stem}.{side}").write_text(f"{stem} {side}\n")
+    examples = TableFolder(epath.Path(tmp_path), Columns()).read("train", Notes())
+    assert [e.texts + e.labels for e in examples] == [
+        (f"train.{n} src", f"train.{n} tgt") for n in (1, 2)
+    ]
+    (tmp_path / "train.2.tgt").unlink()
+    with pytest.raises(UserError, match="needs its other side"):
+        TableFolder(epath.Path(tmp_path), Columns()).files("train")
+
+
 def test_a_test_sets_minus_one_is_a_withheld_label(tmp_path):
     read(tmp_path, "text,label\na,0\nb,1\n")
     (tmp_path / "test.csv").write_text("text,label\nc,-1\n")

@@ -102,6 +102,42 @@ def test_with_no_sound_checkpoint_or_a_newer_format_nothing_is_touched(
     assert (tiny.contents(folder / "checkpoints"), tiny.logged(folder)) == before
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        RuntimeError("RESOURCE_EXHAUSTED: Out of memory"),
+        OSError(errno.ESTALE, os.strerror(errno.ESTALE)),
+        MemoryError(),
+    ],
+)
+def test_the_machines_fault_is_not_taken_for_damage(
+    isoflop, flags, unbroken, tmp_path, monkeypatch, fault
+):
+    def fail(*_, **__):
+        raise fault
+
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", fail)
+    assert "is left as it is" in isoflop(*flags(folder), status=1).err
+    assert saved(folder) == ["40", "60"]
+
+
+def test_checkpoints_that_were_saved_to_last_outlive_the_setting(isoflop, flags, tmp_path):
+    isoflop(*flags(tmp_path), "--gin.KEEP_PERIOD=25")
+    isoflop(*flags(tmp_path))
+    assert saved(tmp_path) == ["25", "40", "50", "60"]
+
+
+def test_a_log_that_was_edited_is_read_or_named(isoflop, flags, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    log = folder / "metrics.jsonl"
+    log.write_text(log.read_text() + "\n")
+    isoflop(*flags(folder))
+    tiny.assert_same_run(folder, unbroken)
+    log.write_text(log.read_text() + "a note\n")
+    assert "metrics.jsonl has a line" in isoflop(*flags(folder), status=2).err
+
+
 def test_the_layout_is_no_part_of_a_runs_key(isoflop, flags, unbroken, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     layout = ["--gin.MICROBATCH_SIZE=2", "--gin.RECOMPUTE=everything", "--gin.FSDP_SHARDS=1"]

@@ -13,10 +13,10 @@ from tests import tiny
 from tests.processes import start
 
 
-def pair(flags):
+def pair(flags, *seconds_own):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
-    return [start(flags, **hosts.environment(index, 2, address)) for index in (0, 1)]
+    return [start([*flags, *seconds_own * n], **hosts.environment(n, 2, address)) for n in (0, 1)]
 
 
 def newest(folder):
@@ -64,6 +64,13 @@ def test_two_hosts_lose_one_resume_and_go_on_as_one(isoflop, corpus, tmp_path):
         for name in ("one", "two")
     )
     assert two == pytest.approx(one, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_hosts_with_different_runs_train_nothing(corpus, tmp_path):
+    both = pair(tiny.pretrain_flags(corpus, tmp_path / "out"), "--gin.RANDOM_SEED=1")
+    assert [process.wait(300) for process in both] == [2, 2]
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_host_that_does_not_know_its_place_says_so(isoflop, monkeypatch):

@@ -151,13 +151,18 @@ def simulated(devices, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("objective", "layout", "share"),
-    [("span_corruption", "fsdp", 1 / 8), ("rtd", "tensor", 1 / 8), ("mlm", "all", 1 / 4)],
+    ("objective", "shares"),
+    [
+        ("span_corruption", {"fsdp": 1 / 8}),
+        ("rtd", {"tensor": 1 / 8}),
+        ("mlm", {"data": 1, "all": 1 / 4}),
+    ],
 )
-def test_eight_devices_give_one_devices_losses(objective, layout, share):
-    found = simulated(8, "losses", objective, layout)
-    assert found[layout]["figures"] == pytest.approx(found["one device"]["figures"], rel=1e-5)
-    assert found[layout]["share"] == share
+def test_eight_devices_give_one_devices_losses(objective, shares):
+    found = simulated(8, "losses", objective, *shares)
+    for layout, share in shares.items():
+        assert found[layout]["figures"] == pytest.approx(found["one device"]["figures"], rel=1e-5)
+        assert found[layout]["share"] == share
 
 
 @pytest.mark.slow

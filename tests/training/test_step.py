@@ -124,6 +124,9 @@ def test_the_top_layer_gets_the_decay_once():
     assert rates["backbone"]["decoder"] == {"layers": {"w": [0.5]}, "final_norm": {"scale": [0.5]}}
     assert rates["backbone"]["encoder"]["layers"]["w"] == [0.125, 0.25]
     assert rates["backbone"]["embeddings"]["tokens"]["w"] == [0.0625]
+    grafted = first_update(AdamW(layer_decay=0.5, fresh_decoder=True), {"backbone": backbone})
+    rates = [-rate for leaf in jax.tree.leaves(grafted) for rate in leaf.ravel()]
+    assert rates == pytest.approx([1, 1, 0.125, 0.5, 0.25, 0.5], abs=1e-4)
 
 
 def test_the_papers_schedules():

@@ -18,6 +18,8 @@ _WORD = regex.compile(
 )
 _LEANS_LEFT = re.compile(rf"[.,;:?!%)\]}}”’']+|{_CLITIC}", re.IGNORECASE)
 _LEANS_RIGHT = re.compile(r"[(\[{“‘$£€#]|``")
+_QUOTES = ('"', "'")
+_WHOLE_WITHOUT_NOT = {"ca": "can", "wo": "will", "sha": "shall"}
 _LOOSE_MARK, _TIGHT_MARK = re.compile(r"\s[.,;?!](?!\S)"), re.compile(r"\w[.,;?!](?!\S)")
 
 
@@ -26,9 +28,10 @@ def split_words(text: str) -> list[str]:
     return [word for chunk in text.split() for word in _WORD.findall(chunk)]
 
 
-def looseness(lines: Iterable[str]) -> int:
-    """Above 0 where punctuation mostly stands apart from its words, as in tokenised text."""
-    return sum(len(_LOOSE_MARK.findall(s)) - len(_TIGHT_MARK.findall(s)) for s in lines)
+def is_tokenised(lines: Iterable[str], if_unclear: bool = False) -> bool:
+    """Whether punctuation mostly stands apart from its words."""
+    lead = sum(len(_LOOSE_MARK.findall(s)) - len(_TIGHT_MARK.findall(s)) for s in lines)
+    return lead > 0 if lead else if_unclear
 
 
 def with_words(
@@ -48,18 +51,46 @@ def with_words(
         places += [*range(done, start), *replaced]
         done = stop
 
-    parts, quoting = gaps[:1], False
+    opens = _quotes_opening(words, gaps, corrected, places)
+    parts = gaps[:1]
     for number, (word, place) in enumerate(zip(corrected, places, strict=True)):
         if number:
             before, gap = corrected[number - 1], gaps[place] if place > 0 else ""
             neighbours = place > 0 and places[number - 1] == place - 1
+            tight = opens.get(number - 1) or not opens.get(number, not _is_tight(before, word))
             if neighbours and _shape(before, word) == _shape(*words[place - 1 : place + 1]):
                 parts.append(gap)
-            elif tokenised or not (_is_tight(before, word) or (quoting and '"' in (before, word))):
+            elif tokenised or not tight:
                 parts.append(gap or " ")
-        parts.append(word)
-        quoting ^= word == '"'
+        was_negated = place >= 0 and _has_not_after(words, place)
+        stranded = was_negated and not tokenised and not _has_not_after(corrected, number)
+        parts.append(_made_whole(word) if stranded else word)
     return "".join([*parts, text[end:]])
+
+
+def _quotes_opening(
+    words: Sequence[str], gaps: Sequence[str], corrected: Sequence[str], places: Sequence[int]
+) -> dict[int, bool]:
+    """Whether each straight quote opens. Spacing shows it for old ones; new ones alternate."""
+    opens: dict[int, bool] = {}
+    quoting = False
+    for number, (word, place) in enumerate(zip(corrected, places, strict=True)):
+        if word in _QUOTES and place >= 0 and words[place] == word:
+            follows = place > 0 and not gaps[place] and not _LEANS_RIGHT.fullmatch(words[place - 1])
+            opens[number] = quoting = not follows
+        elif word == '"':
+            opens[number] = quoting = not quoting
+    return opens
+
+
+def _has_not_after(words: Sequence[str], place: int) -> bool:
+    return "".join(words[place + 1 : place + 2]).lower() in ("n't", "n’t")
+
+
+def _made_whole(word: str) -> str:
+    """What is left of "can't" or "won't" is no word."""
+    whole = _WHOLE_WITHOUT_NOT.get(word.lower(), word)
+    return word[0] + (whole.upper() if whole != word and word.isupper() else whole)[1:]
 
 
 def _is_tight(left: str, right: str) -> bool:

@@ -67,6 +67,9 @@ def launch(
         raise UserError(f"--notice is {notice} seconds, which leaves nothing of --minutes.")
     if not dry_run and not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Launch from the cluster's login node.")
+    work.require_data()
+    if gpus:
+        work.require_fit(hosts * gpus)
     if work.is_study:
         submissions = list(_of_study(work, work.study().graph.unfinished()))
     else:

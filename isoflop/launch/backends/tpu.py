@@ -25,6 +25,10 @@ from isoflop.training import hosts
 
 _HOME = "isoflop-launches"  # In the home folder of each host.
 _NAME = re.compile(r"([\w.][\w.-]*@)?[a-z][a-z0-9-]*")
+_SHARED = ("gs://", "/")
+# The number in a type's name counts cores, and from v4 two cores are one device.
+_COUNTED_FOR_A_DEVICE = {"v2": 1, "v3": 1, "v4": 2, "v5p": 2, "v5litepod": 1, "v6e": 1}
+_KIND = re.compile(rf"({'|'.join(_COUNTED_FOR_A_DEVICE)})-([1-9]\d+|[248])")
 _FOLDERS_LEFT_OUT = ("__pycache__", "build", "node_modules")
 
 
@@ -42,11 +46,18 @@ def launch(
         raise UserError(f"{name!r} is no name of a TPU. Use lower-case letters, digits and -.")
     if bool(create) != bool(runtime) or (spot and not create):
         raise UserError("--create and --runtime go together, and --spot needs them.")
-    if not str(work.folder).startswith(("gs://", "/")):
+    if not str(work.folder).startswith(_SHARED):
         raise UserError(
             f"{work.folder} would be another folder on each host, and lost with the TPU. Name a "
             "gs:// path, or the absolute path of a file system that the hosts share."
         )
+    if path := next((p for p in work.paths_read() if not p.startswith(_SHARED)), None):
+        raise UserError(
+            f"Data is not copied to a TPU, and {path!r} is no built-in task. Name a gs:// path, or "
+            "an absolute one that the hosts share."
+        )
+    if kind := _KIND.fullmatch(create or ""):
+        work.require_fit(int(kind[2]) // _COUNTED_FOR_A_DEVICE[kind[1]])
     files = _files(work)
     archive = _packed(files)
     label = hashlib.sha256(archive).hexdigest()[:16]
@@ -60,9 +71,9 @@ def launch(
         return gcloud("ssh", name, "--worker=all", f"--command={script}")
 
     node = name.rpartition("@")[2]
-    kind = [f"--accelerator-type={create}", f"--version={runtime}", *["--spot"] * spot]
+    made_as = [f"--accelerator-type={create}", f"--version={runtime}", *["--spot"] * spot]
     commands = [
-        *([gcloud("create", node, *kind)] if create else []),
+        *([gcloud("create", node, *made_as)] if create else []),
         gcloud("scp", os.path.abspath(local), f"{name}:{local.name}", "--worker=all"),
         everywhere(_install_script(label, local.name)),
         everywhere(_start_script(label, work)),
@@ -83,7 +94,7 @@ def launch(
             )
     follow = gcloud("ssh", name, "--worker=0", f"--command=tail -f {_HOME}/log")
     stop = everywhere(f"kill $(cat {_HOME}/pid)")
-    terminal.say(f"Started. To follow it: {shlex.join(follow)}")
+    terminal.say(f"Sent. See that it runs: {shlex.join(follow)}")
     terminal.say(f"To save and stop: {shlex.join(stop)}\nThe TPU is paid for until: {delete}")
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Iterator
 
 import jax
 from etils import epath
@@ -11,20 +12,27 @@ from isoflop.errors import UserError
 from isoflop.launch import gin_config, gin_sources, jobs
 from isoflop.launch.commands import compare
 from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch.study_arms import resolve_study
 from isoflop.launch.study_plan import plan_study
 from isoflop.launch.study_runner import StudyRunner
+from isoflop.tasks.catalog import BUILT_IN, GROUPS
+from isoflop.training.checkpoints import Checkpoint
 
 PROGRAM = (sys.executable, "-m", "isoflop")
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """`folder` is where the command writes, and `gin_files` are the user's own."""
+    """`folder` is where the command writes, and `gin_files` are the user's own.
+
+    `parts` are the one job, or each arm's pretraining and read-out.
+    """
 
     command: str
     flags: GinFlags
     folder: epath.Path
     gin_files: tuple[str, ...]
+    parts: tuple[jobs.TrainingJob | jobs.Evaluation, ...]
 
     @classmethod
     def of(cls, flags: GinFlags) -> "Work":
@@ -34,21 +42,44 @@ class Work:
         macros = {macro for source in sources for macro in source.macros}
         files = tuple(source.name for source in sources if source.folder)
         if "ARMS" in macros:
-            sources = gin_sources.collect(flags, ["runs/study.gin"])
-            study = gin_config.resolve(sources, unneeded=["OBJECTIVE"]).value
-            return cls("compare", flags, storage.path_of(study.model_dir), files)
+            study, arms = resolve_study(flags)
+            readouts = [dataclasses.replace(arm.readout, task=study.tasks) for arm in arms]
+            parts = (*(arm.pretraining for arm in arms), *readouts)
+            return cls("compare", flags, storage.path_of(study.model_dir), files, parts)
         base = ["runs/eval.gin"] if "EVAL_OUTPUT_DIR" in macros else []
         resolved = gin_config.resolve(gin_sources.collect(flags, base))
         gin_config.check_all_used([resolved])
         if isinstance(job := resolved.value, jobs.TrainingJob):
-            return cls("train", flags, storage.path_of(job.model_dir), files)
+            return cls("train", flags, storage.path_of(job.model_dir), files, (job,))
         if isinstance(job, jobs.Evaluation):
-            return cls("eval", flags, storage.path_of(job.output_dir), files)
+            return cls("eval", flags, storage.path_of(job.output_dir), files, (job,))
         raise UserError("Only training, evaluation and studies can be launched.")
 
     @property
     def is_study(self) -> bool:
         return self.command == "compare"
+
+    def paths_read(self) -> Iterator[str]:
+        """Of data, vocabularies and checkpoints. A user's module may give any name to a Task."""
+        for job in self.parts:
+            catalog, names = job.catalog, [*(job.task or ()), *(getattr(job, "corpus", ()) or ())]
+            if not names:
+                catalog.named_or_corpus(None, None)
+            paths = [n for n in names if not (n in BUILT_IN or n in GROUPS or catalog.modules)]
+            yield from filter(None, [*paths, catalog.data_dir, catalog.vocabulary, job.checkpoint])
+
+    def require_data(self) -> None:
+        """For a launch whose hosts see this machine's files."""
+        for job in self.parts:
+            job.catalog.mixture(job.task, getattr(job, "corpus", None))
+            if job.checkpoint:
+                Checkpoint.find(job.checkpoint)
+
+    def require_fit(self, devices: int) -> None:
+        for job in self.parts:
+            if isinstance(job, jobs.TrainingJob):
+                job.training.layout.mesh_shape(devices, 0, None)
+                job.training.layout.microbatches(job.training.batch_size, devices)
 
     def arguments(self, *more: str) -> list[str]:
         return [self.command, *self.flags.arguments(), *more]

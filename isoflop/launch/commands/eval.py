@@ -14,9 +14,10 @@ from isoflop.evaluation import scoring
 from isoflop.launch import gin_config, gin_sources, jobs, task_data, terminal
 from isoflop.launch.exams import Exam
 from isoflop.launch.gin_flags import GinFlags
-from isoflop.metrics.averages import complete_averages
+from isoflop.metrics.averages import AVERAGES, complete_averages
 from isoflop.objectives import Denoising
 from isoflop.objectives.downstream import DownstreamObjective
+from isoflop.objectives.edit_tagging import EditTagging
 from isoflop.objectives.label_heads import Head
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.text_to_text import TextToText
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 Figures = dict[str, Any]
 
 _T5S_INPUTS = 512
+_USUAL_SPLIT = "validation"
 
 
 def run(flags: GinFlags) -> None:
@@ -54,11 +56,16 @@ def run(flags: GinFlags) -> None:
             _on_task(job, checkpoint, exam, output) if exam else _on_text(job, checkpoint, store)
         )
         _print(f"{name} ({job.split})", fresh[name])
+        fresh[name] |= {} if job.split == _USUAL_SPLIT else {"split": job.split}
         hosts.on_first(lambda: storage.write_json(file, scores | fresh))
-    averages = _averages(fresh)
+    # An encoder has a checkpoint for each task, so its scores come from several commands.
+    scores = {name: figures for name, figures in (scores | fresh).items() if name not in AVERAGES}
+    averages = _averages(
+        {name: one for name, one in scores.items() if one.get("split", _USUAL_SPLIT) == job.split}
+    )
     for name, figures in averages.items():
         _print(name, figures)
-    hosts.on_first(lambda: storage.write_json(file, scores | fresh | averages))
+    hosts.on_first(lambda: storage.write_json(file, scores | averages))
     terminal.say(f"\nWrote {file}.")
 
 
@@ -89,6 +96,8 @@ def _objective(
                 f"{checkpoint.folder} was trained on {trained}, unlike {about['name']}."
             )
         changes: dict[str, Any] = {"labels": theirs} if ours else {}
+        if isinstance(objective, EditTagging):
+            changes["tweaks"] = job.tweaks.over(objective.tweaks)
         return dataclasses.replace(
             objective, input_length=lengths.get("inputs", objective.input_length), **changes
         )

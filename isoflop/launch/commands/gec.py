@@ -17,7 +17,7 @@ from isoflop.evaluation.correction import Corrector, taggers_of
 from isoflop.launch import terminal
 from isoflop.launch.commands import infer
 from isoflop.launch.correcting import correct_with
-from isoflop.metrics.corrections import METRICS, Target
+from isoflop.metrics.corrections import METRICS, Target, edit_scores
 from isoflop.tasks import text_files
 from isoflop.tasks.correction import annotated
 from isoflop.tasks.correction.annotated import Annotated
@@ -59,14 +59,18 @@ def _correct(
         tokenised = True
     else:
         lines = _lines(file, notes)
-        tokenised = plain_text.looseness(lines) > 0 if tokenised is None else tokenised
+        if any(map(annotated.is_edit, lines[:100])):
+            raise UserError(
+                f"{file or 'The input'} is M2. Pass it as a file whose name ends in .m2."
+            )
+        tokenised = plain_text.is_tokenised(lines) if tokenised is None else tokenised
     with infer.opened(destination) as out:
         for start in range(0, len(lines), _LINES_AT_ONCE):
             chunk = corrected_lines(lines[start : start + _LINES_AT_ONCE], correct, tokenised)
             out.writelines(f"{line}\n" for line in chunk)
 
 
-def _score(notes: Notes, hypotheses: str, as_json: bool, **gold: Any) -> None:
+def _score(notes: Notes, hypotheses: str, as_json: bool, official: bool, **gold: Any) -> None:
     targets, lines = _targets(notes, **gold), _lines(hypotheses, notes)
     while len(lines) > len(targets) and not lines[-1].strip():
         lines.pop()
@@ -75,11 +79,13 @@ def _score(notes: Notes, hypotheses: str, as_json: bool, **gold: Any) -> None:
             f"{hypotheses} has {len(lines):,} lines, and {gold['m2'] or gold['source']} has "
             f"{len(targets):,} sentences. Each needs one line."
         )
-    if plain_text.looseness(lines) < 0 < plain_text.looseness(t["source"] for t in targets):
-        logger.warning("%s is not tokenised, so its punctuation is split off here.", hypotheses)
+    tokenised = bool(gold["m2"]) or annotated.is_tokenised(_existing(gold["source"]))
+    if not plain_text.is_tokenised(lines, if_unclear=tokenised):
+        if tokenised:
+            logger.warning("%s is not tokenised, so its punctuation is split off here.", hypotheses)
         lines = [" ".join(plain_text.split_words(line)) for line in lines]
-    names = ["precision", "recall", "f05", *["gleu"] * (not gold["m2"])]
-    figures = {name: METRICS[name](targets, lines) for name in names}
+    figures = edit_scores(targets, lines, official)
+    figures |= {} if gold["m2"] else {"gleu": METRICS["gleu"](targets, lines)}
     _report(f"{len(targets):,} sentences", figures, as_json)
 
 

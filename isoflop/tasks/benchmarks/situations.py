@@ -78,7 +78,7 @@ def hides_frames(question: Question) -> bool:
 
 
 def least_frame_rate(question: Question) -> float:
-    """The files give no rate. But where nothing is hidden, every frame comes before the `end`."""
+    """A question gives no rate. But where nothing is hidden, all frames come before the `end`."""
     shown = not hides_frames(question) and question.get("situations") and question["end"] > 0
     return max(map(int, question["situations"])) / question["end"] if shown else 0.0
 
@@ -107,10 +107,16 @@ def visible_frames(question: Question, classes: Classes, frame_rate: float) -> l
 
 def _is_answer(keywords: set[str], question: Question) -> bool:
     """Whether the right choice names the action, with the question's help."""
-    asked = set(question.get("question_program") or question.get("program") or ())
+    asked = _words(question.get("question_program") or question.get("program"))
     right = (c for c in question["choices"] if c["choice"] == question.get("answer"))
-    named = {word for c in right for word in c.get("choice_program") or c.get("op_pro") or ()}
+    named = {word for c in right for word in _words(c.get("choice_program") or c.get("op_pro"))}
     return bool(keywords & named) and keywords <= asked | named
+
+
+def _words(program: Sequence[Any] | None) -> set[str]:
+    """The release has a record for each step of a program, and the sample a flat list."""
+    steps = ([step] if isinstance(step, str) else step["value_input"] for step in program or ())
+    return {word for step in steps for word in step}
 
 
 def as_text(frames: Sequence[Frame], classes: Classes) -> str:

@@ -111,6 +111,7 @@ class StarGraph(StarBlind):
         for question in questions:
             video = question["video_id"]
             rates[video] = max(rates[video], situations.least_frame_rate(question))
+        unread = set(map(situations.type_of, questions))
         for question in questions:
             try:
                 frames = situations.visible_frames(question, classes, rates[question["video_id"]])
@@ -120,7 +121,13 @@ class StarGraph(StarBlind):
                     f"questions skipped for their graph ({error!r})", file, question["question_id"]
                 )
             else:
+                unread.discard(situations.type_of(question))
                 yield question, text
+        if unread:
+            raise UserError(
+                f"No {min(unread)} question of {file} has a graph that can be read: "
+                f"{notes.messages()[-1]}"
+            )
 
     def _class_files(self, questions: epath.Path) -> list[epath.Path]:
         names = [f"star/classes/{name}.txt" for name in situations.CLASS_FILES]

@@ -11,6 +11,8 @@ from isoflop.tasks.benchmarks.published import Published, Row, json_rows, sizes
 from isoflop.tasks.dataset import Declaration, Example
 from isoflop.tasks.text_files import Notes
 
+_HELD_OUT = re.compile(r"(news(discuss)?)?(test|dev|val)", re.IGNORECASE)
+
 
 class Wmt(Published):
     """`sets` names the validation set and the test set, which are those that T5 uses."""
@@ -30,6 +32,7 @@ class Wmt(Published):
         """English files and their translations, by turns."""
         if split == "train":
             found = [file for pattern in self.patterns(split) for file in self.find(pattern)]
+            found = [file for file in found if not _HELD_OUT.match(file.name)]
         else:
             found = super().own_files(split) or super().own_files("test")
         return [file for translation in found for file in (self._english(translation), translation)]

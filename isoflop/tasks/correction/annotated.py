@@ -71,6 +71,10 @@ def is_m2(file: epath.Path) -> bool:
     return documents.suffix(file) == ".m2"
 
 
+def is_edit(line: str) -> bool:
+    return bool(_EDIT.fullmatch(line.strip()))
+
+
 def is_source(file: epath.Path) -> bool:
     return documents.suffix(file) in _SOURCES
 
@@ -100,11 +104,19 @@ def read_annotated(file: epath.Path, notes: Notes) -> Iterator[Annotated]:
 def read_parallel(
     source: epath.Path, references: Sequence[epath.Path], notes: Notes
 ) -> Iterator[Annotated]:
-    """Text that is not tokenised yet is split into words."""
-    looseness = plain_text.looseness(line for _, line in text_files.read_lines(source, Notes()))
-    split = str.split if looseness > 0 else plain_text.split_words
-    for first, *others in parallel_files.read_together([source, *references], notes):
-        yield Annotated.between(split(first), list(map(split, others)))
+    """Each file that is not tokenised yet is split into words."""
+    files, usual = [source, *references], is_tokenised(source)
+    splits = [str.split if is_tokenised(file, usual) else plain_text.split_words for file in files]
+    for number, lines in enumerate(parallel_files.read_together(files, notes), start=1):
+        first, *others = (split(line) for split, line in zip(splits, lines, strict=True))
+        if first and not all(others):
+            notes.add("empty corrections, which delete their whole sentence", source, number)
+        yield Annotated.between(first, others)
+
+
+def is_tokenised(file: epath.Path, if_unclear: bool = False) -> bool:
+    lines = (line for _, line in text_files.read_lines(file, Notes()))
+    return plain_text.is_tokenised(lines, if_unclear)
 
 
 def read_m2(file: epath.Path, notes: Notes) -> Iterator[Annotated]:

@@ -19,7 +19,7 @@ from isoflop.tasks.correction import annotated, synthetic
 from isoflop.tasks.correction.annotated import Annotated
 from isoflop.tasks.dataset import Declaration, Example
 from isoflop.tasks.file_dataset import FileDataset
-from isoflop.tasks.table_folder import split_files
+from isoflop.tasks.split_files import files_named_for, split_files
 from isoflop.tasks.text_files import Notes
 
 PREFIX = "correct:"
@@ -176,7 +176,7 @@ class CorrectionFolder(_FromFiles):
 
     @staticmethod
     def is_at(folder: epath.Path) -> bool:
-        files = [*split_files(folder, "train"), *split_files(folder, "validation")]
+        files = [*files_named_for(folder, "train"), *files_named_for(folder, "validation")]
         return any(re.search(r"\.(m2|ref\d+)(\.gz)?$", file.name.lower()) for file in files)
 
     def sources(self, split: str) -> Sequence[epath.Path]:

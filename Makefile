@@ -21,7 +21,7 @@ test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
 
 test-peers: .venv/.peers
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m peers
+	XLA_FLAGS= $(BIN)/pytest --numprocesses=2 --dist=loadfile -m peers
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

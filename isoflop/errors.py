@@ -21,6 +21,10 @@ class DamagedError(UserError):
     """A stored file is not as it was written."""
 
 
+class EmptySplitError(UserError):
+    """A split has no files, or no examples in them."""
+
+
 class FailedError(RuntimeError):
     """Work that was rightly asked for could not be done."""
 

@@ -70,7 +70,10 @@ def append(file: epath.Path, content: bytes) -> None:
 
 def require_room(folder: epath.Path, size: int) -> None:
     """Fails as writing would, but before the disk is filled for everyone."""
-    if not is_remote(folder) and (disk := shutil.disk_usage(folder)).total and disk.free < size:
+    if is_remote(folder):
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    if (disk := shutil.disk_usage(folder)).total and disk.free < size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
 
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import pathlib
 import socket
@@ -13,6 +14,12 @@ from tests import made_up, made_up_benchmarks, made_up_harder
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TFDS_DATA_DIR"] = os.devnull  # Not the data sets of whoever runs the tests.
 os.environ["JAX_PLATFORMS"] = "cpu"
+
+# Tiny models compile five times as fast so. `make test-peers` compiles as users do.
+_QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag ends the process.
+    _QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", _QUICK)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
 hypothesis.settings.load_profile("seeded")

@@ -30,7 +30,7 @@ def smaller(command):
     words = shlex.split(command.replace("=1024", "=440"), comments=True)[1:]
     if words[0] == "compare":
         one_arm = ["--gin.ARMS={'lm': ['objectives/causal_lm.gin']}", "--gin.TASKS=[glue_sst2]"]
-        return words + SMALLER_STUDY + one_arm * ("one_gpu" in command)
+        return words + SMALLER_STUDY + one_arm * bool(re.search("one_gpu|laptop", command))
     if "INITIAL_CHECKPOINT_PATH" in command:
         return [*words, "--gin.TRAIN_STEPS=2", "--gin.BATCH_SIZE=4"]
     pretrains = "--gin_file=runs/pretrain.gin" in words

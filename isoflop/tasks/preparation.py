@@ -13,7 +13,7 @@ from isoflop.data import store
 from isoflop.data.store import Record, TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.data.vocabulary_training import VocabularyRecipe, train_vocabulary
-from isoflop.errors import UserError
+from isoflop.errors import EmptySplitError, UserError
 from isoflop.tasks.dataset import Dataset, Declaration
 from isoflop.tasks.records import records_of
 from isoflop.tasks.text_files import Notes
@@ -24,10 +24,6 @@ logger = logging.getLogger(__name__)
 # Raise this with any change that makes the same examples give other vocabularies or records.
 _REVISION = 3
 _PART_NAME = "part.json"
-
-
-class EmptySplitError(UserError):
-    """A split has no examples."""
 
 
 @dataclasses.dataclass(frozen=True)

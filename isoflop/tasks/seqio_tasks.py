@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import itertools
 import json
 import numbers
@@ -26,6 +27,13 @@ _ANY_LENGTH = {"inputs": 512, "targets": 512}
 
 def names() -> list[str]:
     return [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
+
+
+def seed_for(source: Any, seed: int) -> int | None:
+    """seqio refuses a seed for a Task or a Mixture with a `dataset_fn` that takes none."""
+    tasks = getattr(source, "tasks", [source])
+    functions = filter(None, (getattr(task.source, "_dataset_fn", None) for task in tasks))
+    return seed if all("seed" in inspect.signature(f).parameters for f in functions) else None
 
 
 def members(name: str) -> dict[str, float] | None:
@@ -152,7 +160,11 @@ class SeqioDataset(Dataset):
 
     def _examples(self, split: str, seed: int = 0) -> Iterator[dict[str, Any]]:
         made = self.task.get_dataset(
-            self.lengths, split, shuffle=False, seed=seed, trim_output_features=False
+            self.lengths,
+            split,
+            shuffle=False,
+            seed=seed_for(self.task, seed),
+            trim_output_features=False,
         )
         return made.as_numpy_iterator()
 

@@ -172,7 +172,7 @@ def test_an_arms_own_settings_win_and_a_diverged_arm_is_shown(isoflop, study, tm
         ("BUDGET=[1e9]", "Did you mean BUDGETS?"),
         ("TRAIN_STEPS=5", "Use BUDGETS"),
         ("SEEDS=[1, 1]", "all different"),
-        ("SPLIT=test", "no split 'test'"),
+        ("SPLIT=test", "SST-2/test.tsv, which is not there"),
         ("ARMS={'a': ['objectives/mlm.gin', 'NOISE_DENSTY = 0.2']}", "Did you mean NOISE_DENSITY?"),
         ("ARMS={'a': ['objectives/mlm.gin', 'SEEDS = [7]']}", "all arms share SEEDS"),
         ("ARMS={'a': ['objectives/mlm.gin', 'MEAN_SPAN_LENGTH = 2']}", "no effect on this arm"),

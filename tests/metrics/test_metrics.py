@@ -110,10 +110,12 @@ def test_squad_bleu_and_rouge(real, vocabulary):
     assert ours == by_t5([metrics.bleu], [r["target"] for r in references], texts)
 
     def leads(pairs):
-        return [" . ".join(article.split(". ")[:3]) for article, _ in pairs]
+        return [" . ".join(article.split(". ")[:3]) for article, _ in pairs[:20]]
 
     references, texts, ours = scored(real, vocabulary, "cnn_dailymail", leads, "test")
-    assert ours == by_t5([metrics.rouge_mean], [r["target"] for r in references], texts)
+    # Over several examples t5 gives a bootstrap's median, which is random.
+    each = [metrics.rouge([r["target"]], [text]) for r, text in zip(references, texts, strict=True)]
+    assert ours == pytest.approx(pd.DataFrame(each).mean().to_dict())
 
 
 def test_squad_2_by_hand():

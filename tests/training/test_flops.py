@@ -157,7 +157,7 @@ def test_train_flops_replaces_a_recipes_steps(isoflop):
 
 def test_electras_formula_refuses_t5(isoflop):
     ran = isoflop("flops", "--gin_file=recipes/t5_small.gin", "--convention=electra", status=2)
-    assert "covers MLM and RTD" in ran.err
+    assert "covers MLM, and RTD" in ran.err
 
 
 def test_every_unit_becomes_steps():

@@ -7,13 +7,12 @@ from etils import epath
 from isoflop import storage
 from isoflop.data.store import MANIFEST_NAME, TokenStore
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import UserError
+from isoflop.errors import EmptySplitError, UserError
 from isoflop.launch import terminal
 from isoflop.launch.data_flags import resolve_data
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.tasks.catalog import Prepared, open_store
 from isoflop.tasks.dataset import Dataset
-from isoflop.tasks.preparation import EmptySplitError
 from isoflop.tasks.workers import Workers
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from isoflop import storage
-from isoflop.errors import UserError
+from isoflop.errors import EmptySplitError
 from isoflop.tasks import text_files
 from isoflop.tasks.dataset import Example
 from isoflop.tasks.file_dataset import FileDataset
@@ -74,7 +74,7 @@ class Published(FileDataset):
             else f"reads {wanted} under DATA_DIR, which is not set. Pass --gin.DATA_DIR=FOLDER."
         )
         other = f" Or prepare {' and '.join(self.tfds_names)} with TFDS, in TFDS_DATA_DIR."
-        raise UserError(
+        raise EmptySplitError(
             f"{self.declaration.name} {missing} {self.where_to_get}{other * bool(self.tfds_names)}"
         )
 

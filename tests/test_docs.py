@@ -30,6 +30,7 @@ def smaller(command):
     words = shlex.split(command.replace("=1024", "=440"), comments=True)[1:]
     if words[0] == "compare":
         one_arm = ["--gin.ARMS={'lm': ['objectives/causal_lm.gin']}", "--gin.TASKS=[glue_sst2]"]
+        one_arm.append("--gin.DATA_DIR=data")
         return words + SMALLER_STUDY + one_arm * bool(re.search("one_gpu|laptop", command))
     if "INITIAL_CHECKPOINT_PATH" in command:
         return [*words, "--gin.TRAIN_STEPS=2", "--gin.BATCH_SIZE=4"]

@@ -1,6 +1,7 @@
 """Process-wide settings that a command wants and a library must not impose."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -21,6 +22,7 @@ def set_up() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")  # Or it closes every log handler.
+    gc.set_threshold(20_000, 20, 20)  # At Python's own, collecting is a seventh of a short run.
     _log_to_terminal()
     _cache_compiled_programs()
     _keep_freed_memory()

@@ -1,19 +1,34 @@
 """A run's metrics.jsonl and its TensorBoard events. Only the first host writes them."""
 
+import contextlib
 import json
 import struct
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etils import epath
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import masked_crc32c
 
 from isoflop import storage
 from isoflop.errors import UserError
 from isoflop.training import hosts
+
+
+@contextlib.contextmanager
+def _without(module: str) -> Iterator[None]:
+    hidden = sys.modules.setdefault(module, None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules[module]
+
+
+with _without("torch"):  # Where it is installed, tensorboardX spends seconds importing it.
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.summary_pb2 import Summary
+    from tensorboardX.record_writer import masked_crc32c
 
 METRICS_NAME = "metrics.jsonl"
 

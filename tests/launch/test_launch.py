@@ -187,6 +187,7 @@ def test_every_tpu_host_gets_the_files_and_the_words(isoflop, programs, tmp_path
 
 def test_slurms_arrays_wait_for_the_jobs_they_need(isoflop, programs, study_flags, tmp_path):
     flags = [*study_flags(tmp_path / "out"), "--gin.FINETUNE_SEEDS=[0, 1]", "--gpus=8", "--hosts=2"]
+    flags.append("--gin.BATCH_SIZE=16")
     scripts = isoflop("launch", "slurm", "--dry_run", *flags).out.split("#!/bin/bash")[1:]
     found = [dict(re.findall(r"#SBATCH --([\w-]+)=(.*)", script)) for script in scripts]
     assert [(s.get("array"), s.get("dependency"), s.get("gpus-per-node")) for s in found] == [

@@ -9,7 +9,7 @@ BIN := .venv/bin
 install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt $(1) \
 	|| $(BIN)/python -m pip install --quiet -c constraints.txt $(1)
 
-.PHONY: quickstart test test-slow test-peers lint constraints
+.PHONY: quickstart test test-slow test-exhaustive test-peers lint constraints
 
 quickstart: .venv/.quickstart
 	$(BIN)/isoflop compare --gin_file=studies/quickstart.gin --gin.MODEL_DIR=out/quickstart
@@ -18,7 +18,10 @@ test: .venv/.dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not peers and not slow'
 
 test-slow: .venv/.dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'slow and not exhaustive'
+
+test-exhaustive: .venv/.dev
+	$(BIN)/pytest --numprocesses=2 -m exhaustive
 
 test-peers: .venv/.peers
 	XLA_FLAGS= $(BIN)/pytest --numprocesses=2 --dist=loadfile -m peers

@@ -16,7 +16,7 @@ def run(*command, **options):
     ).stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_a_study(route, corpus, data_dir, tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(

@@ -38,8 +38,9 @@ def rates(world, trials, without=()):
     return {name: np.mean(its) for name, its in seen.items()} | {"estimate": estimate}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "usual")) for name in WORLDS]
+    "name", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n != "usual")) for n in WORLDS]
 )
 def test_intervals_cover_the_truth_and_twins_are_rarely_told_apart(name):
     found = rates(WORLDS[name], trials=400)
@@ -55,8 +56,8 @@ def test_intervals_cover_the_truth_and_twins_are_rarely_told_apart(name):
 @pytest.mark.parametrize(
     ("world", "without"),
     [
-        (World(trunk=0, branch=0, taste=0), []),
-        (World(), ["resamples"]),
+        pytest.param(World(trunk=0, branch=0, taste=0), [], marks=pytest.mark.exhaustive),
+        pytest.param(World(), ["resamples"], marks=pytest.mark.exhaustive),
         (World(), ["resamples", "example_error"]),
     ],
     ids=["seeds do not matter", "no predictions", "only the required columns"],

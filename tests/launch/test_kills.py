@@ -46,6 +46,7 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(isoflop, corpus,
     assert names(saves) == {"380", "400"}
 
 
+@pytest.mark.slow
 def test_a_killed_study_ends_with_the_same_results(isoflop, corpus, data_dir, tmp_path):
     def flags(folder):
         return [

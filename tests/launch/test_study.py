@@ -285,6 +285,7 @@ def test_the_quickstart_meets_its_budgets_within_two_percent():
     assert all(cell.flops == pytest.approx(cell.budget, rel=0.02) for cell in cells)
 
 
+@pytest.mark.slow
 def test_the_quickstart_runs_on_other_data_by_macros_alone(isoflop, real, tmp_path):
     isoflop(
         "compare", "--gin_file=studies/quickstart.gin", f"--gin.MODEL_DIR={tmp_path}",

@@ -1,5 +1,5 @@
 # Every target sets up what it needs in .venv. Only that set-up uses the network, and
-# test-peers, which downloads 2 GB of released models.
+# test-peers and test-exhaustive, which download 2 GB of released models.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -20,11 +20,11 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'slow and not exhaustive'
 
-test-exhaustive: .venv/.dev
-	$(BIN)/pytest --numprocesses=2 -m exhaustive
+test-exhaustive: .venv/.peers
+	XLA_FLAGS= $(BIN)/pytest -m exhaustive
 
 test-peers: .venv/.peers
-	XLA_FLAGS= $(BIN)/pytest --numprocesses=2 --dist=loadfile -m peers
+	XLA_FLAGS= $(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'peers and not exhaustive'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

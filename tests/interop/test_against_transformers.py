@@ -123,7 +123,8 @@ def test_logits_and_gradients_equal_transformers(tmp_path, architecture, changes
     ],
 )
 def test_task_heads_come_in_and_go_out(tmp_path, architecture):
-    model = random_model(architecture, id2label={0: "no", 1: "yes", 2: "perhaps"})
+    labels = ["no", "yes", "perhaps"][: 2 if "Question" in architecture else 3]
+    model = random_model(architecture, id2label=dict(enumerate(labels)))
     source = imported(model, tmp_path / "in")
     peers.assert_same_logits(source, model, batch_for(model))
     (tmp_path / "out").mkdir()
@@ -180,7 +181,7 @@ def test_a_model_trained_here_gives_the_same_logits_from_raw_text(
     )
     assert not [key for key in report["missing_keys"] if "pooler" not in key]
     if architecture == "ElectraForPreTraining":
-        generator = transformers_export._generator(source)
+        generator = transformers_export._generator(source, source.objective.generator)
         peers.assert_same_logits(generator, peers.opened(tmp_path / "out/generator"), batch)
 
 

@@ -141,7 +141,12 @@ def test_an_imported_model_goes_on_pretraining_is_tuned_and_is_exported(
 
 
 @pytest.mark.parametrize(
-    "task", ["cola", "sst2", "mrpc", "rte", "stsb", "copa", "squad", "wmt_ende"]
+    "task",
+    ["sst2", "copa"]
+    + [
+        pytest.param(task, marks=pytest.mark.exhaustive)
+        for task in ("cola", "mrpc", "rte", "stsb", "squad", "wmt_ende")
+    ],
 )
 def test_t5_small_gives_its_reference_predictions_through_eval(
     isoflop, real, t5_small, tmp_path, task

@@ -1,6 +1,7 @@
 """Trains every objective on each architecture that fits it, until it beats a model without context.
 
-python -m benchmarks.objectives CORPUS DATA_DIR OUTPUT [--only NAME ...] [--most FLOPS]
+python -m benchmarks.objectives CORPUS DATA_DIR OUTPUT
+    [--only NAME ...] [--least FLOPS] [--most FLOPS]
 
 The budget doubles until the held-out loss is 1% below the baseline's. That checkpoint is then
 fine-tuned on SST-2.
@@ -31,7 +32,7 @@ from isoflop.training import trainer
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
 
-FIRST_BUDGET, MARGIN, ROWS_SCORED, ROWS_AT_ONCE = 5e10, 0.01, 1024, 64
+MARGIN, ROWS_SCORED, ROWS_AT_ONCE = 0.01, 1024, 64
 SETTINGS = (
     "TASK_FEATURE_LENGTHS = {'inputs': 96}",
     "BATCH_SIZE = 8",
@@ -95,16 +96,16 @@ def baselines(
             yield name, unigram[turn]
 
 
-def pretrain(job: jobs.Pretraining, folder: epath.Path, most: float) -> tuple[dict[str, Any], str]:
+def pretrain(
+    job: jobs.Pretraining, folder: epath.Path, least: float, most: float
+) -> tuple[dict[str, Any], str]:
     """For each loss, the first budget that beat its baseline, or else the last. And that run."""
     corpora, vocabulary = job.open_corpus()
     ((source, _),) = job.catalog.mixture(None, job.corpus)
     held_out = open_store(source, "validation", vocabulary, labelled=False)
     found: dict[str, Any] = {}
     unigram = None
-    for budget in itertools.takewhile(
-        lambda b: b <= most, (FIRST_BUDGET * 2**n for n in range(99))
-    ):
+    for budget in itertools.takewhile(lambda b: b <= most, (least * 2**n for n in range(99))):
         training = dataclasses.replace(job.training, duration=Duration(flops=budget))
         run = dataclasses.replace(job, training=training).plan(corpora, vocabulary)
         params = trainer.train(run, last := folder / f"{budget:.1e}")
@@ -148,7 +149,8 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("output", type=epath.Path, help="finished results here are kept")
     parser.add_argument("--only", nargs="+", choices=every, default=every)
-    parser.add_argument("--most", type=float, default=1.3e13, help="the largest budget")
+    parser.add_argument("--least", type=float, default=5e10, help="the first budget")
+    parser.add_argument("--most", type=float, default=8e11, help="the largest budget")
     arguments = parser.parse_args()
     runtime.set_up()
 
@@ -162,7 +164,7 @@ def main() -> None:
             continue
         folder = arguments.output / objective / architecture.replace(" ", "_")
         if not (file := folder / "result.json").exists():
-            terms, checkpoint = pretrain(job, folder, arguments.most)
+            terms, checkpoint = pretrain(job, folder, arguments.least, arguments.most)
             tuned = fine_tune(checkpoint, arguments.data, folder / "tuned")
             file.write_text(json.dumps({"terms": terms, "sst2_loss": tuned}))
         result = json.loads(file.read_text())

@@ -1,6 +1,6 @@
 """Runs each page's commands in order, on generated data and with the sizes turned down."""
 
-import importlib
+import importlib.util
 import re
 import shlex
 import shutil
@@ -76,7 +76,9 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_and_long_benchmarks_lead_somewhere(page):
+    for module in re.findall(r"python -m ([\w.]+)", page.read_text()):
+        assert importlib.util.find_spec(module), module
     for target, _, anchor in (
         link.partition("#") for link in re.findall(r"\]\((.+?)\)", page.read_text())
     ):

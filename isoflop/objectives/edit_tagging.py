@@ -37,7 +37,7 @@ class Tweaks(Settings):
 
     def over(self, saved: "Tweaks") -> "Tweaks":
         """These, or a checkpoint's own if none of these is set."""
-        return saved if self == Tweaks() else self
+        return saved if self == NO_TWEAKS else self
 
     def check(self) -> None:
         self.require_positive("iterations")

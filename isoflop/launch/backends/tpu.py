@@ -26,7 +26,7 @@ from isoflop.training import hosts
 _HOME = "isoflop-launches"  # In the home folder of each host.
 _NAME = re.compile(r"([\w.][\w.-]*@)?[a-z][a-z0-9-]*")
 _SHARED = ("gs://", "/")
-# The number in a type's name counts cores, and from v4 two cores are one device.
+# The number in a type's name counts cores. On v4 and v5p, two cores are one device.
 _COUNTED_FOR_A_DEVICE = {"v2": 1, "v3": 1, "v4": 2, "v5p": 2, "v5litepod": 1, "v6e": 1}
 _KIND = re.compile(rf"({'|'.join(_COUNTED_FOR_A_DEVICE)})-([1-9]\d+|[248])")
 _FOLDERS_LEFT_OUT = ("__pycache__", "build", "node_modules")

@@ -64,7 +64,7 @@ class Work:
         for job in self.parts:
             catalog, names = job.catalog, [*(job.task or ()), *(getattr(job, "corpus", ()) or ())]
             if not names:
-                catalog.named_or_corpus(None, None)
+                catalog.named_or_corpus(None, None)  # Refuses, in the words that `train` would.
             paths = [n for n in names if not (n in BUILT_IN or n in GROUPS or catalog.modules)]
             yield from filter(None, [*paths, catalog.data_dir, catalog.vocabulary, job.checkpoint])
 

@@ -21,7 +21,7 @@ from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.table_folder import Columns
 from isoflop.training.duration import Duration
 from isoflop.training.layout import Layout
-from isoflop.training.optimizers import Adafactor, AdamW, Lamb
+from isoflop.training.optimizers import Adafactor, AdamW, Lamb, Muon
 from isoflop.training.run import Training
 from isoflop.training.schedules import Constant, InverseSqrt, LinearDecay, Trapezoid
 
@@ -40,7 +40,7 @@ def register() -> None:
         *(objectives.ObjectiveMixture, objectives.ObjectiveSchedule),
         *(objectives.Scattered, objectives.Independent, objectives.Spans, objectives.Suffix),
         *(objectives.WholeWords, objectives.Generator, objectives.UnigramGenerator),
-        *(Training, Layout, Duration, AdamW, Lamb, Adafactor),
+        *(Training, Layout, Duration, AdamW, Lamb, Muon, Adafactor),
         *(Constant, InverseSqrt, LinearDecay, Trapezoid),
     ):
         gin.external_configurable(settings, module="isoflop")

@@ -53,10 +53,11 @@ def _cache_compiled_programs() -> None:
 def _keep_freed_memory() -> None:
     """On a CPU each step frees its activations, and glibc would hand them back to the kernel."""
     if platform.libc_ver()[0] == "glibc":
-        # M_ARENA_MAX is left alone: with one arena, threads queue for it and small steps slow down.
+        # Only the main thread's arena keeps large blocks, and only one step at a time fits them.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _give_simulated_devices_threads() -> None:

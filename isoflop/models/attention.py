@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from isoflop.models.activations import softmax
 from isoflop.models.config import TransformerConfig
 from isoflop.models.layers import States, dense
 from isoflop.models.randomness import KeyStream, dropout
@@ -17,8 +18,6 @@ Lengths = Int[Array, " batch"]
 Owners = Int[Array, "batch length"]
 Bias = Float[Array, "#batch heads query key"]
 Heads = Float[Array, "batch length heads width"]
-
-_HIDDEN = -1e30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +90,12 @@ class Attention(nn.Module):
 
 
 def plain(query: Heads, seen: KeysAndValues, view: View, rate: float, random: KeyStream) -> Heads:
-    logits = jnp.einsum("bqhd,bhkd->bhqk", query, seen.key, preferred_element_type=jnp.float32)
+    logits = jnp.matmul(query.swapaxes(1, 2), seen.key.mT, preferred_element_type=jnp.float32)
     if view.bias is not None:
         logits += view.bias
-    weights = jax.nn.softmax(jnp.where(view.visible(*logits.shape[2:]), logits, _HIDDEN))
+    weights = softmax(logits, view.visible(*logits.shape[2:]))
     weights = dropout(weights.astype(query.dtype), rate, random)
-    return jnp.einsum("bhqk,bhkd->bqhd", weights, seen.value)
+    return (weights @ seen.value).swapaxes(1, 2)
 
 
 def fused(

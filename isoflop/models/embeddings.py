@@ -6,7 +6,8 @@ from jaxtyping import Array, Float, Int
 
 from isoflop.errors import UserError
 from isoflop.models.config import TransformerConfig
-from isoflop.models.layers import States, dense, norm
+from isoflop.models.layers import States, dense, product
+from isoflop.models.norms import Norm
 
 Tokens = Int[Array, "batch length"]
 Logits = Float[Array, "batch length vocabulary"]
@@ -28,7 +29,7 @@ class Embeddings(nn.Module):
         self.tokens = table(rows)
         self.positions = table(config.skipped_positions + config.max_positions)
         self.segments = table(config.num_segments)
-        self.norm = norm(config, "norm")
+        self.norm = Norm(config, name="norm")
         self.output = dense(config, rows, "output", use_bias=False)
         self.output_projection = dense(config, config.embedding_width, "output_projection")
 
@@ -70,4 +71,4 @@ class Embeddings(nn.Module):
         if config.scale_tied_output:
             x *= config.embedding_width**-0.5
         table = self.tokens.embedding.astype(x.dtype)
-        return jnp.einsum("ble,ve->blv", x, table, preferred_element_type=jnp.float32)
+        return product(x, table.T, preferred_element_type=jnp.float32)

@@ -5,9 +5,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from isoflop.models.activations import ACTIVATIONS
 from isoflop.models.config import TransformerConfig
 from isoflop.models.embeddings import Embeddings, Logits
-from isoflop.models.layers import ACTIVATIONS, States, dense, norm
+from isoflop.models.layers import States, dense
+from isoflop.models.norms import Norm
 
 
 class VocabularyHead(nn.Module):
@@ -19,7 +21,7 @@ class VocabularyHead(nn.Module):
     def __call__(self, states: States, embeddings: Embeddings) -> Logits:
         config = self.config
         x = dense(config, config.embedding_width, "transform")(states)
-        logits = embeddings.logits(norm(config, "norm")(ACTIVATIONS[config.activation](x)))
+        logits = embeddings.logits(Norm(config, name="norm")(ACTIVATIONS[config.activation](x)))
         return logits + self.param("bias", nn.initializers.zeros, logits.shape[-1:])
 
 

@@ -1,22 +1,17 @@
-"""Projections, norms and the feed-forward layer, in whichever style the config names."""
+"""Projections and the feed-forward layer, in whichever style the config names."""
 
-import functools
-from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from isoflop.models.activations import ACTIVATIONS
 from isoflop.models.config import TransformerConfig
 from isoflop.models.randomness import KeyStream, dropout
 
 States = Float[Array, "batch length width"]
-
-ACTIVATIONS: dict[str, Callable[[States], States]] = {
-    "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-}
 
 
 def dense(
@@ -36,17 +31,15 @@ def dense(
         use_bias=config.use_bias if use_bias is None else use_bias,
         dtype=config.compute_dtype,
         kernel_init=init,
+        dot_general=product,
         name=name,
     )
 
 
-def norm(config: TransformerConfig, name: str) -> nn.Module:
-    """Flax computes the statistics in float32, whatever the activations are."""
-    if config.norm == "rms":
-        return nn.RMSNorm(config.norm_epsilon, config.compute_dtype, name=name)
-    return nn.LayerNorm(
-        config.norm_epsilon, config.compute_dtype, use_fast_variance=False, name=name
-    )
+def product(x: States, kernel: Float[Array, "width features"], *_: Any, **options: Any) -> States:
+    """With all tokens as one matrix. Otherwise XLA transposes activations for the gradient."""
+    rows = jnp.matmul(x.reshape(-1, x.shape[-1]), kernel, **options)
+    return rows.reshape(*x.shape[:-1], kernel.shape[1])
 
 
 class Adapter(nn.Module):

@@ -1,7 +1,6 @@
 """Randomness that belongs to examples, so that how a batch is split changes nothing."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,6 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Key, UInt32
 
 T = TypeVar("T")
+
+_STRIDES = (0x9E3779B9, 0x7FEB352D, 0x846CA68B, 0x2C1B3C6D)
 
 
 class KeyStream:
@@ -63,7 +64,9 @@ def cheap_bits(
     The rounds are those of MurmurHash3's finaliser, with a word of the seed before each.
     """
     first, second = (seeds[:, word].reshape(-1, *[1] * len(shape)) for word in (0, 1))
-    x = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) * np.uint32(0x9E3779B9) + first
+    x = first
+    for axis in range(len(shape)):  # No size enters, so cutting off padding changes no mask.
+        x += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(_STRIDES[axis])
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B) + second
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

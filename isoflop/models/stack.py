@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from isoflop.models.attention import Attention, Bias, KeysAndValues, Lengths, Owners, View
 from isoflop.models.config import TransformerConfig
-from isoflop.models.layers import Adapter, FeedForward, States, dense, norm
+from isoflop.models.layers import Adapter, FeedForward, States, dense
+from isoflop.models.norms import Norm
 from isoflop.models.randomness import KeyStream, dropout, fold_in
 from isoflop.models.relative_bias import RelativeBias
 from isoflop.models.rotary import Positions
@@ -66,7 +67,7 @@ class Layer(nn.Module):
 
         def sublayer(name: str, x: States) -> tuple[States, Callable[[States], States]]:
             """What a sublayer reads, and how its output rejoins the stream."""
-            normalise = norm(config, f"{name}_norm")
+            normalise = Norm(config, name=f"{name}_norm")
             if config.norm_position == "pre":
                 read = normalise(entering if config.parallel_block else x)
                 return read, lambda y: x + dropout(y, config.dropout_rate, random)
@@ -108,7 +109,7 @@ class Stack(nn.Module):
     def setup(self) -> None:
         self.input_projection = dense(self.config, self.config.hidden_size, "input_projection")
         self.relative_bias = RelativeBias(self.config, self.causal)
-        self.final_norm = norm(self.config, "final_norm")
+        self.final_norm = Norm(self.config, name="final_norm")
 
     @nn.compact
     def __call__(
@@ -158,7 +159,7 @@ class Stack(nn.Module):
         if self.config.scan_layers:
             last, outputs = jax.lax.scan(apply, x, (jnp.arange(self.depth), unshared))
         else:
-            last, each = x, []
+            last, each, apply = x, [], jax.jit(apply)  # One trace serves every layer.
             for numbered in enumerate(self.layer_weights()):
                 last, output = apply(last, numbered)
                 each.append(output)

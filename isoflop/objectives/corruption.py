@@ -14,6 +14,8 @@ from isoflop.models.stack import Mask
 from isoflop.objectives.base import Batch, Mean, real_positions
 from isoflop.objectives.losses import mean
 
+_BLOCK = 128
+
 
 class Framed(NamedTuple):
     """Text as an encoder reads it. `text` is `real` without [CLS] and [SEP]."""
@@ -136,11 +138,24 @@ def sample(
     """Draws from each softmax, at temperature 1. No gradient passes.
 
     It inverts the cumulative distribution, which takes one random number for each draw where
-    the Gumbel trick takes one for each entry of the vocabulary.
+    the Gumbel trick takes one for each entry of the vocabulary. Running sums are slow, so it
+    draws a block of the vocabulary first, and then a token of that block.
     """
-    cumulative = jnp.cumsum(jax.nn.softmax(jax.lax.stop_gradient(logits)), axis=-1)
-    draw = random.map(lambda key: jax.random.uniform(key, (logits.shape[1], 1)))
-    return (cumulative[..., :-1] <= draw * cumulative[..., -1:]).sum(axis=-1)
+    logits, size = jax.lax.stop_gradient(logits), logits.shape[-1]
+    weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+    blocks = jnp.pad(weights, ((0, 0), (0, 0), (0, -size % _BLOCK)))
+    blocks = blocks.reshape(*logits.shape[:2], -1, _BLOCK)
+    draws = random.map(lambda key: jax.random.uniform(key, (logits.shape[1], 2)))
+    block = _inverted(blocks.sum(axis=-1), draws[..., 0])
+    within = jnp.take_along_axis(blocks, block[..., None, None], axis=2)[:, :, 0]
+    return jnp.minimum(block * _BLOCK + _inverted(within, draws[..., 1]), size - 1)
+
+
+def _inverted(
+    weights: Float[Array, "*shape n"], draw: Float[Array, "*shape"]
+) -> Int[Array, "*shape"]:
+    cumulative = jnp.cumsum(weights, axis=-1)
+    return (cumulative[..., :-1] <= draw[..., None] * cumulative[..., -1:]).sum(axis=-1)
 
 
 def _sentinels(noise: Mask, ids: TokenIds) -> Tokens:

@@ -20,14 +20,15 @@ def cross_entropy(
     z_loss: float = 0.0,
 ) -> Mean:
     """`z_loss` times (log Z)² keeps the logits' normaliser near 1, as in T5."""
-    log_z = jax.nn.logsumexp(logits, axis=-1)
-    return mean(log_z - _logits_of(logits, targets) + z_loss * log_z**2, counted)
+    logit, log_z = _logit_and_log_z(logits, targets)
+    return mean(log_z - logit + z_loss * log_z**2, counted)
 
 
 def token_log_probabilities(
     logits: Float[Array, "*shape classes"], tokens: Int[Array, "*shape"]
 ) -> Float[Array, "*shape"]:
-    return _logits_of(logits, tokens) - jax.nn.logsumexp(logits, axis=-1)
+    logit, log_z = _logit_and_log_z(logits, tokens)
+    return logit - log_z
 
 
 def binary_cross_entropy(
@@ -44,8 +45,21 @@ def accuracy(
     return mean(logits.argmax(axis=-1) == targets, counted)
 
 
-def _logits_of(
+@jax.custom_jvp
+def _logit_and_log_z(
     logits: Float[Array, "*shape classes"], targets: Int[Array, "*shape"]
-) -> Float[Array, "*shape"]:
-    # A comparison fuses into the softmax's gradient, where a gather's would be a scatter.
-    return jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
+) -> tuple[Float[Array, "*shape"], Float[Array, "*shape"]]:
+    logit = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="clip")[..., 0]
+    return logit, jax.nn.logsumexp(logits, axis=-1)
+
+
+@_logit_and_log_z.defjvp
+def _logit_and_log_z_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """A comparison fuses into the softmax's gradient, where the gather's would be a scatter."""
+    (logits, targets), (tangent, _) = primals, tangents
+    logit, log_z = _logit_and_log_z(logits, targets)
+    is_target = targets[..., None] == jnp.arange(logits.shape[-1])
+    shares = jnp.exp(logits - log_z[..., None])
+    return (logit, log_z), ((tangent * is_target).sum(axis=-1), (tangent * shares).sum(axis=-1))

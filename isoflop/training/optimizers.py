@@ -88,6 +88,38 @@ class Lamb(AdamW):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Muon(AdamW):
+    """Orthogonalises the momentum of the layers' matrices (Jordan et al. 2024). The rest is AdamW.
+
+    Its updates are scaled to the size of AdamW's, so that one rate serves both (Liu et al. 2025).
+    """
+
+    momentum: float = 0.95
+    iterations: int = 5
+
+    def check(self) -> None:
+        super().check()
+        self.require_positive("iterations")
+        self.require("momentum", 0 <= self.momentum < 1, "at least 0 and below 1")
+
+    def rule(self) -> optax.GradientTransformation:
+        def to_adams_size(update: Any, _: Any) -> Any:
+            return 0.2 * max(update.shape) ** 0.5 * update
+
+        def kinds(params: Params) -> Any:
+            in_layer = isinstance(params, dict)  # Any other array comes alone.
+            return jax.tree.map(lambda w: "muon" if in_layer and w.ndim == 2 else "adam", params)
+
+        muon = optax.chain(
+            optax.contrib.scale_by_muon(ns_steps=self.iterations, beta=self.momentum),
+            optax.stateless_with_tree_map(to_adams_size),
+            optax.add_decayed_weights(self.weight_decay),
+            optax.scale(-1),
+        )
+        return optax.partition({"muon": muon, "adam": super().rule()}, kinds)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Adafactor(Optimizer):
     """T5's: factored second moments, clipped updates, and steps relative to each matrix's size."""
 

@@ -1,0 +1,56 @@
+"""Activations and the softmax, with derivatives that keep one array where autodiff keeps several."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+Values = Float[Array, "*shape"]
+
+_HIDDEN = -1e30
+
+
+@jax.custom_jvp
+def gelu(x: Values) -> Values:
+    """The exact one. By erf, which costs a third of the erfc that JAX's own uses."""
+    wide = x.astype(jnp.float32)
+    return (wide * _normal_cdf(wide)).astype(x.dtype)
+
+
+@gelu.defjvp
+def _gelu_jvp(primals: tuple[Values], tangents: tuple[Values]) -> tuple[Values, Values]:
+    (x,), (tangent,) = primals, tangents
+    wide = x.astype(jnp.float32)
+    slope = _normal_cdf(wide) + wide * jnp.exp(-0.5 * wide**2) / math.sqrt(2 * math.pi)
+    return gelu(x), tangent * slope.astype(x.dtype)
+
+
+def _normal_cdf(x: Values) -> Values:
+    return 0.5 + 0.5 * jax.lax.erf(x * math.sqrt(0.5))
+
+
+@jax.custom_jvp
+def softmax(logits: Values, visible: Bool[Array, "*#shape"]) -> Values:
+    """Over the `visible` part of the last axis, or evenly where there is none."""
+    logits = jnp.where(visible, logits, _HIDDEN)
+    powers = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+    return powers * (1 / powers.sum(axis=-1, keepdims=True))
+
+
+@softmax.defjvp
+def _softmax_jvp(
+    primals: tuple[Values, Array], tangents: tuple[Values, Array]
+) -> tuple[Values, Values]:
+    shares = softmax(*primals)
+    moved = shares * tangents[0]
+    return shares, moved - shares * moved.sum(axis=-1, keepdims=True)
+
+
+ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
+    "relu": jax.nn.relu,
+    "gelu": gelu,
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}

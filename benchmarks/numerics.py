@@ -50,7 +50,9 @@ def check(case: str) -> tuple[bool, list[str]]:
         variant = dataclasses.replace(learner, model=dataclasses.replace(learner.model, **changes))
 
         def loss(params: Params) -> jax.Array:
-            losses = variant.outcome(params, batch, example_keys(jax.random.key(1), 0, 8)).losses
+            losses = variant.outcome(
+                params, batch, example_keys(jax.random.key(1), np.arange(8))
+            ).losses
             return jnp.stack([term.value for term in losses.values()]).sum()
 
         lowered = jax.jit(jax.grad(loss)).lower(params)

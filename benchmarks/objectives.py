@@ -65,13 +65,13 @@ def target_entropies(learner: Learner, params: Params, rows: Rows) -> dict[str, 
 
     @jax.jit
     def targets(params: Params, batch: Any, first: int) -> dict[str, Any]:
-        keys = example_keys(jax.random.key(0), first, ROWS_AT_ONCE)
+        keys = example_keys(jax.random.key(0), first + np.arange(ROWS_AT_ONCE))
         shown = learner.outcome(params, batch, keys).shown
         return {name: stage for name, stage in shown.items() if name.endswith("targets")}
 
     counts: dict[str, Any] = collections.defaultdict(int)
     for number, batch in enumerate(
-        ordered_batches(rows, ROWS_AT_ONCE, min(len(rows), ROWS_SCORED))
+        ordered_batches(rows, ROWS_AT_ONCE, np.arange(min(len(rows), ROWS_SCORED)))
     ):
         for name, stage in jax.device_get(targets(params, batch, number * ROWS_AT_ONCE)).items():
             counts[name] += np.bincount(stage.tokens[stage.real], minlength=learner.ids.size)

@@ -1,7 +1,8 @@
-"""The same pretraining steps, written for Transformers as its users write them."""
+"""The same work, written for Transformers as its users write them."""
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import transformers
 from torch.nn import functional
 
 from benchmarks.timing import Work
+from isoflop.data.batching import HostBatch
 from isoflop.data.token_ids import TokenIds
 from isoflop.interop.families import ELECTRA, T5
 from isoflop.models import TransformerConfig
@@ -91,6 +93,49 @@ def training(learner: Learner, tokens: np.ndarray, sparse: bool) -> Work:
         return loss.item()
 
     return steps
+
+
+def finetuning(learner: Learner, batches: Iterator[HostBatch]) -> Work:
+    model = transformers.ElectraForSequenceClassification(_electra(learner.model, learner.ids))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+    def steps(count: int) -> None:
+        for batch in itertools.islice(batches, count):
+            labels = torch.as_tensor(batch["labels"], dtype=torch.long)
+            model(**_padded_to_longest(batch), labels=labels).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return steps
+
+
+def scoring(learner: Learner, batches: Sequence[HostBatch]) -> Work:
+    model = transformers.ElectraForSequenceClassification(_electra(learner.model, learner.ids))
+    model.eval()
+    inputs = list(map(_padded_to_longest, batches))
+    return torch.inference_mode()(lambda _: [model(**one).logits.argmax(-1) for one in inputs])
+
+
+def generation(name: str, lines: Sequence[list[int]], size: int, most_tokens: int) -> Work:
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batches = [
+        tokenizer.pad({"input_ids": lines[first : first + size]}, return_tensors="pt")
+        for first in range(0, len(lines), size)
+    ]
+    return lambda _: [model.generate(**one, max_new_tokens=most_tokens) for one in batches]
+
+
+def _padded_to_longest(batch: HostBatch) -> dict[str, torch.Tensor]:
+    length = batch["length"][batch["length"] > 0]
+    real = np.s_[: len(length), : length.max()]
+    columns = {
+        "input_ids": batch["tokens"][real],
+        "token_type_ids": batch["segments"][real],
+        "attention_mask": np.arange(length.max()) < length[:, None],
+    }
+    return {name: torch.as_tensor(column, dtype=torch.long) for name, column in columns.items()}
 
 
 def _electra(model: TransformerConfig, ids: TokenIds) -> transformers.ElectraConfig:

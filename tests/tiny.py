@@ -51,7 +51,7 @@ def store_of(folder, records, values_per_shard=2**25):
 
 
 def keys(count, seed=0):
-    return example_keys(jax.random.key(seed), 0, count)
+    return example_keys(jax.random.key(seed), np.arange(count))
 
 
 def quickly_compiled(function):

@@ -117,12 +117,14 @@ def most_repeats(rows: Rows, drawn: int) -> float:
     return drawn / len(rows) if len(rows) else 0
 
 
-def ordered_batches(rows: Rows, batch_size: int, count: int) -> Iterator[HostBatch]:
-    """The first `count` rows, once each. The last batch is filled up with rows of length 0."""
-    for start in range(0, count, batch_size):
-        indices = np.arange(start, start + batch_size)
-        batch = rows.take(np.minimum(indices, count - 1))
-        batch["length"] = np.where(indices < count, batch["length"], 0)
+def ordered_batches(
+    rows: Rows, batch_size: int, order: Int[np.ndarray, " n"]
+) -> Iterator[HostBatch]:
+    """These rows, once each. The last batch is filled up with rows of length 0."""
+    for start in range(0, len(order), batch_size):
+        places = np.arange(start, start + batch_size)
+        batch = rows.take(order.take(places, mode="clip"))
+        batch["length"] = np.where(places < len(order), batch["length"], 0)
         yield batch
 
 

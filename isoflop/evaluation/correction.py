@@ -211,7 +211,7 @@ def _compiled(
 ) -> Callable[..., Float[Array, "batch 3 words"]]:
     def probabilities(learner: Learner, params: Params, batch: Batch) -> Any:
         assert isinstance(learner.objective, EditTagging)
-        keys = example_keys(jax.random.key(0), 0, len(batch["length"]))
+        keys = example_keys(jax.random.key(0), np.arange(len(batch["length"])))
         params = placement.with_tables_gathered(params)
         return learner.call(learner.objective.probabilities, params, batch, keys)
 

@@ -13,7 +13,7 @@ from isoflop.data.token_ids import TokenIds
 from isoflop.models import KeyStream, Transformer, TransformerConfig, decoding
 from isoflop.models.decoding import Strategy
 from isoflop.objectives.base import Batch, real_positions
-from isoflop.objectives.learner import Params
+from isoflop.objectives.learner import Params, example_keys
 from isoflop.training.sharding import Placement
 
 Ids = Sequence[int]
@@ -122,7 +122,7 @@ def _compiled(
     max_length: int,
 ) -> Callable[..., Any]:
     def run(backbones: Sequence[Params], batch: Batch, seed: int) -> Sequence[jax.Array]:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), batch["number"])
+        keys = example_keys(jax.random.key(seed), batch["number"])
         models = [
             Transformer(dataclasses.replace(config, dropout_rate=0), ids, KeyStream(keys)).bind(
                 {"params": backbone}

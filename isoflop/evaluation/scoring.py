@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 from etils import epath
+from jaxtyping import Int
 
 from isoflop import storage
 from isoflop.data.batching import HostBatch, Rows, ordered_batches
@@ -18,12 +20,15 @@ from isoflop.data.vocabulary import Vocabulary
 from isoflop.metrics.labels import Grouped
 from isoflop.objectives.base import Batch
 from isoflop.objectives.downstream import DownstreamObjective
-from isoflop.objectives.learner import Learner, Params, example_keys
+from isoflop.objectives.learner import BACKBONE, Learner, Params, example_keys
 from isoflop.objectives.text_to_text import TextToText
 from isoflop.objectives.written_answers import answer_of, target_of
 from isoflop.training import stopping
+from isoflop.training.narrowing import narrowed, widths_for
 from isoflop.training.sharding import Placement
 from isoflop.training.tally import Sums, Tally
+
+Numbers = Int[np.ndarray, " rows"]
 
 
 @dataclasses.dataclass
@@ -60,13 +65,16 @@ def answer(
     objective, answers, tally = learner.objective, Answers(), Tally()
     assert isinstance(objective, DownstreamObjective)
 
-    def answered_rows() -> Iterator[dict[str, np.ndarray]]:
-        for batch, (sums, predicted) in _evaluated(learner, params, rows, batch_size, len(rows)):
-            tally.add(sums)
-            for index in np.flatnonzero(batch["length"]):
-                yield {name: column[index] for name, column in (batch | predicted).items()}
+    order, widths = _by_length(learner, params, rows, batch_size)
+    answered: list[Any] = [None] * len(rows)
+    for numbers, batch, (sums, predicted) in _evaluated(
+        learner, params, rows, batch_size, order, widths
+    ):
+        tally.add(sums)
+        for index, number in enumerate(numbers):
+            answered[number] = {name: column[index] for name, column in (batch | predicted).items()}
 
-    owned = zip(rows.owners.tolist(), answered_rows(), strict=True)
+    owned = zip(rows.owners.tolist(), answered, strict=True)
     for example, group in itertools.groupby(owned, key=lambda pair: pair[0]):
         its_rows, reference = [row for _, row in group], reference_of(store, example)
         prediction = objective.read(its_rows, reference, vocabulary)
@@ -86,22 +94,47 @@ def held_out_figures(
 ) -> dict[str, float]:
     """The loss and the objective's metrics on the first `count` rows, corrupted in a fixed way."""
     tally = Tally()
-    for _, (sums, _) in _evaluated(learner, params, rows, batch_size, count):
+    for *_, (sums, _) in _evaluated(learner, params, rows, batch_size, np.arange(count)):
         tally.add(sums)
     return tally.figures()
 
 
+def _by_length(
+    learner: Learner, params: Params, rows: Rows, batch_size: int
+) -> tuple[Numbers, tuple[int, ...]]:
+    """The rows from the longest to the shortest, and the widths that are worth compiling."""
+    numbers, row = np.arange(len(rows)), rows.take(np.zeros(1, np.int64))
+    if not learner.objective.padded_columns(row):
+        return numbers, ()
+    batches = ordered_batches(rows, batch_size, numbers)
+    lengths = np.concatenate([batch["length"] for batch in batches])[: len(rows)]
+    order, full = np.argsort(-lengths, kind="stable"), row["tokens"].shape[1]
+    stacks = (part for name, part in params[BACKBONE].items() if name != "embeddings")
+    flops = 2 * optax.tree.size(list(stacks)) * full * len(rows)
+    return order, widths_for(lengths[order][::batch_size], full, flops, seconds_to_compile=0.5)
+
+
 def _evaluated(
-    learner: Learner, params: Params, rows: Rows, batch_size: int, count: int
-) -> Iterator[tuple[HostBatch, tuple[Sums, Any]]]:
+    learner: Learner,
+    params: Params,
+    rows: Rows,
+    batch_size: int,
+    order: Numbers,
+    widths: Sequence[int] = (),
+) -> Iterator[tuple[Numbers, HostBatch, tuple[Sums, Any]]]:
     """Every host gets every row's result. Its devices work on their share of the rows."""
     placement = Placement.holding(params)
     batch_size = placement.filled(batch_size)
     evaluate = _compiled(learner.with_model(dropout_rate=0), placement)
     previous = None
-    for number, batch in enumerate(ordered_batches(rows, batch_size, count)):
+    for count, batch in enumerate(ordered_batches(rows, batch_size, order)):
         stopping.check()
-        started = batch, evaluate(params, placement.put(batch), number * batch_size)
+        if widths:
+            width = widths[np.searchsorted(widths, batch["length"].max())]
+            batch = narrowed(batch, learner.objective.padded_columns(batch), width)
+        numbers = order[count * batch_size :][:batch_size]
+        placed = placement.put(batch | {"number": np.resize(numbers, batch_size)})
+        started = numbers, batch, evaluate(params, placed)
         if previous:  # The device works on this batch while the host reads the one before.
             yield jax.device_get(previous)
         previous = started
@@ -112,11 +145,11 @@ def _evaluated(
 @functools.lru_cache(maxsize=32)
 def _compiled(
     learner: Learner, placement: Placement
-) -> Callable[[Params, Batch, int], tuple[Sums, Any]]:
+) -> Callable[[Params, Batch], tuple[Sums, Any]]:
     @placement.activations()
-    def evaluate(params: Params, batch: Batch, first: int) -> tuple[Sums, Any]:
+    def evaluate(params: Params, batch: Batch) -> tuple[Sums, Any]:
         params = placement.with_tables_gathered(params)
-        keys = example_keys(jax.random.key(0), first, len(batch["length"]))
+        keys = example_keys(jax.random.key(0), batch["number"])
         sums = Sums.of(learner.outcome(params, batch, keys))
         if isinstance(learner.objective, DownstreamObjective):
             return sums, learner.call(learner.objective.predict, params, batch, keys)

@@ -25,7 +25,7 @@ def set_up() -> None:
     gc.set_threshold(20_000, 20, 20)  # At Python's own, collecting is a seventh of a short run.
     _log_to_terminal()
     _cache_compiled_programs()
-    _keep_freed_memory()
+    keep_freed_memory()
     _give_simulated_devices_threads()
 
 
@@ -47,10 +47,10 @@ def _log_to_terminal() -> None:
 def _cache_compiled_programs() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(storage.cache_dir() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """On a CPU each step frees its activations, and glibc would hand them back to the kernel."""
     if platform.libc_ver()[0] == "glibc":
         # Only the main thread's arena keeps large blocks, and only one step at a time fits them.

@@ -118,7 +118,7 @@ def _forward_flops(learner: Learner, shapes: tuple[tuple[str, Any, Any], ...]) -
     batch = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes}
 
     def losses(params: Any, batch: Any) -> Any:
-        keys = example_keys(jax.random.key(0), 0, len(batch["length"]))
+        keys = example_keys(jax.random.key(0), np.arange(len(batch["length"])))
         return plain.outcome(params, batch, keys).losses
 
     return sum(flops.traced_flops(losses, plain.shapes(batch), batch).values())

@@ -1,4 +1,4 @@
-"""Activations and the softmax, with derivatives that keep one array where autodiff keeps several."""
+"""Activations and the softmax, with derivatives that keep less than autodiff's would."""
 
 import functools
 import math

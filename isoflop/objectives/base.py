@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -80,6 +80,10 @@ class Objective(Settings, abc.ABC):
                 f"{model.stacks!r}{self.because and ': '}{self.because}. It needs "
                 f"{' or '.join(map(repr, self.stacks))}."
             )
+
+    def padded_columns(self, columns: Collection[str]) -> frozenset[str]:
+        """Those of a batch's columns that may be cut to its longest `length`, to no effect."""
+        return frozenset()
 
     def trains(self, path: tuple[str, ...]) -> bool:
         """Whether the weights at this path learn."""

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -31,15 +31,20 @@ class Head(DownstreamObjective):
 
     Attributes:
         kind: of the tasks that it answers.
+        by_token: the columns that have an entry for each token of a row.
     """
 
     kind: ClassVar[str]
+    by_token: ClassVar[frozenset[str]] = frozenset({"tokens", "segments"})
 
     @abc.abstractmethod
     def logits(self, model: Transformer, batch: Batch) -> Float[Array, "batch ..."]: ...
 
     def predict(self, model: Transformer, batch: Batch, random: KeyStream) -> Mapping[str, Array]:
         return {"logits": self.logits(model, batch)}
+
+    def padded_columns(self, columns: Collection[str]) -> frozenset[str]:
+        return self.by_token
 
     def states(self, model: Transformer, batch: Batch) -> States:
         read = model.encode(batch["tokens"], batch["length"], batch.get("segments"))
@@ -109,6 +114,7 @@ class Tagging(Head):
     """A label on each word's first piece."""
 
     kind = "tagging"
+    by_token = Head.by_token | {"labels"}
 
     labels: tuple[str, ...]
 
@@ -135,6 +141,7 @@ class MultipleChoice(Head):
     """Scores the text beside each choice. The loss is that of picking any right one."""
 
     kind = "multiple_choice"
+    by_token = frozenset()  # A row's `length` is that of all its choices together.
 
     def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> HeadRows:
         return question_rows.choice_rows(store, framing_of(model, ids), self.input_length)

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
-from jaxtyping import Array, Key
+from jaxtyping import Array, Int, Key
 
 from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
@@ -128,6 +128,7 @@ def chosen(params: Params, wanted: Callable[[tuple[str, ...]], bool]) -> Params:
     return traverse_util.unflatten_dict({path: flat[path] for path in flat if wanted(path)})
 
 
-def example_keys(key: Key[Array, ""], first: int | Array, count: int) -> Key[Array, " count"]:
-    """A key for each of `count` examples, numbered from `first`."""
-    return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, first + jnp.arange(count))
+def example_keys(
+    key: Key[Array, ""], numbers: Int[Array | np.ndarray, " batch"]
+) -> Key[Array, " batch"]:
+    return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, numbers)

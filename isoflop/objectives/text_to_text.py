@@ -1,7 +1,7 @@
 """T5's way to learn any task: a decoder writes the answer."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -45,6 +45,10 @@ class TextToText(DownstreamObjective):
     def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> TextRows:
         framing = framing_of(model, ids)
         return TextRows(store, framing, ids.eos, self.input_length, self.target_length)
+
+    def padded_columns(self, columns: Collection[str]) -> frozenset[str]:
+        are_full = self.corruption or "input_owners" in columns
+        return frozenset() if are_full else frozenset({"tokens"})
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         if self.corruption:

@@ -1,19 +1,22 @@
 """The gradient of a batch's loss, taken at once or one microbatch at a time."""
 
+import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Key
 
-from isoflop.objectives.base import Mean, Outcome
+from isoflop.objectives.base import Batch, Mean, Outcome
 from isoflop.objectives.learner import Params
+from isoflop.training.narrowing import narrowed
 from isoflop.training.sharding import Placement
 from isoflop.training.tally import Sums
 
-OutcomeOf = Callable[[Params, Any], Outcome]
+Examples = tuple[Batch, Key[Array, " batch"]]
+OutcomeOf = Callable[[Params, Examples], Outcome]
 
 
 def total_loss(losses: Mapping[str, Mean], coefficients: Mapping[str, float]) -> Float[Array, ""]:
@@ -21,7 +24,7 @@ def total_loss(losses: Mapping[str, Mean], coefficients: Mapping[str, float]) ->
     return jnp.stack(terms).sum()
 
 
-def at_once(outcome_of: OutcomeOf, weights: Params, examples: Any) -> tuple[Params, Sums]:
+def at_once(outcome_of: OutcomeOf, weights: Params, examples: Examples) -> tuple[Params, Sums]:
     def loss(weights: Params) -> tuple[Float[Array, ""], Sums]:
         outcome = outcome_of(weights, examples)
         return total_loss(outcome.losses, outcome.coefficients), Sums.of(outcome)
@@ -30,27 +33,44 @@ def at_once(outcome_of: OutcomeOf, weights: Params, examples: Any) -> tuple[Para
 
 
 def accumulated(
-    outcome_of: OutcomeOf, weights: Params, examples: Any, placement: Placement
+    outcome_of: OutcomeOf,
+    weights: Params,
+    examples: Examples,
+    placement: Placement,
+    padded: Collection[str],
 ) -> tuple[Params, Sums]:
     """The chain rule, through each term's total and weight over the whole batch.
 
     A first pass finds those. Where weights only count positions, the totals go unused, and the
     compiler drops the network from that pass.
     """
+    if placement.widths:
+        by_length = jnp.argsort(examples[0]["length"])
+        examples = jax.tree.map(lambda column: column[by_length], examples)
     microbatches = placement.in_microbatches(examples)
     whole = _summed(jax.lax.map(lambda one: _terms(outcome_of(weights, one)), microbatches))
 
-    def share_of_loss(weights: Params, microbatch: Any) -> tuple[Float[Array, ""], Sums]:
+    def share_of_loss(weights: Params, microbatch: Examples) -> tuple[Float[Array, ""], Sums]:
         outcome = outcome_of(weights, microbatch)
         slopes = jax.grad(total_loss)(whole, outcome.coefficients)
         shares = jax.tree.map(operator.mul, slopes, _terms(outcome))
         return sum(jax.tree.leaves(shares), jnp.zeros(())), Sums.of(outcome)
 
-    def add(so_far: Params, microbatch: Any) -> tuple[Params, Sums]:
-        gradients, sums = jax.grad(share_of_loss, has_aux=True)(weights, microbatch)
+    def add(so_far: Params, microbatch: Examples, width: int | None = None) -> tuple[Params, Sums]:
+        batch, keys = microbatch
+        batch = narrowed(batch, padded, width) if width else batch
+        gradients, sums = jax.grad(share_of_loss, has_aux=True)(weights, (batch, keys))
         return placement.constrained(jax.tree.map(operator.add, so_far, gradients)), sums
 
-    gradients, sums = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, weights), microbatches)
+    def add_narrowest(so_far: Params, microbatch: Examples) -> tuple[Params, Sums]:
+        too_narrow = (jnp.array(placement.widths) < microbatch[0]["length"].max()).sum()
+        at_each = [functools.partial(add, width=width) for width in placement.widths]
+        return jax.lax.switch(too_narrow, at_each, so_far, microbatch)
+
+    nothing = jax.tree.map(jnp.zeros_like, weights)
+    gradients, sums = jax.lax.scan(
+        add_narrowest if placement.widths else add, nothing, microbatches
+    )
     return gradients, _summed(sums)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from isoflop.objectives.learner import Learner, Params, chosen, example_keys, overlaid
 from isoflop.training import axes
@@ -68,7 +69,7 @@ def _activations(learner: Learner, batch: BatchShape) -> int:
 def _kept(learner: Learner, batch: BatchShape) -> int:
     def backward_pass(examples: Any) -> Any:
         key = jax.random.key(0)
-        params, keys = learner.initialise(key, examples), example_keys(key, 0, _ROWS)
+        params, keys = learner.initialise(key, examples), example_keys(key, np.arange(_ROWS))
 
         def loss(weights: Params) -> jax.Array:
             outcome = learner.outcome(overlaid(params, weights), examples, keys)

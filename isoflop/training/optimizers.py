@@ -110,8 +110,13 @@ class Muon(AdamW):
             in_layer = isinstance(params, dict)  # Any other array comes alone.
             return jax.tree.map(lambda w: "muon" if in_layer and w.ndim == 2 else "adam", params)
 
+        def axes(matrices: Params) -> Any:
+            return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), matrices)
+
         muon = optax.chain(
-            optax.contrib.scale_by_muon(ns_steps=self.iterations, beta=self.momentum),
+            optax.contrib.scale_by_muon(
+                ns_steps=self.iterations, beta=self.momentum, weight_dimension_numbers=axes
+            ),
             optax.stateless_with_tree_map(to_adams_size),
             optax.add_decayed_weights(self.weight_decay),
             optax.scale(-1),

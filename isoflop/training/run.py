@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from isoflop import settings
-from isoflop.data.batching import Rows
+from isoflop.data.batching import Rows, training_batches
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.objectives.learner import Learner
 from isoflop.settings import Settings, incidental
@@ -19,6 +20,7 @@ from isoflop.training import accelerators, flops
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
 from isoflop.training.layout import Layout
+from isoflop.training.narrowing import widths_for
 from isoflop.training.optimizers import Optimizer
 from isoflop.training.schedules import Schedule
 from isoflop.training.sharding import Placement
@@ -104,7 +106,26 @@ class Run:
     def placement(self) -> Placement:
         """Raises if the devices at hand cannot be laid out as asked."""
         batch_size = self.training.batch_size if self.steps else 0
-        return Placement.of(self.training.layout, self.cost.total_parameters, batch_size)
+        layout = self.training.layout
+        if self._widths:
+            size = min(filter(None, (layout.group_size, layout.microbatch_size)))
+            layout = dataclasses.replace(layout, microbatch_size=size)
+        placement = Placement.of(layout, self.cost.total_parameters, batch_size)
+        return dataclasses.replace(placement, widths=self._widths)
+
+    @functools.cached_property
+    def _widths(self) -> tuple[int, ...]:
+        """None on accelerators, which a few rows at a time would leave idle."""
+        size, group = self.training.batch_size, self.training.layout.group_size
+        on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
+        padded = self.learner.objective.padded_columns(self.batch_shape)
+        if not (on_one_cpu and padded and group and len(self.rows)):
+            return ()
+        sample = itertools.islice(training_batches(self.rows, size, seed=0, start=0), 64)
+        lengths = np.sort([batch["length"] for batch in sample])
+        longest, full = lengths[:, ::-group].ravel(), self.batch_shape["tokens"].shape[1]
+        widths = widths_for(longest, full, self.total_flops, seconds_to_compile=10)
+        return widths if len(widths) > 1 else ()
 
     @property
     def peak_flops(self) -> float | None:

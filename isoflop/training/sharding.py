@@ -27,10 +27,16 @@ _DEFAULT = Layout()
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A layout, settled for the devices at hand."""
+    """A layout, settled for the devices at hand.
+
+    Attributes:
+        widths: if there are any, rows are sorted by length into the microbatches, and each of
+            those is cut to the narrowest that holds it.
+    """
 
     mesh: Mesh
     microbatches: int = 1
+    widths: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, layout: Layout = _DEFAULT, weights: int = 0, batch_size: int = 0) -> "Placement":

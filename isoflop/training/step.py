@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
@@ -43,7 +44,7 @@ def train_step(
 ) -> tuple[State, Sums]:
     """Seed, step and rate are arguments, so all of a study's seeds and budgets share a compile."""
     key = jax.random.fold_in(jax.random.key(seed), step + 1)
-    keys = example_keys(key, 0, len(batch["length"]))
+    keys = example_keys(key, np.arange(len(batch["length"])))
     current = learner.turns()[turn]
 
     def outcome_of(weights: Params, examples: tuple[Batch, Array]) -> Outcome:
@@ -52,8 +53,9 @@ def train_step(
         return current.outcome(params, *examples)
 
     weights = chosen(state.params, learner.objective.trains)
-    if placement and placement.microbatches > 1:
-        gradients, sums = accumulated(outcome_of, weights, (batch, keys), placement)
+    if placement and (placement.microbatches > 1 or placement.widths):
+        padded = current.objective.padded_columns(batch)
+        gradients, sums = accumulated(outcome_of, weights, (batch, keys), placement, padded)
     else:
         gradients, sums = at_once(outcome_of, weights, (batch, keys))
     gradients = placement.constrained(gradients) if placement else gradients

@@ -158,7 +158,7 @@ def test_a_restart_sees_the_batches_of_an_unbroken_run():
 
 @pytest.mark.parametrize("batch_size", [1, 10, 400, 512])
 def test_408_examples_are_met_exactly_once(batch_size):
-    batches = ordered_batches(Table({"length": np.arange(1, 409)}), batch_size, 408)
+    batches = ordered_batches(Table({"length": np.arange(1, 409)}), batch_size, np.arange(408))
     assert [n for batch in batches for n in batch["length"] if n] == list(range(1, 409))
 
 

@@ -38,7 +38,7 @@ def test_losses_add_up_over_any_split_of_a_batch_and_empty_rows_add_nothing(obje
     def sums(batch, first):
         def total(params):
             losses = learner.outcome(
-                params, batch, example_keys(jax.random.key(0), first, 4)
+                params, batch, example_keys(jax.random.key(0), first + np.arange(4))
             ).losses
             return sum(loss.value for loss in losses.values()), list(losses.values())
 

@@ -74,7 +74,7 @@ def test_fast_steps_equal_plain_unrolled_ones(learner, plain_loss, optimizers):
         return optax.apply_updates(weights, updates), statistics, loss
 
     for step, batch in enumerate(batches):
-        keys = example_keys(jax.random.fold_in(jax.random.key(0), step + 1), 0, 4)
+        keys = example_keys(jax.random.fold_in(jax.random.key(0), step + 1), np.arange(4))
         weights, statistics, loss = plain_step(
             weights, statistics, corrupt(state.params, batch, keys)
         )

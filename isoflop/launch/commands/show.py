@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 import jax
+import numpy as np
 from rich.table import Table
 from rich.text import Text
 
@@ -68,7 +69,7 @@ def _show(
     def corrupted(params: Params | None, batch: Batch) -> list[Shown]:
         key = jax.random.key(seed)
         weights = learner.initialise(key, batch) if params is None else params
-        shown = learner.outcome(weights, batch, example_keys(key, 0, examples)).shown
+        shown = learner.outcome(weights, batch, example_keys(key, np.arange(examples))).shown
         names.extend(shown)
         return list(shown.values())
 

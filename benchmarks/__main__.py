@@ -1,0 +1,42 @@
+"""Measures isoflop's speed, in turns with Transformers on PyTorch where that does the same work."""
+
+import argparse
+import importlib
+import os
+import sys
+
+from benchmarks.options import Options, on_cpu
+from isoflop.launch import runtime
+from isoflop.launch.gin_flags import split_off_bindings
+
+PARTS = ("pretraining", "glue", "translation", "waiting", "growth", "profile")
+NEED_DATA = {"glue", "translation"}
+
+
+def main() -> None:
+    bindings, rest = split_off_bindings(sys.argv[1:])
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, help="by default all, or on a GPU pretraining"
+    )
+    parser.add_argument("--data", help="DATA_DIR, with GLUE and WMT")
+    parser.add_argument("--recipes", nargs="+", default=(), help="as in electra_small")
+    parser.add_argument("--corpus", help="a folder from `isoflop prepare`")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--alone", action="store_true", help="leave Transformers out")
+    given = parser.parse_args(rest)
+
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
+    runtime.set_up()
+    parts = given.only or (PARTS if on_cpu() else PARTS[:1])
+    if not given.data and (wanting := NEED_DATA.intersection(parts)):
+        parser.error(f"--data is needed for {' and '.join(sorted(wanting))}")
+    options = Options(
+        tuple(given.recipes), tuple(bindings), given.corpus, given.data, given.rounds, given.alone
+    )
+    for part in parts:
+        importlib.import_module(f"benchmarks.{part}").report(options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""What the command line tells every part of the speed benchmark."""
+
+import dataclasses
+
+import jax
+
+from isoflop.launch import gin_config, gin_sources
+from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch.jobs import Pretraining
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    recipes: tuple[str, ...]
+    bindings: tuple[str, ...]
+    corpus: str | None
+    data: str | None
+    rounds: int
+    alone: bool
+
+    def recipes_or_usual(self) -> tuple[str, ...]:
+        small = ("electra_small", "bert_small", "t5_small")
+        return self.recipes or (small if on_cpu() else ("electra_base", "t5_base"))
+
+    def lines(self, *more: str) -> tuple[str, ...]:
+        """Of gin, for a recipe: 16 rows of 128 on a CPU, and 32 of its own length elsewhere."""
+        small = ("BATCH_SIZE = 16", "TASK_FEATURE_LENGTHS = {'inputs': 128}")
+        return (*(small if on_cpu() else ("BATCH_SIZE = 32",)), *self.bindings, *more)
+
+    def job(self, recipe: str, *more: str) -> Pretraining:
+        flags = GinFlags((f"recipes/{recipe}.gin",), bindings=self.lines(*more))
+        return gin_config.resolve(gin_sources.collect(flags), unneeded=["MODEL_DIR"]).value
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"

@@ -1,0 +1,39 @@
+"""Cuts padding off groups of rows that are alike in length. It changes nothing but rounding."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+_MULTIPLE = 8
+# What a device could have computed in a second spent compiling, very roughly.
+_FLOPS_A_SECOND_ON_CPU, _FLOPS_A_SECOND_ELSEWHERE = 1e11, 1e15
+
+
+def widths_for(
+    longest: Int[np.ndarray, " groups"], full: int, flops: float, seconds_to_compile: float
+) -> tuple[int, ...]:
+    """Adds widths, the best first, while one saves more than compiling it costs.
+
+    `longest` is each group's longest row, and `flops` what all the work costs at the `full` width.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    price = seconds_to_compile * (_FLOPS_A_SECOND_ON_CPU if on_cpu else _FLOPS_A_SECOND_ELSEWHERE)
+    needed = np.clip(-(-longest // _MULTIPLE) * _MULTIPLE, min(_MULTIPLE, full), full)
+
+    def cost(widths: list[int]) -> float:
+        used = np.take(widths, np.searchsorted(widths, needed))
+        return flops * used.mean() / full + price * len(widths)
+
+    chosen = [full]
+    while True:
+        best = min((sorted({*chosen, int(width)}) for width in np.unique(needed)), key=cost)
+        if cost(best) >= cost(chosen):
+            return tuple(chosen)
+        chosen = best
+
+
+def narrowed(batch: Mapping[str, Any], padded: Collection[str], width: int) -> dict[str, Any]:
+    return {name: x[:, :width] if name in padded else x for name, x in batch.items()}

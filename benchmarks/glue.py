@@ -33,7 +33,7 @@ class Task:
         self._imported, self._model = imported, options.job("bert_small").architecture
         self._lines = (
             f"MIXTURE_OR_TASK_NAME = {name!r}", f"DATA_DIR = {options.data!r}",
-            f"INITIAL_CHECKPOINT_PATH = {imported!r}", 
+            f"INITIAL_CHECKPOINT_PATH = {imported!r}",
         )  # fmt: skip
 
     def open(self) -> tuple[Run, Exam]:

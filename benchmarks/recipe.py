@@ -23,7 +23,8 @@ from isoflop.launch.gin_flags import GinFlags, split_off_bindings
 from isoflop.tasks.catalog import open_store
 from isoflop.training import trainer
 
-ROWS_SCORED, SEARCH_SEED, FRESH_SEEDS = 2048, 0, (1, 2)
+ROWS_SCORED, MOST_RATES, SEARCH_SEED, FRESH_SEEDS = 2048, 6, 0, (1, 2)
+TIE = 0.002  # On a plateau, the search goes on.
 SHAPE = (
     "VOCABULARY_SIZE = 1024",
     "BATCH_SIZE = 32",
@@ -43,7 +44,7 @@ class Paper(NamedTuple):
 
 
 PAPERS = {
-    "mlm": Paper(("models/styles/bert.gin", "recipes/electra_training.gin"), (), "learned", 5e-3),
+    "mlm": Paper(("models/styles/bert.gin", "recipes/electra_training.gin"), (), "learned", 2.5e-3),
     "span_corruption": Paper(
         ("models/styles/t5_1_0.gin",),
         ("DROPOUT_RATE = 0.1", "OPTIMIZER = @Adafactor()", "SCHEDULE = @InverseSqrt()"),
@@ -65,19 +66,21 @@ class Arm(NamedTuple):
 
 
 def arms_for(paper: Paper) -> list[Arm]:
+    """The paper's recipe, ours, and then all the candidates for ours with one changed at a time."""
     modern = Arm("modern", (*paper.files, "recipes/modern.gin"), (), 0.5, 0.01)
+    gate = "TransformerConfig.gated_mlp = True"
     changes = {
         "AdamW for Muon": "OPTIMIZER = @AdamW()",
         "the paper's positions": f"TransformerConfig.positions = {paper.positions!r}",
-        "no gate": "TransformerConfig.gated_mlp = False",
         "dropout 0.1": "DROPOUT_RATE = 0.1",
         "linear decay": "SCHEDULE = @LinearDecay()",
         "30% corrupted": "NOISE_DENSITY = 0.3",
     }
     return [
-        modern._replace(seeds=FRESH_SEEDS),
         Arm("paper", paper.files, paper.lines, 1, paper.first_rate, FRESH_SEEDS),
-        *(modern._replace(name=f"modern, {n}", lines=(line,)) for n, line in changes.items()),
+        modern._replace(seeds=FRESH_SEEDS),
+        modern._replace(name="gated", lines=(gate,)),
+        *(modern._replace(name=f"gated, {n}", lines=(gate, line)) for n, line in changes.items()),
     ]
 
 
@@ -110,9 +113,9 @@ def held_out_loss(job: jobs.Pretraining, measure: jobs.Pretraining, output: epat
 
 def searched(loss_at: Callable[[float], float], first: float) -> dict[float, float]:
     losses = {first: loss_at(first)}
-    while len(losses) < 12:
-        best = min(losses, key=losses.__getitem__)
-        if not (untried := [rate for rate in (best * 2, best / 2) if rate not in losses]):
+    while len(losses) < MOST_RATES:
+        good = [rate for rate, loss in losses.items() if loss < min(losses.values()) + TIE]
+        if not (untried := [rate for rate in (min(good) / 2, max(good) * 2) if rate not in losses]):
             break
         losses[untried[0]] = loss_at(untried[0])
     return dict(sorted(losses.items()))
@@ -122,7 +125,7 @@ def row_of(
     objective: str, arm: Arm, flops: float, lines: Sequence[str], output: epath.Path
 ) -> tuple[str, ...]:
     lines = (*lines, f"TRAIN_FLOPS = {arm.share * flops}")
-    measure = job_of(objective, arms_for(PAPERS[objective])[1], lines)
+    measure = job_of(objective, arms_for(PAPERS[objective])[0], lines)
 
     def loss(rate: float, seed: int = SEARCH_SEED) -> float:
         own = (*lines, f"LEARNING_RATE = {rate}", f"RANDOM_SEED = {seed}")

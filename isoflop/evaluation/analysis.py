@@ -16,9 +16,9 @@ from isoflop.evaluation.multipliers import Multiplier, multipliers
 from isoflop.evaluation.notes import Notes
 from isoflop.evaluation.points import MEAN, Point, gain, summarise
 from isoflop.evaluation.profiles import frontier, profiles
-from isoflop.evaluation.results import BASELINE, COUNTED, PUBLISHED
+from isoflop.evaluation.results import COUNTED, PUBLISHED
 from isoflop.evaluation.tables import Table
-from isoflop.evaluation.verdicts import flops_text
+from isoflop.evaluation.terms import BASELINE, flops_text
 
 FORMAT_VERSION = 1
 # With more arms, only each one's difference from the reference is put into words.

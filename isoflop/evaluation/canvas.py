@@ -13,7 +13,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from isoflop.evaluation.verdicts import flops_text
+from isoflop.evaluation.terms import flops_text
 
 T = TypeVar("T", bound=Hashable)
 

@@ -15,7 +15,8 @@ from isoflop.errors import UserError, suggest
 from isoflop.evaluation import canvas, published, verdicts
 from isoflop.evaluation.points import MEAN, Point, curves, summarise
 from isoflop.evaluation.profiles import frontier
-from isoflop.evaluation.results import BASELINE, PUBLISHED
+from isoflop.evaluation.results import PUBLISHED
+from isoflop.evaluation.terms import BASELINE
 
 # For each x axis, its column and its title.
 _AXES = {

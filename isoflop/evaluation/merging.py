@@ -7,7 +7,8 @@ import pandas as pd
 
 from isoflop import storage
 from isoflop.errors import UserError, suggest
-from isoflop.evaluation.results import BASELINE, PUBLISHED, VARIES, Variable, read_results
+from isoflop.evaluation.results import PUBLISHED, VARIES, read_results
+from isoflop.evaluation.terms import BASELINE, Variable
 
 _POINT = ["task", "metric", "arm", "model", "protocol", "budget"]
 _SCORE = [*_POINT, "pretrain_seed", "finetune_seed"]

@@ -15,6 +15,7 @@ from isoflop.evaluation import canvas, side_figures, verdicts
 from isoflop.evaluation.analysis import Analysis
 from isoflop.evaluation.figure import Chart, chart
 from isoflop.evaluation.points import MEAN
+from isoflop.evaluation.terms import flops_text
 
 NAME = "report.html"
 
@@ -50,7 +51,7 @@ def _spots(curves: Chart) -> Iterator[dict[str, Any]]:
             yield {
                 "left": round(100 * place[0], 2),
                 "top": round(100 - 100 * place[1], 2),
-                "title": f"{point.task} at {verdicts.flops_text(point.budget)} FLOPs",
+                "title": f"{point.task} at {flops_text(point.budget)} FLOPs",
                 "lines": [
                     (other is point, other.arm, other.model, verdicts.score_text(other))
                     for other in rivals

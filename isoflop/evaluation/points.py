@@ -10,7 +10,8 @@ import pandas as pd
 from isoflop.evaluation import uncertainty
 from isoflop.evaluation.estimates import Estimate, weighted_sum
 from isoflop.evaluation.merging import refuse_unlike_rows
-from isoflop.evaluation.results import BASELINE, COSTS, completed
+from isoflop.evaluation.results import COSTS, completed
+from isoflop.evaluation.terms import BASELINE
 from isoflop.evaluation.uncertainty import Evidence, Row, grouped
 from isoflop.metrics.averages import Score, complete_averages
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from isoflop.evaluation.points import Point, overall
-from isoflop.evaluation.results import BASELINE
+from isoflop.evaluation.terms import BASELINE
 
 
 @dataclasses.dataclass(frozen=True)

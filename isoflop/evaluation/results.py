@@ -5,7 +5,7 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 from etils import epath
@@ -17,12 +17,10 @@ from isoflop.evaluation.ledger import Ledger
 FORMAT_VERSION = 1
 FILE_NAME = "results.csv"
 RESAMPLES_NAME = "resamples.json"
-BASELINE = "no_pretraining"
 # The convention of FLOPs that were not counted here.
 PUBLISHED = "published"
 
-# What arms must share, unless their study is about it. Its column of keys then says VARIES.
-Variable = Literal["corpus", "vocabulary", "protocol"]
+# In the column of keys for a Variable that a study is about.
 VARIES = "varies"
 
 REQUIRED = (

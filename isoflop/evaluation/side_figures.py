@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from isoflop import storage
 from isoflop.evaluation import canvas
 from isoflop.evaluation.profiles import Profile
-from isoflop.evaluation.verdicts import flops_text, task_title
+from isoflop.evaluation.terms import flops_text
+from isoflop.evaluation.verdicts import task_title
 
 _MOST_LOSSES = 200
 # The trainer's own name for it would bring JAX in with it.

@@ -9,7 +9,8 @@ from isoflop.evaluation.estimates import Estimate
 from isoflop.evaluation.multipliers import Multiplier
 from isoflop.evaluation.points import Point, baseline_of, curves
 from isoflop.evaluation.profiles import Profile
-from isoflop.evaluation.results import BASELINE, PUBLISHED
+from isoflop.evaluation.results import PUBLISHED
+from isoflop.evaluation.terms import BASELINE, flops_text
 
 # BERT-Small, the smallest model in the papers, took over a hundred times as much.
 _TOY_SCALE_BELOW = 1e16
@@ -59,14 +60,6 @@ def comparisons(points: Sequence[Point]) -> Iterator[Comparison]:
             else:
                 ahead, behind = sorted(pair, key=lambda point: -point.score.mean)
                 yield Comparison(ahead, behind, ahead.score - behind.score)
-
-
-def flops_text(flops: float) -> str:
-    """For example "1.5e12"."""
-    if flops == 0:
-        return "0"
-    mantissa, exponent = f"{flops:.2e}".split("e")
-    return f"{float(mantissa):g}e{int(exponent)}"
 
 
 def estimate_text(estimate: Estimate, sign: str = "") -> str:

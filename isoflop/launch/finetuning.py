@@ -26,6 +26,7 @@ from isoflop.objectives.edit_tagging import NO_TWEAKS, EditTagging, Tweaks
 from isoflop.objectives.label_heads import Classification, Head, MultipleChoice, Regression, Tagging
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.span_extraction import SpanExtraction
+from isoflop.settings import incidental
 from isoflop.tasks.catalog import open_store
 from isoflop.training import checkpoints
 from isoflop.training.checkpoints import Checkpoint
@@ -84,6 +85,8 @@ class FineTuning(jobs.TrainingJob):
         num_tags: of a model that corrects, by default 5,000. A later stage keeps the first one's.
         tags_from: tasks whose training sets also count in choosing the tags.
         tweaks: how such a model corrects, unless told otherwise.
+        group_size: on a CPU, each batch is sorted by length, and so many rows at a time are cut
+            to the width that they need. None leaves the padding.
     """
 
     checkpoint: str = ""
@@ -104,10 +107,11 @@ class FineTuning(jobs.TrainingJob):
     num_tags: int | None = None
     tags_from: tuple[str, ...] | None = None
     tweaks: Tweaks = NO_TWEAKS
+    group_size: int | None = incidental(8)
 
     def check(self) -> None:
         super().check()
-        self.require_positive("adapter_size", "decoder_layers", "candidates")
+        self.require_positive("adapter_size", "decoder_layers", "candidates", "group_size")
         self.require(
             "choose_on", not self.choose_on or self.candidates > 1, "None without candidates"
         )
@@ -155,7 +159,7 @@ class FineTuning(jobs.TrainingJob):
         provenance = {"data": identity, "initial_checkpoint": start, "code": code}
         run = Run(
             learner=learner, training=self.training, rows=rows, vocabulary=vocabulary,
-            provenance=provenance,
+            provenance=provenance, group_size=self.group_size,
         )  # fmt: skip
         choosers = {
             part.name: self._chooser(learner, part, vocabulary, held)

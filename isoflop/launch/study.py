@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from isoflop.errors import UserError
-from isoflop.evaluation.results import BASELINE, Variable
+from isoflop.evaluation.terms import BASELINE, Variable
 from isoflop.launch.finetuning import FineTuning
 from isoflop.settings import Settings
 

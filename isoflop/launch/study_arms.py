@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from isoflop import settings
 from isoflop.errors import UserError
-from isoflop.evaluation.results import Variable
+from isoflop.evaluation.terms import Variable
 from isoflop.launch import gin_config, gin_sources
 from isoflop.launch.finetuning import FineTuning
 from isoflop.launch.gin_config import Resolved

@@ -9,7 +9,7 @@ import numpy as np
 
 from isoflop import settings
 from isoflop.data.batching import Stream
-from isoflop.evaluation.verdicts import flops_text
+from isoflop.evaluation.terms import flops_text
 from isoflop.launch.exams import Exam
 from isoflop.launch.finetuning import Tuning
 from isoflop.training.checkpoints import Checkpoint

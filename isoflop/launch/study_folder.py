@@ -10,7 +10,7 @@ from etils import epath
 from isoflop import storage
 from isoflop.errors import UserError
 from isoflop.evaluation import notes, results
-from isoflop.evaluation.verdicts import flops_text
+from isoflop.evaluation.terms import flops_text
 from isoflop.launch.study_cells import Cell, Readout
 from isoflop.launch.study_plan import Plan
 from isoflop.launch.study_search import Outcome, Search

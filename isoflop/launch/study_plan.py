@@ -13,8 +13,7 @@ from isoflop import settings
 from isoflop.data.batching import Table
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
-from isoflop.evaluation.results import BASELINE
-from isoflop.evaluation.verdicts import flops_text
+from isoflop.evaluation.terms import BASELINE, flops_text
 from isoflop.launch import study_notes, study_trunk
 from isoflop.launch.finetuning import FineTuning
 from isoflop.launch.gin_flags import GinFlags

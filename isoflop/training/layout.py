@@ -25,18 +25,15 @@ class Layout(Settings):
         tensor_shards: devices that share each layer's heads and feed-forward units.
         microbatch_size: the most examples that a device works on at once.
         recompute: what the backward pass works out again; by default as the model says.
-        group_size: on one CPU, a batch of padded rows is sorted by length, and so many at a time
-            are cut to the width that they need. None leaves the padding.
     """
 
     fsdp_shards: int | None = None
     tensor_shards: int = 1
     microbatch_size: int | None = None
     recompute: Recompute | None = None
-    group_size: int | None = 8
 
     def check(self) -> None:
-        self.require_positive("fsdp_shards", "tensor_shards", "microbatch_size", "group_size")
+        self.require_positive("fsdp_shards", "tensor_shards", "microbatch_size")
 
     def mesh_shape(self, devices: int, weights: int, kind: Accelerator | None) -> dict[str, int]:
         tensor = self.tensor_shards

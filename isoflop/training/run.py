@@ -60,6 +60,7 @@ class Run:
     Attributes:
         provenance: fingerprints of all else that decides the result: data, code, first weights.
         start: where the first weights come from, if they are not fresh.
+        group_size: so many rows of like length at a time are cut to the width that they need.
     """
 
     learner: Learner
@@ -68,6 +69,7 @@ class Run:
     vocabulary: Vocabulary
     provenance: Mapping[str, Any]
     start: Checkpoint | None = None
+    group_size: int | None = None
 
     @functools.cached_property
     def batch_shape(self) -> flops.BatchShape:
@@ -108,15 +110,15 @@ class Run:
         batch_size = self.training.batch_size if self.steps else 0
         layout = self.training.layout
         if self._widths:
-            size = min(filter(None, (layout.group_size, layout.microbatch_size)))
+            size = min(filter(None, (self.group_size, layout.microbatch_size)))
             layout = dataclasses.replace(layout, microbatch_size=size)
         placement = Placement.of(layout, self.cost.total_parameters, batch_size)
         return dataclasses.replace(placement, widths=self._widths)
 
     @functools.cached_property
     def _widths(self) -> tuple[int, ...]:
-        """None on accelerators, which a few rows at a time would leave idle."""
-        size, group = self.training.batch_size, self.training.layout.group_size
+        """Empty on accelerators, which a few rows at a time would leave idle."""
+        size, group = self.training.batch_size, self.group_size
         on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
         padded = self.learner.objective.padded_columns(self.batch_shape)
         if not (on_one_cpu and padded and group and len(self.rows)):

@@ -13,7 +13,7 @@ from isoflop.objectives import (
     SpanCorruption,
 )
 from isoflop.objectives.learner import example_keys
-from isoflop.training.optimizers import Adafactor, AdamW, Lamb
+from isoflop.training.optimizers import Adafactor, AdamW, Lamb, Muon
 from isoflop.training.schedules import InverseSqrt, LinearDecay
 from isoflop.training.step import compiled
 from isoflop.training.tally import Tally
@@ -43,6 +43,21 @@ LAMB = (
 ADAFACTOR = Adafactor(min_size_to_factor=2), optax.adafactor(RATE, min_dim_size_to_factor=2)
 
 
+MUON = (
+    Muon(weight_decay=0, clip_norm=None),
+    optax.partition(
+        {
+            True: optax.contrib.muon(RATE, consistent_rms=0.2),
+            False: optax.adam(RATE, eps=1e-6),
+        },
+        functools.partial(
+            jax.tree.map_with_path,
+            lambda path, w: w.ndim == 2 and "['layers']" in jax.tree_util.keystr(path),
+        ),
+    ),
+)
+
+
 @pytest.mark.parametrize(
     ("learner", "plain_loss", "optimizers"),
     [
@@ -50,13 +65,14 @@ ADAFACTOR = Adafactor(min_size_to_factor=2), optax.adafactor(RATE, min_dim_size_
         (tiny.learner(MaskedLanguageModel()), plain.mlm_loss, ADAFACTOR),
         (tiny.learner(MaskedLanguageModel(), tiny.BERT), plain.mlm_loss, ADAMW),
         (tiny.learner(MaskedLanguageModel()), plain.mlm_loss, LAMB),
+        (tiny.learner(MaskedLanguageModel()), plain.mlm_loss, MUON),
         (
             tiny.learner(ReplacedTokenDetection(generator=Generator(0.5)), tiny.BERT),
             plain.rtd_loss,
             ADAMW,
         ),
     ],
-    ids=["span-adafactor", "mlm-adafactor", "mlm-adamw", "mlm-lamb", "rtd-adamw"],
+    ids=["span-adafactor", "mlm-adafactor", "mlm-adamw", "mlm-lamb", "mlm-muon", "rtd-adamw"],
 )
 def test_fast_steps_equal_plain_unrolled_ones(learner, plain_loss, optimizers):
     ours, stock = optimizers

@@ -8,7 +8,7 @@ import threading
 import jax
 
 from isoflop.errors import FailedError
-from isoflop.evaluation.verdicts import flops_text
+from isoflop.evaluation.terms import flops_text
 from isoflop.launch import study_results, terminal
 from isoflop.launch.commands import report
 from isoflop.launch.gin_flags import GinFlags

@@ -5,7 +5,7 @@ import logging
 
 from isoflop import storage
 from isoflop.errors import UserError
-from isoflop.evaluation.verdicts import flops_text
+from isoflop.evaluation.terms import flops_text
 from isoflop.launch import gin_config, gin_sources, jobs, terminal
 from isoflop.launch.finetuning import FineTuning, Tuning
 from isoflop.launch.gin_flags import GinFlags

@@ -1,0 +1,16 @@
+"""What plans and reports both say. Training imports it, so it needs no pandas or SciPy."""
+
+from typing import Literal
+
+BASELINE = "no_pretraining"
+
+# What arms must share, unless their study is about it.
+Variable = Literal["corpus", "vocabulary", "protocol"]
+
+
+def flops_text(flops: float) -> str:
+    """For example "1.5e12"."""
+    if flops == 0:
+        return "0"
+    mantissa, exponent = f"{flops:.2e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}"

@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--data", help="DATA_DIR, with GLUE and WMT")
     parser.add_argument("--recipes", nargs="+", default=(), help="as in electra_small")
     parser.add_argument("--corpus", help="a folder from `isoflop prepare`")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--alone", action="store_true", help="leave Transformers out")
     given = parser.parse_args(rest)
 

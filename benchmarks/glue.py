@@ -22,7 +22,7 @@ from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.run import Run
 
 VOCABULARY_FROM = "google/bert_uncased_L-2_H-128_A-2"
-TASKS = ("glue_sst2", "glue_mrpc", "glue_rte")
+TASKS = ("glue_sst2", "glue_mrpc")
 STEPS, ROWS_SCORED_AT_ONCE = 3, 64
 
 
@@ -98,6 +98,6 @@ def report(options: Options) -> None:
                 f"{name}, {'scoring' if scoring else 'fine-tuning'}",
                 ("", "ms for the split" if scoring else "ms a step", "isoflop's speed"),
                 timing.rows_of(
-                    timing.in_turns(contenders, *((3, 1) if scoring else (options.rounds, STEPS)))
+                    timing.in_turns(contenders, min(options.rounds, 3), 1 if scoring else STEPS)
                 ),
             )

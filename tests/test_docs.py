@@ -18,6 +18,7 @@ SMALLER_STUDY = [
 ]  # fmt: skip
 SMALLER_BENCHMARK = [
     "--gin.TransformerConfig.num_layers=1", "--gin.BATCH_SIZE=2", "--gin.VOCABULARY_SIZE=256",
+    "--rounds=1", "--recipes=electra_small",
 ]  # fmt: skip
 
 
@@ -41,7 +42,7 @@ def smaller(command):
 def with_commands():
     for page in filter(blocks, PAGES):
         downloads = any(
-            re.search("isoflop import|benchmarks.training", text) for _, text in blocks(page)
+            re.search("isoflop import|benchmarks --only", text) for _, text in blocks(page)
         )
         marks = [pytest.mark.peers] * downloads + [pytest.mark.slow] * (page.stem == "correction")
         yield pytest.param(page, id=page.name, marks=marks)
@@ -67,7 +68,7 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
                     assert f"\n{command.split()[1]}:" in (tiny.ROOT / "Makefile").read_text()
                 elif command == "python -m benchmarks.numerics":  # It fails without a GPU.
                     importlib.import_module("benchmarks.numerics")
-                elif command.startswith("python -m benchmarks.training"):
+                elif command.startswith("python -m benchmarks --only"):
                     words = [sys.executable, *command.split()[1:], *SMALLER_BENCHMARK]
                     subprocess.run(words, check=True, cwd=tiny.ROOT)
                 elif not command.startswith("pip install"):  # As in test_install.py.

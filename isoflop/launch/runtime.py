@@ -51,7 +51,10 @@ def _cache_compiled_programs() -> None:
 
 
 def keep_freed_memory() -> None:
-    """On a CPU each step frees its activations, and glibc would hand them back to the kernel."""
+    """On a CPU each step frees its activations, and glibc would hand them back to the kernel.
+
+    It must come before JAX's first computation.
+    """
     if platform.libc_ver()[0] == "glibc":
         # Only the main thread's arena keeps large blocks, and only one step at a time fits them.
         jax.config.update("jax_cpu_enable_async_dispatch", False)

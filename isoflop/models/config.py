@@ -50,7 +50,8 @@ class TransformerConfig(Settings):
         dropout_in_mlp: also drop the feed-forward layer's hidden units, as T5 does.
         dropout_in_attention: also drop attention weights, which rules out fused attention.
         dtype: of activations; "auto" is bfloat16 on accelerators. Weights stay float32.
-        scan_layers: compile one layer and loop over it. Unrolled layers have the same weights.
+        scan_layers: compile one layer and loop over it, which starts sooner and runs slower, with
+            the same weights. By default it does, but for stacks of up to 12 layers on a GPU.
         fused_attention: use cuDNN's kernel where it applies.
         recompute: what of each layer the backward pass works out again, to save memory.
     """
@@ -102,7 +103,7 @@ class TransformerConfig(Settings):
     dropout_in_mlp: bool = True
     dropout_in_attention: bool = True
     dtype: Dtype = "auto"
-    scan_layers: bool = True
+    scan_layers: bool | None = None
     fused_attention: bool = True
     recompute: Recompute = incidental("nothing")
 
@@ -182,6 +183,11 @@ class TransformerConfig(Settings):
         if self.dtype == "auto":
             return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
         return jnp.dtype(self.dtype)
+
+    def scans(self, depth: int) -> bool:
+        if self.scan_layers is None:
+            return jax.default_backend() != "gpu" or depth > 12
+        return self.scan_layers
 
     def embedding_rows(self, vocabulary_size: int) -> int:
         return -(-vocabulary_size // self.vocabulary_multiple) * self.vocabulary_multiple

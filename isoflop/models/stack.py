@@ -154,9 +154,10 @@ class Stack(nn.Module):
             result: Any = layer.apply(params, x, view, memory, KeyStream(fold_in(keys, number)))
             return result[0], result
 
+        scans = self.config.scans(self.depth)
         if policy := _KEPT_FOR_BACKWARD.get(self.config.recompute):
-            apply = jax.checkpoint(apply, policy=policy, prevent_cse=not self.config.scan_layers)
-        if self.config.scan_layers:
+            apply = jax.checkpoint(apply, policy=policy, prevent_cse=not scans)
+        if scans:
             last, outputs = jax.lax.scan(apply, x, (jnp.arange(self.depth), unshared))
         else:
             last, each, apply = x, [], jax.jit(apply)  # One trace serves every layer.

@@ -19,6 +19,7 @@ FILES = {
     for file in sorted(gin_sources.PACKAGED.rglob("*.gin"))
 }
 STUDIES = [name for name, text in FILES.items() if re.search(r"(?m)^ARMS = \{", text)]
+PARTIAL_RECIPES = [f"recipes/{n}.gin" for n in ("albert_training", "electra_training", "modern")]
 FOR_MULTITASK = "studies/t5/laptop_multitask.gin"
 PAPERS = [name for name in STUDIES if name.count("/") == 2]
 
@@ -77,11 +78,24 @@ def test_every_model_traces(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [n for n in within("recipes") if "_training" not in n])
+@pytest.mark.parametrize("name", [n for n in within("recipes") if n not in PARTIAL_RECIPES])
 def test_every_recipe_traces(name):
     job = pretraining(name)
     assert job.training.duration.steps
     cost_of(job)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["rtd", "span_corruption", "causal_lm"])
+def test_the_modern_recipe_fits_any_stacks_and_is_charged_for_muon(name):
+    job = pretraining("models/bert_small.gin", f"objectives/{name}.gin", "recipes/modern.gin")
+    model = job.model
+    assert (model.positions, model.hidden_size) == ("rotary", 256)
+    if name == "causal_lm":  # Five iterations of XXᵀ, its square, and their product with X.
+        each_layer = sum(5 * (4 * 256**2 * n + 2 * 256**3) for n in [256] * 4 + [1024] * 2)
+        assert cost_of(job).flops["optimizer"] == 12 * each_layer
+    else:
+        assert cost_of(job).flops["optimizer"] > 0
 
 
 @pytest.mark.slow

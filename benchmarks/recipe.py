@@ -79,7 +79,7 @@ def arms_for(paper: Paper) -> list[Arm]:
     return [
         Arm("paper", paper.files, paper.lines, 1, paper.first_rate, FRESH_SEEDS),
         modern._replace(seeds=FRESH_SEEDS),
-        modern._replace(name="gated", lines=(gate,)),
+        modern._replace(name="gated", lines=(gate,), seeds=FRESH_SEEDS),
         *(modern._replace(name=f"gated, {n}", lines=(gate, line)) for n, line in changes.items()),
     ]
 
@@ -114,7 +114,7 @@ def held_out_loss(job: jobs.Pretraining, measure: jobs.Pretraining, output: epat
 def searched(loss_at: Callable[[float], float], first: float) -> dict[float, float]:
     losses = {first: loss_at(first)}
     while len(losses) < MOST_RATES:
-        good = [rate for rate, loss in losses.items() if loss < min(losses.values()) + TIE]
+        good = [rate for rate, loss in losses.items() if loss <= min(losses.values()) + TIE]
         if not (untried := [rate for rate in (min(good) / 2, max(good) * 2) if rate not in losses]):
             break
         losses[untried[0]] = loss_at(untried[0])

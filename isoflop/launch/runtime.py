@@ -36,6 +36,11 @@ def join_hosts() -> None:
         terminal.out.quiet = terminal.err.quiet = True
 
 
+def _unless_set(option: str, value: object) -> None:
+    if option.upper() not in os.environ:
+        jax.config.update(option, value)
+
+
 def _log_to_terminal() -> None:
     logger = logging.getLogger("isoflop")
     logger.handlers, logger.propagate = [terminal.LogHandler()], False
@@ -47,7 +52,7 @@ def _log_to_terminal() -> None:
 def _cache_compiled_programs() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(storage.cache_dir() / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    _unless_set("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def keep_freed_memory() -> None:
@@ -57,7 +62,7 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         # Only the main thread's arena keeps large blocks, and only one step at a time fits them.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        _unless_set("jax_cpu_enable_async_dispatch", False)
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -44,6 +44,7 @@ def softmax(logits: Values, visible: Bool[Array, "*#shape"]) -> Values:
 def _softmax_jvp(
     primals: tuple[Values, Array], tangents: tuple[Values, Array]
 ) -> tuple[Values, Values]:
+    """A row with nothing visible gets a derivative too, but no loss counts such rows."""
     shares = softmax(*primals)
     moved = shares * tangents[0]
     return shares, moved - shares * moved.sum(axis=-1, keepdims=True)

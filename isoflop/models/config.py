@@ -51,7 +51,7 @@ class TransformerConfig(Settings):
         dropout_in_attention: also drop attention weights, which rules out fused attention.
         dtype: of activations; "auto" is bfloat16 on accelerators. Weights stay float32.
         scan_layers: compile one layer and loop over it, which starts sooner and runs slower, with
-            the same weights. By default it does, but for stacks of up to 12 layers on a GPU.
+            the same weights. By default it does, except for up to 12 layers on a GPU.
         fused_attention: use cuDNN's kernel where it applies.
         recompute: what of each layer the backward pass works out again, to save memory.
     """

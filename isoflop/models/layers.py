@@ -37,7 +37,7 @@ def dense(
 
 
 def product(x: States, kernel: Float[Array, "width features"], *_: Any, **options: Any) -> States:
-    """With all tokens as one matrix. Otherwise XLA transposes activations for the gradient."""
+    """Flax's `dot_general`, on all tokens as one matrix: else the gradient transposes them."""
     rows = jnp.matmul(x.reshape(-1, x.shape[-1]), kernel, **options)
     return rows.reshape(*x.shape[:-1], kernel.shape[1])
 

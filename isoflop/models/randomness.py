@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, Key, UInt32
 
 T = TypeVar("T")
 
-_STRIDES = (0x9E3779B9, 0x7FEB352D, 0x846CA68B, 0x2C1B3C6D)
+_STRIDES = (0x9E3779B9, 0x7FEB352D, 0x846CA68B, 0x2C1B3C6D, 0x297A2D39, 0xED5AD4BB)  # By axis.
 
 
 class KeyStream:

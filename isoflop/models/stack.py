@@ -160,7 +160,8 @@ class Stack(nn.Module):
         if scans:
             last, outputs = jax.lax.scan(apply, x, (jnp.arange(self.depth), unshared))
         else:
-            last, each, apply = x, [], jax.jit(apply)  # One trace serves every layer.
+            apply = jax.jit(apply)  # One trace serves every layer.
+            last, each = x, []
             for numbered in enumerate(self.layer_weights()):
                 last, output = apply(last, numbered)
                 each.append(output)

@@ -23,6 +23,7 @@ from isoflop.objectives.downstream import Answered, DownstreamObjective, framing
 from isoflop.objectives.losses import accuracy, cross_entropy, mean
 
 LABEL_HEAD = "label_head"
+TEXT_COLUMNS = frozenset({"tokens", "segments"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,11 +32,12 @@ class Head(DownstreamObjective):
 
     Attributes:
         kind: of the tasks that it answers.
-        by_token: the columns that have an entry for each token of a row.
+        by_token: the columns that have an entry for each token of a row, if the head gives the
+            same with less padding.
     """
 
     kind: ClassVar[str]
-    by_token: ClassVar[frozenset[str]] = frozenset({"tokens", "segments"})
+    by_token: ClassVar[frozenset[str]] = frozenset()
 
     @abc.abstractmethod
     def logits(self, model: Transformer, batch: Batch) -> Float[Array, "batch ..."]: ...
@@ -65,6 +67,8 @@ class Head(DownstreamObjective):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _OfSegments(Head):
+    by_token = TEXT_COLUMNS
+
     def rows(
         self, store: Fields, model: TransformerConfig, ids: TokenIds, swap: bool = False
     ) -> HeadRows:
@@ -114,7 +118,7 @@ class Tagging(Head):
     """A label on each word's first piece."""
 
     kind = "tagging"
-    by_token = Head.by_token | {"labels"}
+    by_token = TEXT_COLUMNS | {"labels"}
 
     labels: tuple[str, ...]
 
@@ -141,7 +145,6 @@ class MultipleChoice(Head):
     """Scores the text beside each choice. The loss is that of picking any right one."""
 
     kind = "multiple_choice"
-    by_token = frozenset()  # A row's `length` is that of all its choices together.
 
     def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> HeadRows:
         return question_rows.choice_rows(store, framing_of(model, ids), self.input_length)

@@ -18,7 +18,7 @@ from isoflop.models.layers import States
 from isoflop.models.stack import Mask
 from isoflop.objectives.base import Batch, Outcome
 from isoflop.objectives.downstream import Answered, framing_of
-from isoflop.objectives.label_heads import LABEL_HEAD, Head
+from isoflop.objectives.label_heads import LABEL_HEAD, TEXT_COLUMNS, Head
 from isoflop.objectives.losses import binary_cross_entropy, cross_entropy
 
 _HIDDEN = -1e9
@@ -36,6 +36,7 @@ class SpanExtraction(Head):
     """
 
     kind = "span"
+    by_token = TEXT_COLUMNS
 
     joint: bool = True
     answerability: bool = False

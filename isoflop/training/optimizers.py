@@ -40,7 +40,7 @@ class Optimizer(Settings, abc.ABC):
 
     @abc.abstractmethod
     def rule(self) -> optax.GradientTransformation:
-        """The update of one layer's weights, or of one array outside the layers."""
+        """The update of one layer's weights, as a dict, or of one bare array outside the layers."""
 
     def build(self) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
@@ -106,10 +106,6 @@ class Muon(AdamW):
         def to_adams_size(update: Any, _: Any) -> Any:
             return 0.2 * max(update.shape) ** 0.5 * update
 
-        def kinds(params: Params) -> Any:
-            in_layer = isinstance(params, dict)  # Any other array comes alone.
-            return jax.tree.map(lambda w: "muon" if in_layer and w.ndim == 2 else "adam", params)
-
         def axes(matrices: Params) -> Any:
             return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), matrices)
 
@@ -121,7 +117,19 @@ class Muon(AdamW):
             optax.add_decayed_weights(self.weight_decay),
             optax.scale(-1),
         )
-        return optax.partition({"muon": muon, "adam": super().rule()}, kinds)
+        adam = super().rule()
+        for_layer = optax.partition(
+            {"muon": muon, "adam": adam},
+            lambda layer: jax.tree.map(lambda w: "muon" if w.ndim == 2 else "adam", layer),
+        )
+
+        def rule_for(weights: Any) -> optax.GradientTransformation:
+            return for_layer if isinstance(weights, dict) else adam
+
+        return optax.GradientTransformation(
+            lambda weights: rule_for(weights).init(weights),
+            lambda gradients, state, params=None: rule_for(params).update(gradients, state, params),
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -108,26 +108,26 @@ class Run:
     def placement(self) -> Placement:
         """Raises if the devices at hand cannot be laid out as asked."""
         batch_size = self.training.batch_size if self.steps else 0
-        layout = self.training.layout
-        if self._widths:
-            size = min(filter(None, (self.group_size, layout.microbatch_size)))
-            layout = dataclasses.replace(layout, microbatch_size=size)
-        placement = Placement.of(layout, self.cost.total_parameters, batch_size)
-        return dataclasses.replace(placement, widths=self._widths)
+        placement = Placement.of(self.training.layout, self.cost.total_parameters, batch_size)
+        return dataclasses.replace(placement, **self._grouping)
 
     @functools.cached_property
-    def _widths(self) -> tuple[int, ...]:
-        """Empty on accelerators, which a few rows at a time would leave idle."""
-        size, group = self.training.batch_size, self.group_size
+    def _grouping(self) -> dict[str, Any]:
+        """How padding is cut. Not on accelerators, which a few rows at a time would leave idle."""
+        size, layout = self.training.batch_size, self.training.layout
         on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
         padded = self.learner.objective.padded_columns(self.batch_shape)
-        if not (on_one_cpu and padded and group and len(self.rows)):
-            return ()
+        if not (on_one_cpu and padded and self.group_size and len(self.rows)):
+            return {}
+        most = min(self.group_size, layout.microbatch_size or size, size)
+        rows = next(n for n in range(most, 0, -1) if size % n == 0)
+        if 2 * rows < most:  # The batch divides only into groups too small to be fast.
+            return {}
         sample = itertools.islice(training_batches(self.rows, size, seed=0, start=0), 64)
-        lengths = np.sort([batch["length"] for batch in sample])
-        longest, full = lengths[:, ::-group].ravel(), self.batch_shape["tokens"].shape[1]
-        widths = widths_for(longest, full, self.total_flops, seconds_to_compile=10)
-        return widths if len(widths) > 1 else ()
+        groups = np.sort([batch["length"] for batch in sample]).reshape(-1, rows)
+        full = self.batch_shape["tokens"].shape[1]
+        widths = widths_for(groups.max(axis=1), full, self.total_flops, seconds_to_compile=10)
+        return {"microbatches": size // rows, "widths": widths} if len(widths) > 1 else {}
 
     @property
     def peak_flops(self) -> float | None:

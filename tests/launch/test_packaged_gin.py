@@ -149,6 +149,13 @@ def test_a_size_keeps_the_variants_of_the_study_and_of_each_arm():
     assert (model.hidden_size, model.layer_sets, model.positions) == (256, 1, "rotary")
 
 
+def test_a_size_keeps_the_modern_blocks_and_a_later_variant_wins():
+    files = "studies/quickstart.gin", "recipes/modern.gin", "models/variants/gated_mlp.gin"
+    lines = "MODEL_DIR = 'unused'", "SIZES = ['models/bert_small.gin']"
+    model = resolve_study(GinFlags(files, bindings=lines))[1][0].pretraining.model
+    assert (model.hidden_size, model.norm, model.gated_mlp) == (256, "rms", True)
+
+
 def test_an_objective_added_to_a_recipe_is_that_objective():
     mlm = pretraining("models/tiny.gin", "objectives/mlm.gin").objective
     assert pretraining("recipes/albert_base.gin", "objectives/mlm.gin").objective == mlm
@@ -173,6 +180,7 @@ def test_it_trains_resumes_scores_and_fine_tunes(
     run = tmp_path / "run"
     flags = tiny.pretrain_flags(corpus, run, objective)
     flags += [f"--gin_file=models/variants/{variant}.gin", "--gin.CHECKPOINT_PERIOD=2"]
+    flags += ["--gin_file=recipes/modern.gin"] * (variant == "shared_attention")
     isoflop(*flags)
     unbroken, logged = tiny.saved_weights(run), tiny.logged(run)
     tiny.remove(run / "checkpoints/6")

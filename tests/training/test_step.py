@@ -13,6 +13,7 @@ from isoflop.objectives import (
     SpanCorruption,
 )
 from isoflop.objectives.learner import example_keys
+from isoflop.training.axes import names_in, weight_spec
 from isoflop.training.optimizers import Adafactor, AdamW, Lamb, Muon
 from isoflop.training.schedules import InverseSqrt, LinearDecay
 from isoflop.training.step import compiled
@@ -143,6 +144,21 @@ def test_the_top_layer_gets_the_decay_once():
     grafted = first_update(AdamW(layer_decay=0.5, fresh_decoder=True), {"backbone": backbone})
     rates = [-rate for leaf in jax.tree.leaves(grafted) for rate in leaf.ravel()]
     assert rates == pytest.approx([1, 1, 0.125, 0.5, 0.25, 0.5], abs=1e-4)
+
+
+def test_muons_statistics_are_sharded_as_their_weights():
+    learner, batch = tiny.learner(MaskedLanguageModel()), tiny.text_batch([20], 20)
+    state = jax.eval_shape(compiled(learner, Muon())[0], 0, batch)
+
+    def specs(tree):
+        return sorted(
+            str((x.shape, weight_spec(names_in(path), x.shape, {"fsdp": 2, "tensor": 2})))
+            for path, x in jax.tree.leaves_with_path(tree)
+            if x.shape[-2:] in ((150, 16), (16, 24))
+        )
+
+    table, matrices = sorted(specs(state.params), key=lambda spec: "150" not in spec)
+    assert specs(state.optimizer) == sorted([table, table, matrices])
 
 
 def test_the_papers_schedules():

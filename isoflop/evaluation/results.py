@@ -13,6 +13,7 @@ from etils import epath
 from isoflop import storage
 from isoflop.errors import UserError
 from isoflop.evaluation.ledger import Ledger
+from isoflop.evaluation.terms import BASELINE
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.csv"

@@ -37,7 +37,7 @@ def accumulated(
     weights: Params,
     examples: Examples,
     placement: Placement,
-    padded: Collection[str],
+    padded: Collection[str] = (),
 ) -> tuple[Params, Sums]:
     """The chain rule, through each term's total and weight over the whole batch.
 

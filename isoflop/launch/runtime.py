@@ -62,6 +62,7 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         # Only the main thread's arena keeps large blocks, and only one step at a time fits them.
+        # One arena for all threads would keep them too, but fragments to several times the memory.
         _unless_set("jax_cpu_enable_async_dispatch", False)
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -15,7 +15,7 @@ _HIDDEN = -1e30
 
 @jax.custom_jvp
 def gelu(x: Values) -> Values:
-    """The exact one. By erf, which costs a third of the erfc that JAX's own uses."""
+    """The exact one. By erf, which is cheaper on a CPU than the erfc that JAX's own uses."""
     wide = x.astype(jnp.float32)
     return (wide * _normal_cdf(wide)).astype(x.dtype)
 

@@ -120,7 +120,7 @@ class Run:
         if not (on_one_cpu and padded and self.group_size and len(self.rows)):
             return {}
         most = min(self.group_size, layout.microbatch_size or size, size)
-        rows = next(n for n in range(most, 0, -1) if size % n == 0)
+        rows = size // dataclasses.replace(layout, microbatch_size=most).microbatches(size, 1)
         if 2 * rows < most:  # The batch divides only into groups too small to be fast.
             return {}
         sample = itertools.islice(training_batches(self.rows, size, seed=0, start=0), 64)

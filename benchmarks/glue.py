@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from benchmarks import timing
+from benchmarks.configs import job_from
 from benchmarks.options import Options
 from benchmarks.timing import OURS, Work
 from isoflop.data.batching import HostBatch, ordered_batches, training_batches
-from isoflop.launch import cli, gin_config, gin_sources, runtime, terminal
+from isoflop.launch import cli, runtime, terminal
 from isoflop.launch.exams import Exam
-from isoflop.launch.gin_flags import GinFlags
 from isoflop.launch.task_data import TaskData
 from isoflop.tasks.catalog import open_store
 from isoflop.training import step
@@ -37,8 +37,7 @@ class Task:
         )  # fmt: skip
 
     def open(self) -> tuple[Run, Exam]:
-        sources = gin_sources.collect(GinFlags(("runs/finetune.gin",), bindings=self._lines))
-        job = gin_config.resolve(sources, unneeded=["MODEL_DIR"]).value
+        job = job_from("runs/finetune.gin", lines=self._lines)
         start = Checkpoint.find(self._imported)
         data = TaskData.open(job.catalog, job.members(), start.vocabulary)
         run, source = job.plan(data, self._model, start.vocabulary, None).run, data.parts[0].source

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from benchmarks.configs import job_from
 from isoflop.data.token_ids import TokenIds
-from isoflop.launch import gin_config, gin_sources, terminal
-from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch import terminal
 from isoflop.objectives.learner import Learner, Params, example_keys
 
 CASES = {
@@ -29,8 +29,7 @@ TOLERANCE = 1.5
 
 
 def learner_of(model: str, objective: str, stacks: str | None = None) -> Learner:
-    files = (f"models/{model}.gin", f"objectives/{objective}.gin", "runs/pretrain.gin")
-    job = gin_config.resolve(gin_sources.collect(GinFlags(files)), unneeded=["MODEL_DIR"]).value
+    job = job_from("runs/pretrain.gin", f"models/{model}.gin", f"objectives/{objective}.gin")
     changes = {"stacks": stacks, "prefix_attention": True} if stacks else {}
     config = dataclasses.replace(job.model, num_layers=2, **changes)
     return Learner(config, TokenIds.of_size(4096), job.objective)

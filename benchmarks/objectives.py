@@ -20,11 +20,11 @@ import numpy as np
 from etils import epath
 from scipy import stats
 
+from benchmarks.configs import job_from
 from isoflop.data.batching import Rows, ordered_batches
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
-from isoflop.launch import cli, gin_config, gin_sources, jobs, runtime, terminal
-from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch import cli, gin_sources, jobs, runtime, terminal
 from isoflop.objectives import ObjectiveSchedule
 from isoflop.objectives.learner import Learner, Params, example_keys
 from isoflop.tasks.catalog import open_store
@@ -55,9 +55,8 @@ def job_of(objective: str, architecture: str, corpus: str) -> jobs.Pretraining:
         f"TransformerConfig.stacks = {stacks}",
         f"TransformerConfig.prefix_attention = {prefix}",
     )
-    flags = GinFlags(("models/tiny.gin", f"objectives/{objective}.gin"), bindings=lines)
-    sources = gin_sources.collect(flags, ["runs/pretrain.gin"])
-    return gin_config.resolve(sources, "PRETRAINING", ["MODEL_DIR"]).value
+    files = ("runs/pretrain.gin", "models/tiny.gin", f"objectives/{objective}.gin")
+    return job_from(*files, lines=lines)
 
 
 def target_entropies(learner: Learner, params: Params, rows: Rows) -> dict[str, float]:

@@ -4,8 +4,7 @@ import dataclasses
 
 import jax
 
-from isoflop.launch import gin_config, gin_sources
-from isoflop.launch.gin_flags import GinFlags
+from benchmarks.configs import job_from
 from isoflop.launch.jobs import Pretraining
 
 
@@ -28,8 +27,7 @@ class Options:
         return (*(small if on_cpu() else ("BATCH_SIZE = 32",)), *self.bindings, *more)
 
     def job(self, recipe: str, *more: str) -> Pretraining:
-        flags = GinFlags((f"recipes/{recipe}.gin",), bindings=self.lines(*more))
-        return gin_config.resolve(gin_sources.collect(flags), unneeded=["MODEL_DIR"]).value
+        return job_from(f"recipes/{recipe}.gin", lines=self.lines(*more))
 
 
 def on_cpu() -> bool:

@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from etils import epath
 
+from benchmarks.configs import job_from
 from isoflop.errors import DivergedError
 from isoflop.evaluation import scoring
-from isoflop.launch import gin_config, gin_sources, jobs, runtime, terminal
-from isoflop.launch.gin_flags import GinFlags, split_off_bindings
+from isoflop.launch import jobs, runtime, terminal
+from isoflop.launch.gin_flags import split_off_bindings
 from isoflop.tasks.catalog import open_store
 from isoflop.training import trainer
 
@@ -85,10 +86,8 @@ def arms_for(paper: Paper) -> list[Arm]:
 
 
 def job_of(objective: str, arm: Arm, lines: Sequence[str]) -> jobs.Pretraining:
-    files = ("models/tiny.gin", f"objectives/{objective}.gin", *arm.files)
-    flags = GinFlags(files, bindings=(*SHAPE, *arm.lines, *lines))
-    sources = gin_sources.collect(flags, ["runs/pretrain.gin"])
-    return gin_config.resolve(sources, "PRETRAINING", ["MODEL_DIR"]).value
+    files = ("runs/pretrain.gin", "models/tiny.gin", f"objectives/{objective}.gin", *arm.files)
+    return job_from(*files, lines=(*SHAPE, *arm.lines, *lines))
 
 
 def held_out_loss(job: jobs.Pretraining, measure: jobs.Pretraining, output: epath.Path) -> float:

@@ -15,9 +15,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from benchmarks.configs import job_from
 from isoflop.data.token_ids import TokenIds
-from isoflop.launch import gin_config, gin_sources, runtime
-from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch import runtime
 from isoflop.launch.jobs import Pretraining
 from isoflop.objectives.learner import Learner
 from isoflop.training import memory, step
@@ -40,8 +40,7 @@ SMALL = (
 
 def configured(lines: Sequence[str]) -> tuple[Pretraining, Learner]:
     files, bindings = (tuple(line for line in lines if mark in line) for mark in (".gin", "="))
-    sources = gin_sources.collect(GinFlags(files, bindings=bindings), ["runs/pretrain.gin"])
-    job = gin_config.resolve(sources, unneeded=["MODEL_DIR"]).value
+    job = job_from("runs/pretrain.gin", *files, lines=bindings)
     return job, job.learner(TokenIds.of_size(job.catalog.vocabulary_size))
 
 

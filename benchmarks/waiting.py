@@ -11,10 +11,10 @@ from unittest import mock
 
 from etils import epath
 
+from benchmarks.configs import job_from
 from benchmarks.options import Options
 from isoflop.data.batching import prefetch
-from isoflop.launch import gin_config, gin_sources, terminal
-from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch import terminal
 from isoflop.launch.jobs import Pretraining
 from isoflop.training import trainer
 
@@ -59,18 +59,11 @@ def share_waiting_for_data(job: Pretraining) -> float:
 
 def report(options: Options) -> None:
     recipe, corpus = options.recipes_or_usual()[0], f"CORPUS = {options.corpus or 'imdb_reviews'!r}"
-    tiny = GinFlags(
-        ("models/tiny.gin", "objectives/mlm.gin", "runs/pretrain.gin"),
-        bindings=(
-            corpus,
-            "TRAIN_STEPS = 500",
-            "BATCH_SIZE = 16",
-            "TASK_FEATURE_LENGTHS = {'inputs': 32}",
-        ),
-    )
+    tiny = ("runs/pretrain.gin", "models/tiny.gin", "objectives/mlm.gin")
+    shape = ("BATCH_SIZE = 16", "TASK_FEATURE_LENGTHS = {'inputs': 32}")
     jobs = {
         recipe: options.job(recipe, corpus, "TRAIN_STEPS = 8"),
-        "tiny": gin_config.resolve(gin_sources.collect(tiny), unneeded=["MODEL_DIR"]).value,
+        "tiny": job_from(*tiny, lines=(corpus, "TRAIN_STEPS = 500", *shape)),
     }
     table = [
         (f"{name}, waiting for data", f"{share_waiting_for_data(job):.2%}")

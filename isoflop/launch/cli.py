@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--dry_run", action="store_true", help="print the plan and stop")
     part = compare.add_mutually_exclusive_group()
     part.add_argument("--job", metavar="KEY", help="run only this job")
-    part.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    part.add_argument("--worker", type=int, metavar="SHARERS", help=argparse.SUPPRESS)
     part.add_argument("--report_only", action="store_true", help="report on the finished jobs")
 
     launch = add("launch", "Send a run or a study to local GPUs, Slurm or a TPU.", gin=False)

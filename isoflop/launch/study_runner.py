@@ -27,6 +27,9 @@ from isoflop.training import checkpoints, hosts, stopping, trainer
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.run import Run
 
+# Not counted, or added arms and seeds would change how a read-out rounds.
+_READOUTS_ALIKE = 10
+
 
 class StudyRunner:
     """Every host runs each job, so whatever a job writes goes through `hosts.on_first`.
@@ -47,10 +50,13 @@ class StudyRunner:
         # Programs that span devices must start in one order, and threads that share a GPU stall.
         one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
         at_once = self._plan.study.parallel_jobs if one_cpu else 1
-        self._meter = Meter(at_once)
+        self.share_device_among(at_once)
         with self._bars, stopping.deferred():
             self._bars.expect(int(sum(job.flops for job in self.graph.unfinished())))
             self.graph.run(self.graph.attempt, at_once, self.write_results)
+
+    def share_device_among(self, jobs_at_once: int) -> None:
+        self._meter = Meter(jobs_at_once)
 
     def write_results(self) -> None:
         study_results.write(self.folder)
@@ -187,7 +193,8 @@ class StudyRunner:
     def _read_out(self, planned: Cell, number: int, title: str) -> str:
         cell = self._settled(planned)
         readout = cell.readouts[number]
-        run = dataclasses.replace(readout.run, start=self.folder.pretrained(cell))
+        start = self.folder.pretrained(cell)
+        run = dataclasses.replace(readout.run, start=start, alike=_READOUTS_ALIKE)
         folder, chooses = self.folder.readout(cell, readout), bool(readout.tuning.choosers)
         try:
             params = self._train(title, run, folder, save_last=chooses)

@@ -206,7 +206,7 @@ def warn_of_cuts(rows: ExampleRows, store: TokenStore) -> None:
         say_once(
             f"{store.about['name']} ({store.about['split']}): {cut:,} of "
             f"{len(np.unique(rows.owners)):,} examples are cut short. TASK_FEATURE_LENGTHS sets "
-            "the length."
+            "the length, or in a study FINETUNE_FEATURE_LENGTHS."
         )
 
 

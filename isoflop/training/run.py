@@ -61,6 +61,7 @@ class Run:
         provenance: fingerprints of all else that decides the result: data, code, first weights.
         start: where the first weights come from, if they are not fresh.
         group_size: so many rows of like length at a time are cut to the width that they need.
+        alike: about how many runs use the same compiled step, and so share the cost of a width.
     """
 
     learner: Learner
@@ -70,6 +71,7 @@ class Run:
     provenance: Mapping[str, Any]
     start: Checkpoint | None = None
     group_size: int | None = None
+    alike: int = 1
 
     @functools.cached_property
     def batch_shape(self) -> flops.BatchShape:
@@ -126,7 +128,8 @@ class Run:
         sample = itertools.islice(training_batches(self.rows, size, seed=0, start=0), 64)
         groups = np.sort([batch["length"] for batch in sample]).reshape(-1, rows)
         full = self.batch_shape["tokens"].shape[1]
-        widths = widths_for(groups.max(axis=1), full, self.total_flops, seconds_to_compile=10)
+        work = self.total_flops * self.alike
+        widths = widths_for(groups.max(axis=1), full, work, seconds_to_compile=10)
         return {"microbatches": size // rows, "widths": widths} if len(widths) > 1 else {}
 
     @property

@@ -108,6 +108,21 @@ def test_jobs_go_to_the_gpus_that_are_free(isoflop, programs, study_flags, corpu
     assert not (tmp_path / "out").exists()
 
 
+def test_without_gpus_each_worker_gets_cores_of_its_own(
+    isoflop, programs, study_flags, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 3, 4, 8, 9}, raising=False)
+
+    def workers(*flags):
+        out = isoflop("launch", "local", "--dry_run", *study_flags(tmp_path / "out"), *flags).out
+        return re.findall(r"^(?:taskset --cpu-list (\S+))?.* --worker=(\d+)$", out, re.MULTILINE)
+
+    assert workers("--jobs=2") == [("", "2")] * 2  # This PATH has no taskset yet.
+    programs("taskset", "")
+    assert workers("--gin.PARALLEL_JOBS=2") == [("2,3,4", "2"), ("8,9", "2")]
+    assert workers("--jobs=6") == [("", "6")] * 6
+
+
 def test_a_printed_command_does_what_was_asked(isoflop, programs, corpus, tmp_path):
     flags = tiny.pretrain_flags(corpus, tmp_path / NASTY)[1:]
     command = isoflop("launch", "local", "--dry_run", *flags).out
@@ -221,7 +236,7 @@ def test_a_study_outlives_a_worker_that_is_killed(isoflop, study_flags, results,
     flags = ["launch", "local", "--jobs=2", *study_flags(tmp_path)]
     launcher = start(flags, stderr=subprocess.PIPE)
     children = psutil.Process(launcher.pid).children
-    while not (workers := [child for child in children() if "--worker" in child.cmdline()]):
+    while not (workers := [child for child in children() if "--worker=2" in child.cmdline()]):
         time.sleep(0.01)
     workers[0].kill()
     assert "Its process was ended by SIGKILL." in launcher.communicate()[1].decode()

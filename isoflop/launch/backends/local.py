@@ -1,4 +1,4 @@
-"""This machine: a run on its free GPUs, or a study's jobs spread over them."""
+"""This machine: a run on its free GPUs, or a study's jobs spread over them or its cores."""
 
 import contextlib
 import dataclasses
@@ -12,6 +12,8 @@ import socket
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from isoflop import storage
 from isoflop.errors import FailedError, Stopped, UserError
@@ -32,15 +34,21 @@ _SECONDS_FOR_PEERS_TO_FOLLOW = 5
 class _Process:
     arguments: Sequence[str]
     variables: Mapping[str, str]
+    cores: Sequence[int] = ()
+
+    @property
+    def command(self) -> list[str]:
+        pinned = ["taskset", "--cpu-list", ",".join(map(str, self.cores))] if self.cores else []
+        return [*pinned, *PROGRAM, *self.arguments]
 
     def __str__(self) -> str:
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
-        return " ".join([*settings, shlex.join([*PROGRAM, *self.arguments])])
+        return " ".join([*settings, shlex.join(self.command)])
 
     def start(self, piped: bool = False) -> subprocess.Popen[str]:
         pipe = subprocess.PIPE if piped else None
         return subprocess.Popen(
-            [*PROGRAM, *self.arguments], env={**os.environ, **self.variables},
+            self.command, env={**os.environ, **self.variables},
             stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT if piped else None,
             errors="replace", text=True,
             start_new_session=piped,  # Ctrl-C reaches the launcher alone, which lets workers save.
@@ -52,8 +60,7 @@ def launch(work: Work, dry_run: bool, gpus: int | None, jobs: int | None, hosts:
     if jobs and not spreads:
         raise UserError("--jobs is for a study, without --hosts.")
     if spreads:
-        shares = _shares(gpus or 1, jobs, insist=gpus is not None)
-        _spread(work, [_Process(work.arguments("--worker"), share) for share in shares], dry_run)
+        _spread(work, _workers(work, gpus, jobs), dry_run)
         return
     coordinator = f"127.0.0.1:{_free_port()}" if hosts > 1 else ""
     processes = [
@@ -64,6 +71,22 @@ def launch(work: Work, dry_run: bool, gpus: int | None, jobs: int | None, hosts:
         terminal.say("\n".join(map(str, processes)))
     else:
         _run_together(processes)
+
+
+def _workers(work: Work, gpus: int | None, jobs: int | None) -> list[_Process]:
+    shares = _shares(gpus or 1, jobs, insist=gpus is not None)
+    if any(shares):
+        return [_Process(work.arguments("--worker=1"), share) for share in shares]
+    jobs = jobs or work.parallel_jobs
+    return [_Process(work.arguments(f"--worker={jobs}"), {}, cores) for cores in _cores(jobs)]
+
+
+def _cores(processes: int) -> list[list[int]]:
+    """Cores for each process alone, if there are enough. XLA's threads would fight over them."""
+    ours = sorted(os.sched_getaffinity(0)) if shutil.which("taskset") else []
+    if not 1 < processes <= len(ours):
+        return [[] for _ in range(processes)]
+    return [share.tolist() for share in np.array_split(ours, processes)]
 
 
 def _shares(each: int | None, processes: int | None, insist: bool) -> list[dict[str, str]]:

@@ -21,7 +21,10 @@ from isoflop.training import hosts, stopping
 
 
 @stopping.on_sigterm()
-def run(flags: GinFlags, dry_run: bool, job: str | None, worker: bool, report_only: bool) -> None:
+def run(
+    flags: GinFlags, dry_run: bool, job: str | None, worker: int | None, report_only: bool
+) -> None:
+    """`worker` makes this a launcher's worker, and says how many of those share its device."""
     if report_only:
         jax.config.update("jax_platforms", "cpu")  # A cluster gives this job no accelerator.
     plan = plan_study(flags)
@@ -31,6 +34,7 @@ def run(flags: GinFlags, dry_run: bool, job: str | None, worker: bool, report_on
     if job:
         _run_one(study.graph, job)
     elif worker:
+        study.share_device_among(worker)
         _serve(study.graph)
     else:
         if not report_only:

@@ -58,7 +58,7 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
     made_up_crawl.write_crawl(tmp_path)
     monkeypatch.chdir(tmp_path)
     for language, text in blocks(page):
-        if language == "gin":
+        if re.match(r"# \w+\.(gin|py)\n", text):
             (tmp_path / text.split()[1]).write_text(text)
         elif language == "python":
             exec(text, {})

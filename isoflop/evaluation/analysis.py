@@ -51,7 +51,7 @@ class Analysis:
             *verdicts.caveats(self.points, self.profiles),
             *(notes.notes if notes else ()),
         ]
-        self.warnings = notes.warnings if notes else ()
+        self.warnings = [*verdicts.warnings(self.points), *(notes.warnings if notes else ())]
         self.spent = ledger.totals(ledgers)
 
     @functools.cached_property

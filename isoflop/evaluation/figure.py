@@ -180,7 +180,7 @@ def _label(curve: Sequence[Point], points: Sequence[Point]) -> str:
 
 
 def _remark(points: Sequence[Point], x: str) -> str:
-    remarks = ["Toy scale. Bands are 95% intervals."] * bool(verdicts.toy_scale(points))
+    remarks = ["Toy scale."] * bool(verdicts.toy_scale(points)) + ["Bands are 95% intervals."]
     if absent := dict.fromkeys(p.arm for p in points if p.budget and math.isnan(_place(p, x))):
         remarks.append(f"Not measured on this axis: {', '.join(absent)}.")
     return " ".join(remarks)

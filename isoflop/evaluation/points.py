@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from isoflop.errors import UserError
 from isoflop.evaluation import uncertainty
 from isoflop.evaluation.estimates import Estimate, weighted_sum
 from isoflop.evaluation.merging import refuse_unlike_rows
@@ -68,7 +69,21 @@ def summarise(results: pd.DataFrame) -> list[Point]:
     if len(primary) > 1:
         averages[MEAN] = dict.fromkeys(primary.values(), 1 / len(primary))
     points = [point for score in primary.values() for point in scores[score].values()]
+    for point in in_fractions(points):
+        if point.evidence == "guessed":  # Its interval would be ten times too wide, or more.
+            raise UserError(
+                f"Every accuracy on {point.task} is at most 1, and scores count from 0 to 100. "
+                "Multiply them by 100 or, if they are that low, add the column example_error."
+            )
     return points + [p for average in averages.items() for p in _averaged(scores, *average)]
+
+
+def in_fractions(points: Sequence[Point]) -> Iterator[Point]:
+    """A point of each task whose scores look as if they counted from 0 to 1."""
+    for task in dict.fromkeys(point.task for point in points if point.task != MEAN):
+        scored = [point for point in points if point.task == task and not point.diverged]
+        if 0 < max((abs(point.score.mean) for point in scored), default=0) <= 1:
+            yield scored[0]
 
 
 def overall(points: Sequence[Point]) -> list[Point]:

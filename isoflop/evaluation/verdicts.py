@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from isoflop.evaluation.estimates import Estimate
 from isoflop.evaluation.multipliers import Multiplier
-from isoflop.evaluation.points import Point, baseline_of, curves
+from isoflop.evaluation.points import MEAN, Point, baseline_of, curves, in_fractions
 from isoflop.evaluation.profiles import Profile
 from isoflop.evaluation.results import PUBLISHED
 from isoflop.evaluation.terms import BASELINE, flops_text
@@ -150,6 +150,14 @@ def caveats(points: Sequence[Point], profiles: Sequence[Profile] = ()) -> Iterat
         yield (
             f"This is toy scale: at most {flops_text(largest)} FLOPs, where ELECTRA-Small took "
             "about 1e18. The order of the arms here does not predict their order there."
+        )
+
+
+def warnings(points: Sequence[Point]) -> Iterator[str]:
+    for point in in_fractions(points) if any(point.task == MEAN for point in points) else ():
+        yield (
+            f"Every score on {point.task} is at most 1, so it hardly counts in the {MEAN}. If its "
+            f"{point.metric} is a fraction, multiply it by 100."
         )
 
 

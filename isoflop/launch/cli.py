@@ -74,7 +74,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="isoflop",
         description="For this much compute, which pretraining objective gives the best model?",
-        epilog="To begin: isoflop compare --gin_file=studies/quickstart.gin --gin.MODEL_DIR=out",
+        epilog="To begin, with the extra `quickstart` installed: isoflop compare "
+        "--gin_file=studies/quickstart.gin --gin.MODEL_DIR=out",
     )
     parser.add_argument("--version", action="version", version=f"isoflop {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

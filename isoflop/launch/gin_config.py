@@ -161,12 +161,14 @@ def _parse_one(source: Source) -> None:
 def _nearest_name(complaint: str) -> str:
     if found := re.search(r"Configurable '(.+)' doesn't have a parameter named '(.+)'", complaint):
         configurable = gin.config._REGISTRY.get_match(found[1])
-        return suggest(
-            found[2], inspect.signature(configurable.wrapped).parameters if configurable else []
-        )
+        known = [*inspect.signature(configurable.wrapped).parameters] if configurable else []
+        if configurable and found[2] in inspect.get_annotations(configurable.wrapped):
+            return " Its class needs @dataclasses.dataclass(frozen=True)."
+        return suggest(found[2], known)
     if found := re.search(r"No configurable matching (?:reference )?'@?([\w./]+)", complaint):
         known = [selector.rsplit(".")[-1] for selector, _ in gin.config._REGISTRY.items()]
-        return suggest(found[1].rsplit("/")[-1], known)
+        own = " A class of your own needs @gin.register, and its module an import in gin."
+        return suggest(found[1].rsplit("/")[-1], known) or own
     return ""
 
 

@@ -24,6 +24,7 @@ class ProgressBars:
 
     def __init__(self) -> None:
         self.speed: str | None = None  # The latest that any run showed.
+        self.loss: float | None = None
         self._display = rich.progress.Progress(
             rich.progress.TextColumn(
                 "{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=36)
@@ -46,7 +47,7 @@ class ProgressBars:
         if not self._display.disable:
             self._display.stop()
 
-    def expect(self, flops: int) -> None:
+    def expect(self, flops: float) -> None:
         self._overall = self._display.add_task("the study", total=flops, status="")
 
     @contextlib.contextmanager
@@ -59,13 +60,13 @@ class ProgressBars:
         def update(progress: Progress) -> None:
             nonlocal first, shown, printed, credited
             now = time.monotonic()
-            first = first or (now, progress)
+            first, self.loss = first or (now, progress), progress.loss
             if now - shown < _SECONDS_BETWEEN_UPDATES or progress is first[1]:
                 return
             self.speed = _speed(first[1], progress, now - first[0], run.peak_flops)
             status = status_line(first[1], progress, now - first[0], run.steps, run.peak_flops)
             self._display.update(bar, completed=progress.step, status=status)
-            self._advance_overall(progress.flops - credited)
+            self.advance(progress.flops - credited)
             shown, credited = now, progress.flops
             if self._display.disable and now - printed >= _SECONDS_BETWEEN_LINES:
                 logger.info("%s: %s", title, status)
@@ -74,10 +75,10 @@ class ProgressBars:
         try:
             yield update
         finally:
-            self._advance_overall(run.total_flops - credited)
+            self.advance(run.total_flops - credited)
             self._display.remove_task(bar)
 
-    def _advance_overall(self, flops: int) -> None:
+    def advance(self, flops: float) -> None:
         if self._overall is not None:
             self._display.advance(self._overall, flops)
             if share := self._display.tasks[0].percentage / 100:

@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def set_up() -> None:
     # A user's module may import TensorFlow before isoflop does.
     os.environ.setdefault("NO_GCE_CHECK", "true")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # It logs having no GPU as an error.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")  # Or it closes every log handler.
     gc.set_threshold(20_000, 20, 20)  # At Python's own, collecting is a seventh of a short run.

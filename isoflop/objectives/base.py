@@ -53,6 +53,14 @@ class Outcome:
     metrics: Mapping[str, Mean] = dataclasses.field(default_factory=dict)
     shown: Mapping[str, Shown] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for name, figure in (*self.losses.items(), *self.metrics.items()):
+            if not isinstance(figure, Mean) or any(map(np.ndim, figure)):
+                raise UserError(
+                    f"The objective's {name!r} must be a Mean of two scalars, such as "
+                    "Mean((losses * counted).sum(), counted.sum())."
+                )
+
 
 @dataclasses.dataclass(frozen=True)
 class Objective(Settings, abc.ABC):

@@ -118,6 +118,7 @@ class Catalog(Settings):
         modules: Python modules that add seqio Tasks when imported.
         stream: read those Tasks as training goes, even if they could be stored as text.
         columns: what to make of a task that is a folder of tables.
+        columns_by_folder: the same for single folders, by the names that they have as tasks.
         corrections: which sentences an error correction task trains on.
         vocabulary: a SentencePiece model, or a folder with one. By default one is trained.
         vocabulary_size: of a trained vocabulary, special tokens and sentinels included. This and
@@ -128,6 +129,7 @@ class Catalog(Settings):
     modules: tuple[str, ...] | None = None
     stream: bool = False
     columns: Columns = _FOUND_COLUMNS
+    columns_by_folder: dict[str, Columns] | None = None
     corrections: Corrections = _ALL_CORRECTIONS
     vocabulary: str | None = None
     vocabulary_size: int = 32_100
@@ -145,9 +147,17 @@ class Catalog(Settings):
         if source := self._named(name, lengths):
             return source
         if (folder := storage.path_of(name)).is_dir():
-            if self.columns.kind == "correction" or CorrectionFolder.is_at(folder):
+            own = {storage.path_of(n): its for n, its in (self.columns_by_folder or {}).items()}
+            columns = own.get(folder, self.columns)
+            if columns.kind == "correction" or CorrectionFolder.is_at(folder):
                 return CorrectionFolder(folder, self.corrections)
-            return TableFolder(folder, self.columns)
+            return TableFolder(folder, columns)
+        if folder.exists():
+            raise UserError(
+                f"{name} is one file, and a task is a folder with two: train{folder.suffix} to "
+                f"learn from, and validation{folder.suffix} to score on. Text to pretrain on is "
+                "CORPUS."
+            )
         known = [*BUILT_IN, *GROUPS, *self.user_tasks()]
         if name in known:
             raise UserError(f"{name} is a mixture, and this takes one task. Name one of them.")

@@ -1,4 +1,4 @@
-"""A user's corpus: text files or JSON Lines, named by paths, folders or globs."""
+"""A user's corpus: text files, JSON Lines or tables, named by paths, folders or globs."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from etils import epath
 
 from isoflop.errors import UserError
-from isoflop.tasks import c4_format, documents, text_files
+from isoflop.tasks import c4_format, documents, tables, text_files
 from isoflop.tasks.dataset import Dataset, Declaration, Example
 from isoflop.tasks.file_dataset import FileDataset
 from isoflop.tasks.text_files import Notes
@@ -24,7 +24,7 @@ class Corpus(FileDataset):
 
     def __init__(self, patterns: Sequence[str]) -> None:
         try:
-            self._files = documents.find_files(patterns)
+            self._files = documents.find_files(patterns, reads_tables=True)
         except UserError as error:
             raise UserError(f"CORPUS: {error}") from None
 
@@ -34,7 +34,7 @@ class Corpus(FileDataset):
     def read(self, split: str, notes: Notes) -> Iterator[Example]:
         for file in self.files(split):
             whole = c4_format.split_of(file)
-            for text, *_ in documents.from_lines(text_files.read_lines(file, notes), file, notes):
+            for text in _texts(file, notes):
                 if whole or split_of(text) == split:
                     yield Example((text,))
 
@@ -51,6 +51,24 @@ class Corpus(FileDataset):
             parts[-1]._files.append(file)
             held += size
         return parts
+
+
+def _texts(file: epath.Path, notes: Notes) -> Iterator[str]:
+    if documents.suffix(file) not in documents.TABLE_SUFFIXES:
+        lines = text_files.read_lines(file, notes)
+        yield from (document.text for document in documents.from_lines(lines, file, notes))
+        return
+    rows = tables.read_table(
+        file,
+        lambda header: ["text"] if "text" in header else None,
+        notes,
+        advice=lambda _: "A corpus needs one called text.",
+    )
+    for number, (text,) in rows:
+        if text:
+            yield text
+        else:
+            notes.add("documents skipped as empty", file, number)
 
 
 def split_of(document: str) -> str:

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 SUFFIXES = frozenset({*_JSON_SUFFIXES, ".txt", ".text", ".md", ""})
-_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".xlsx"}
+TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".parquet"})
 _MAX_DOCUMENT_CHARACTERS = 2**20
 
 Lines = Iterable[tuple[int, str]]
@@ -33,10 +33,14 @@ def suffix(file: epath.Path) -> str:
 
 
 def find_files(
-    patterns: Sequence[str], suffixes: Collection[str] = SUFFIXES, outside: epath.Path | None = None
+    patterns: Sequence[str],
+    suffixes: Collection[str] = SUFFIXES,
+    outside: epath.Path | None = None,
+    reads_tables: bool = False,
 ) -> list[epath.Path]:
     """What paths, globs and folders name. From a folder, only files with `suffixes` are taken."""
-    files = dict.fromkeys(file for pattern in patterns for file in _find(pattern, suffixes))
+    refused = {".xlsx", *(() if reads_tables else TABLE_SUFFIXES)}
+    files = dict.fromkeys(file for one in patterns for file in _find(one, suffixes, refused))
     if outside:
         prefix = os.path.join(os.path.abspath(outside), "")
         return c4_format.finished([f for f in files if not os.path.abspath(f).startswith(prefix)])
@@ -50,14 +54,16 @@ def from_lines(lines: Lines, file: epath.Path, notes: Notes) -> Iterator[Documen
     return map(Document, _paragraphs(lines))
 
 
-def _find(pattern: str, suffixes: Collection[str]) -> Iterator[epath.Path]:
+def _find(
+    pattern: str, suffixes: Collection[str], refused: Collection[str]
+) -> Iterator[epath.Path]:
     matches = text_files.matching(pattern)
     if not matches:
         raise UserError(f"no file or folder matches {pattern!r}.")
     for match in matches:
         if match.is_dir():
             yield from _files_in(match, suffixes)
-        elif suffix(match) in _TABLE_SUFFIXES:
+        elif suffix(match) in refused:
             raise UserError(f"{match} is a table. Save its text as .txt or .jsonl.")
         else:
             yield match
@@ -74,7 +80,7 @@ def _files_in(folder: epath.Path, suffixes: Collection[str]) -> list[epath.Path]
     for message in others.messages():
         logger.warning("%s", message)
     if not files:
-        raise UserError(f"{folder} holds no .txt or .jsonl file.")
+        raise UserError(f"{folder} holds no .txt or .jsonl file. Name others by a glob.")
     return files
 
 
@@ -100,7 +106,7 @@ def _json_documents(lines: Lines, file: epath.Path, notes: Notes) -> Iterator[Do
         try:
             document = _parse(line)
         except ValueError as fault:
-            first_fault = first_fault or f"line {number} is {fault}"
+            first_fault = first_fault or _in_full(fault, number, line)
             notes.add(f"lines skipped as {fault}", file, number)
             continue
         usable = True
@@ -110,6 +116,12 @@ def _json_documents(lines: Lines, file: epath.Path, notes: Notes) -> Iterator[Do
             notes.add("documents skipped as empty", file, number)
     if first_fault and not usable:
         raise UserError(f'{file}: {first_fault}. Each line must be like {{"text": "…"}}.')
+
+
+def _in_full(fault: ValueError, number: int, line: str) -> str:
+    if line.lstrip().startswith("["):
+        return f"line {number} starts a JSON array"
+    return f"line {number} is {fault}: it starts {line.strip()[:60]!r}"
 
 
 def _parse(line: str) -> Document:

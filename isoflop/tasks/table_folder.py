@@ -12,7 +12,7 @@ from typing import Literal
 from etils import epath
 
 from isoflop import settings
-from isoflop.errors import UserError
+from isoflop.errors import UserError, suggest
 from isoflop.metrics import metrics_named
 from isoflop.settings import Settings
 from isoflop.tasks import documents, parallel_files, tables
@@ -70,24 +70,42 @@ class Columns(Settings):
         text = next((names for names in texts if set(names) <= set(header)), ())
         return text, [name for name in labels if name in header][:1]
 
+    def advice(self, present: Sequence[str]) -> str:
+        """For a table in which `find` found too little."""
+        for name in filter(None, (*(self.text or ()), self.label)):
+            if normal(name) not in map(normal, present):
+                return f"Columns names {name!r}, which is none of them." + (
+                    suggest(name, present) or " Catalog.columns_by_folder gives a folder its own."
+                )
+        return (
+            "Two of them must be called text and label, or inputs and targets. Or name them, to "
+            "each command: --gin.Columns.text=NAME --gin.Columns.label=NAME."
+        )
+
 
 class TableFolder(FileDataset):
     def __init__(self, folder: epath.Path, columns: Columns) -> None:
         self._folder, self._columns = folder, columns
-        self.splits = tuple(split for split in SPLITS if split_files(folder, split))
+        self.splits = tuple(split for split in SPLITS if split_files(folder, self._stored(split)))
         if not self.is_at(folder):
             raise UserError(
-                f"{folder} needs train and validation (or dev) as .csv, .tsv, .jsonl or .parquet, "
-                "or as parallel files such as train.en and train.de."
+                f"{folder} needs train, and validation, dev or test, as .csv, .tsv, .jsonl or "
+                ".parquet, or as parallel files such as train.en and train.de."
             )
 
     @classmethod
     def is_at(cls, folder: epath.Path) -> bool:
-        return folder.is_dir() and all(files_named_for(folder, s) for s in ("train", "validation"))
+        present = [split for split in SPLITS if folder.is_dir() and files_named_for(folder, split)]
+        return "train" in present and len(present) > 1
+
+    def _stored(self, split: str) -> str:
+        """The split whose files serve for this one."""
+        lacking = split == "validation" and not files_named_for(self._folder, split)
+        return "test" if lacking else split
 
     def files(self, split: str) -> Sequence[epath.Path]:
         """Tables of one format, or source files and their targets by turns."""
-        found = split_files(self._folder, split)
+        found = split_files(self._folder, self._stored(split))
         by_suffix = {documents.suffix(file)[1:]: file for file in found}
         if formats := [suffix for suffix in by_suffix if f".{suffix}" in tables.SUFFIXES]:
             if formats[1:]:
@@ -126,8 +144,11 @@ class TableFolder(FileDataset):
         return Declaration(name, kind, labels, prefix or "", fields, metrics)  # type: ignore[arg-type]
 
     def read(self, split: str, notes: Notes) -> Iterator[Example]:
-        declaration, used = self.declaration, split_files(self._folder, split)
-        for file in files_named_for(self._folder, split):
+        declaration, stored = self.declaration, self._stored(split)
+        used = split_files(self._folder, stored)
+        if stored != split:
+            notes.add("there is no validation split, so the test split stands in", used[0])
+        for file in files_named_for(self._folder, stored):
             if file not in used:
                 notes.add("files left out, being neither the split nor a numbered part of it", file)
         labels, rows = self._training_labels
@@ -173,7 +194,7 @@ class TableFolder(FileDataset):
             return [*text, *label] if text and (label or split == "test") else None
 
         for file in files:
-            for number, cells in tables.read_table(file, choose, notes):
+            for number, cells in tables.read_table(file, choose, notes, self._columns.advice):
                 texts, label = cells[:width], next(iter(cells[width:]), None) or None
                 if not all(texts):
                     notes.add("rows skipped for having no text", file, number)

@@ -24,13 +24,22 @@ Chooser = Callable[[Sequence[str]], Sequence[str] | None]
 Rows = Iterator[tuple[int, list[str | None]]]
 
 
+class _NoHeaderError(ValueError):
+    """Its arguments are the names that the table has."""
+
+
 def normal(name: object) -> str:
     """ "Sentence 1" and "sentence_1" are one column."""
     return "".join(filter(str.isalnum, str(name).casefold()))
 
 
-def read_table(file: epath.Path, choose: Chooser, notes: Notes) -> Rows:
-    """Each row's line, and the chosen cells without their padding. An absent cell is None."""
+def read_table(
+    file: epath.Path, choose: Chooser, notes: Notes, advice: Callable[[Sequence[str]], str]
+) -> Rows:
+    """Each row's line, and the chosen cells without their padding. An absent cell is None.
+
+    `advice` says what to do about a table whose columns `choose` turns down.
+    """
     if (size := file.stat().length) > MAX_FILE_BYTES:
         raise UserError(
             f"{file} has {size / 2**30:.0f} GiB, and the limit is {MAX_FILE_BYTES // 2**30}. Split "
@@ -38,25 +47,22 @@ def read_table(file: epath.Path, choose: Chooser, notes: Notes) -> Rows:
         )
     suffix = documents.suffix(file)
     read = {".parquet": _parquet, ".csv": _delimited, ".tsv": _delimited}.get(suffix, _json_lines)
-    return read(file, choose, notes)
+    try:
+        yield from read(file, choose, notes)
+    except _NoHeaderError as error:
+        names = [str(name) for name in error.args if str(name).strip()]
+        listed = ", ".join(name[:40] for name in names[:12]) or "(none)"
+        raise UserError(f"{file} has the columns {listed}. {advice(names)}") from None
 
 
 def _chosen(file: epath.Path, names: Sequence[object], choose: Chooser) -> Sequence[str]:
     header = list(map(normal, names))
     if (columns := choose(header)) is None:
-        raise _no_header(file, names)
+        raise _NoHeaderError(*names)
     for column in columns:
         if header.count(column) > 1:
             raise UserError(f"{file} has two columns called {column}. Rename one.")
     return columns
-
-
-def _no_header(file: epath.Path, names: Sequence[object]) -> UserError:
-    return UserError(
-        f"{file} has the columns {', '.join(str(name)[:40] for name in names[:12]) or '(none)'}. "
-        "Two of them must be called text and label, or inputs and targets, or be named exactly by "
-        "--gin.Columns.text=NAME and --gin.Columns.label=NAME."
-    )
 
 
 def _as_text(value: Any) -> str | None:
@@ -169,7 +175,7 @@ def _layout(file: epath.Path, choose: Chooser) -> _Layout:
                 width = max(place for place, name in enumerate(header) if name) + 1
                 return _Layout(file, number, delimiter, width, places)
             first = first if len(first) > 1 else max(first, names, key=len)
-    raise _no_header(file, first)
+    raise _NoHeaderError(*first)
 
 
 def _tabs_are_quoted(layout: _Layout) -> bool:

@@ -51,6 +51,16 @@ def test_the_figure_shows_the_means_on_a_log_axis_with_the_baseline(load):
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["mlm", "no pretraining"]
 
 
+def test_scores_that_count_from_0_to_1_are_noticed(load, isoflop, tmp_path):
+    fractions = load(MINIMAL).eval("value = value / 100")
+    with pytest.raises(UserError, match="Every accuracy on café is at most 1"):
+        package.plot(fractions)
+    own = fractions.assign(task="own", metric="overlap")
+    write_results(epath.Path(tmp_path), pd.concat([load(MINIMAL), own]))
+    out = isoflop("report", tmp_path).out
+    assert re.findall(r"Every score on (\S+) is at most 1", out) == ["own"]
+
+
 def test_a_report_needs_only_the_required_columns(load, isoflop, tmp_path):
     load(MINIMAL)
     assert "+20.0 ±" in isoflop("report", tmp_path).out

@@ -111,6 +111,33 @@ def test_mistakes_in_files_name_the_line(isoflop, tmp_path, line):
     assert "mine.gin:3: " in isoflop(*FLOPS, f"--gin_file={tmp_path}/mine.gin", status=2).err
 
 
+PLAIN_LOSS = """
+import dataclasses, gin
+from isoflop.objectives import Outcome, PretrainingObjective
+{decorators}
+class {name}(PretrainingObjective):
+    weight: float = 1.0
+    def loss(self, model, batch, random):
+        return Outcome(dict(own=model.encode(batch["tokens"], batch["length"]).final.mean()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "decorators", "message"),
+    [
+        ("Qqq", "", "needs @gin.register"),
+        ("Undecorated", "@gin.register", "needs @dataclasses.dataclass"),
+        ("Scalar", "@gin.register\n@dataclasses.dataclass(frozen=True)", "'own' must be a Mean"),
+    ],
+)
+def test_first_mistakes_in_an_objective_name_the_fix(
+    isoflop, tmp_path, own_modules, name, decorators, message
+):
+    (tmp_path / f"own{name}.py").write_text(PLAIN_LOSS.format(name=name, decorators=decorators))
+    (tmp_path / "own.gin").write_text(f"import own{name}\nOBJECTIVE = @{name}()\n{name}.weight = 2")
+    assert message in isoflop(*FLOPS, f"--gin_file={tmp_path}/own.gin", status=2).err
+
+
 def test_a_macro_without_effect_is_pointed_out(isoflop):
     assert "MEAN_SPAN_LENGTH has no effect" in isoflop(*FLOPS, "--gin.MEAN_SPAN_LENGTH=2").err
 

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 
+import pandas as pd
 import pytest
 from etils import epath
 
@@ -112,17 +113,26 @@ def test_folders_and_globs(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.json", json.dumps([{"text": "a"}], indent=1), "line 1 is not JSON"),
-        ("a.jsonl", '{"content": "a"}', 'line 1 is not an object with a "text"'),
+        ("a.json", json.dumps([{"text": "a"}], indent=1), "line 1 starts a JSON array"),
+        ("a.jsonl", '{"content": "a"}', 'line 1 is not an object with a "text".*content'),
         ("a.txt", bytes(range(256)) * 9, "is not text"),
         ("a.txt.gz", gzip.compress(b"some text\n" * 9999)[:-20], "cannot be read to its end"),
-        ("a.csv", "text\nwords", "is a table"),
+        ("a.csv", ",body\n0,words", "the columns body. A corpus needs one called text"),
+        ("a.xlsx", "PK", "is a table"),
     ],
-    ids=["array", "no text", "binary", "cut short", "table"],
+    ids=["array", "no text", "binary", "cut short", "table", "workbook"],
 )
 def test_a_file_that_is_no_corpus_is_named(tmp_path, name, content, cause):
     with pytest.raises(UserError, match=f"{name}.*{cause}"):
         documents(write(tmp_path / name, content))
+
+
+def test_a_table_with_a_text_column_is_a_corpus(tmp_path):
+    table = pd.DataFrame({"url": ["a", "b", "c"], "Text": ['one, "two"', None, "three\nfour"]})
+    table.to_csv(tmp_path / "a.csv.gz")
+    table.to_csv(tmp_path / "b.tsv", sep="\t", index=False)
+    table.to_parquet(tmp_path / "c.parquet")
+    assert documents(tmp_path / "*") == ['one, "two"', "three\nfour"] * 3
 
 
 def test_whole_documents_are_held_out(corpus):

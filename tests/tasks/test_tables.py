@@ -7,6 +7,7 @@ from etils import epath
 
 from isoflop.errors import UserError
 from isoflop.tasks import tables, text_files
+from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.table_folder import Columns, TableFolder
 from isoflop.tasks.text_files import Notes
 
@@ -147,6 +148,26 @@ def test_broken_rows_are_counted_by_line(tmp_path):
 def test_what_is_ambiguous_is_refused_with_its_place(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, content, name)
+
+
+def test_a_column_that_is_named_and_absent_is_the_cause(tmp_path):
+    content = TABLE.rename(columns={"text": "Review"}).to_csv()
+    with pytest.raises(UserError, match=r"columns id, Review, label.*'Reveiw'.*mean Review\?"):
+        read(tmp_path, content, text="Reveiw")
+
+
+def test_a_folder_may_have_columns_of_its_own_and_a_test_split_for_validation(tmp_path):
+    for folder, column in (("plain", "text"), ("own", "Review")):
+        (tmp_path / folder).mkdir()
+        for split, rows in (("train", TABLE), ("test", TABLE[:2])):
+            rows.rename(columns={"text": column}).to_csv(tmp_path / folder / f"{split}.csv")
+    catalog = Catalog(columns_by_folder={f"{tmp_path}/own/": Columns(text=("Review",))})
+    for folder in ("plain", "own"):
+        task, notes = catalog.task(str(tmp_path / folder)), Notes()
+        assert [example.texts[0] for example in task.read("validation", notes)] == TEXTS[:2]
+        assert "the test split stands in" in notes.messages()[0]
+    with pytest.raises(UserError, match="is one file"):
+        catalog.task(str(tmp_path / "own/train.csv"))
 
 
 def test_the_limits_are_stated(tmp_path, monkeypatch):

@@ -50,6 +50,8 @@ def run(flags: GinFlags) -> None:
         trainer.train(planned, folder, gin_text=resolved.text, on_step=show)
     if bars.speed:
         terminal.say(f"It trained at {bars.speed}.")
+    if bars.loss is not None:
+        terminal.say(f"Over its last steps the loss was {bars.loss:.3f}.")
     tuning.choose_best(folder)
     for task, best in Checkpoint.best_in(folder).items():
         terminal.say(

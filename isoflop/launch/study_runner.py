@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -52,14 +52,31 @@ class StudyRunner:
         at_once = self._plan.study.parallel_jobs if one_cpu else 1
         self.share_device_among(at_once)
         with self._bars, stopping.deferred():
-            self._bars.expect(int(sum(job.flops for job in self.graph.unfinished())))
+            self._bars.expect(self._flops_left())
             self.graph.run(self.graph.attempt, at_once, self.write_results)
+
+    def hand_out(
+        self, attempt: Callable[[Job], str], at_once: int, halt: Callable[[], None]
+    ) -> None:
+        """Has other processes run every unfinished job."""
+
+        def credited(job: Job) -> str:
+            how = attempt(job)
+            self._bars.advance(job.flops)
+            return how
+
+        with self._bars:
+            self._bars.expect(self._flops_left())
+            self.graph.run(credited, at_once, self.write_results, halt)
 
     def share_device_among(self, jobs_at_once: int) -> None:
         self._meter = Meter(jobs_at_once)
 
     def write_results(self) -> None:
         study_results.write(self.folder)
+
+    def _flops_left(self) -> float:
+        return sum(job.flops for job in self.graph.unfinished())
 
     def _search_jobs(self, search: Search) -> Iterator[Job]:
         for trial in search.trials:

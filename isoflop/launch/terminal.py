@@ -11,6 +11,8 @@ from rich.table import Table
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
+_WARNING = "Warning: "
+
 
 def say(text: str = "", style: str | None = None) -> None:
     """Leaves wrapping to the terminal, so that a path can be copied whole."""
@@ -28,6 +30,15 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
     (out if out.is_terminal else wide).print(table)
 
 
+def pass_on(line: str) -> None:
+    """Shows a line of another isoflop process, but no warning that was shown already."""
+    logger = logging.getLogger(__name__)
+    if line.startswith(_WARNING):
+        logger.warning("%s", line.removeprefix(_WARNING), extra={"once": True})
+    else:
+        logger.info("%s", line)
+
+
 class LogHandler(logging.Handler):
     """A record logged with extra={"once": True} is shown only the first time."""
 
@@ -41,6 +52,6 @@ class LogHandler(logging.Handler):
                 return
             self._shown.add(record.getMessage())
         if record.levelno >= logging.WARNING:
-            err.print(f"Warning: {record.getMessage()}", style="yellow", soft_wrap=True)
+            err.print(_WARNING + record.getMessage(), style="yellow", soft_wrap=True)
         else:
             err.print(record.getMessage(), soft_wrap=True)

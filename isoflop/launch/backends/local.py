@@ -187,7 +187,7 @@ def _spread(work: Work, processes: Sequence[_Process], dry_run: bool) -> None:
     with storage.sole_writer(work.folder):
         study.write_results()
         try:
-            study.graph.run(attempt, len(workers), study.write_results, halt=dismiss)
+            study.hand_out(attempt, len(workers), halt=dismiss)
         finally:
             dismiss()
             for worker in workers:
@@ -217,7 +217,7 @@ class _Worker:
             _, answered, how = line.partition(compare.answer(job.key))
             if answered:
                 return how.strip()
-            logger.info("%s", line.rstrip())
+            terminal.pass_on(line.rstrip())
         status = alive.wait()
         if self._dismissed:
             raise Stopped

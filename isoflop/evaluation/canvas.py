@@ -38,7 +38,7 @@ def panels(titles: Iterable[str], share_y: bool = False) -> tuple[Figure, list[A
     columns = 2 if len(titles) == 4 else min(len(titles), 3)
     rows = math.ceil(len(titles) / columns)
     size = (max(4.4 * columns, 6), 3.3 * rows + 0.9)
-    figure = _Figure(figsize=size, dpi=120, layout="constrained")
+    figure = _Figure(figsize=size, dpi=120, layout=ConstrainedLayoutEngine(hspace=0.08))
     FigureCanvasAgg(figure)
     for number, title in enumerate(titles, start=1):
         first = figure.axes[0] if share_y and figure.axes else None

@@ -12,7 +12,8 @@ install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecod
 .PHONY: quickstart test test-slow test-exhaustive test-peers lint constraints
 
 quickstart: .venv/.quickstart
-	$(BIN)/isoflop launch local --gin_file=studies/quickstart.gin --gin.MODEL_DIR=out/quickstart
+	$(BIN)/isoflop launch local --cpu --jobs=2 --gin_file=studies/quickstart.gin \
+		--gin.MODEL_DIR=out/quickstart
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not peers and not slow'

@@ -118,7 +118,7 @@ class Catalog(Settings):
         modules: Python modules that add seqio Tasks when imported.
         stream: read those Tasks as training goes, even if they could be stored as text.
         columns: what to make of a task that is a folder of tables.
-        columns_by_folder: the same for single folders, by the names that they have as tasks.
+        columns_by_folder: the same for single folders, by their paths.
         corrections: which sentences an error correction task trains on.
         vocabulary: a SentencePiece model, or a folder with one. By default one is trained.
         vocabulary_size: of a trained vocabulary, special tokens and sentinels included. This and
@@ -147,8 +147,7 @@ class Catalog(Settings):
         if source := self._named(name, lengths):
             return source
         if (folder := storage.path_of(name)).is_dir():
-            own = {storage.path_of(n): its for n, its in (self.columns_by_folder or {}).items()}
-            columns = own.get(folder, self.columns)
+            columns = self._columns_of(folder)
             if columns.kind == "correction" or CorrectionFolder.is_at(folder):
                 return CorrectionFolder(folder, self.corrections)
             return TableFolder(folder, columns)
@@ -256,6 +255,14 @@ class Catalog(Settings):
         from isoflop.tasks import seqio_tasks
 
         return seqio_tasks.names()
+
+    def _columns_of(self, folder: epath.Path) -> Columns:
+        own = {}
+        for name, columns in (self.columns_by_folder or {}).items():
+            if not (named := storage.path_of(name)).is_dir():
+                raise UserError(f"Catalog.columns_by_folder names {name!r}, which is no folder.")
+            own[named.resolve()] = columns
+        return own.get(folder.resolve(), self.columns)
 
     def _inner_rates(self, name: str) -> dict[str, float | None]:
         if name in GROUPS:

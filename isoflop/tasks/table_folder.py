@@ -86,7 +86,10 @@ class Columns(Settings):
 class TableFolder(FileDataset):
     def __init__(self, folder: epath.Path, columns: Columns) -> None:
         self._folder, self._columns = folder, columns
-        self.splits = tuple(split for split in SPLITS if split_files(folder, self._stored(split)))
+        present = [split for split in SPLITS if split_files(folder, split)]
+        # It is then no split of its own, or one could choose on it and also report it.
+        self._test_stands_in = "validation" not in present
+        self.splits = ("train", "validation") if self._test_stands_in else tuple(present)
         if not self.is_at(folder):
             raise UserError(
                 f"{folder} needs train, and validation, dev or test, as .csv, .tsv, .jsonl or "
@@ -95,13 +98,12 @@ class TableFolder(FileDataset):
 
     @classmethod
     def is_at(cls, folder: epath.Path) -> bool:
-        present = [split for split in SPLITS if folder.is_dir() and files_named_for(folder, split)]
-        return "train" in present and len(present) > 1
+        train, *others = (folder.is_dir() and files_named_for(folder, s) for s in SPLITS)
+        return bool(train and any(others) and {*map(documents.suffix, train)} != {".txt"})
 
     def _stored(self, split: str) -> str:
         """The split whose files serve for this one."""
-        lacking = split == "validation" and not files_named_for(self._folder, split)
-        return "test" if lacking else split
+        return "test" if split == "validation" and self._test_stands_in else split
 
     def files(self, split: str) -> Sequence[epath.Path]:
         """Tables of one format, or source files and their targets by turns."""
@@ -141,7 +143,8 @@ class TableFolder(FileDataset):
         pair = len(next(self._rows("train", Notes()))[2]) == 2
         fields = ("sentence1", "sentence2") if pair else ()
         name = self._folder.resolve().name
-        return Declaration(name, kind, labels, prefix or "", fields, metrics)  # type: ignore[arg-type]
+        remark = f"{name} is scored on its test split." * self._test_stands_in
+        return Declaration(name, kind, labels, prefix or "", fields, metrics, remark)  # type: ignore[arg-type]
 
     def read(self, split: str, notes: Notes) -> Iterator[Example]:
         declaration, stored = self.declaration, self._stored(split)

@@ -162,12 +162,13 @@ def _delimited(file: epath.Path, choose: Chooser, notes: Notes) -> Rows:
 def _layout(file: epath.Path, choose: Chooser) -> _Layout:
     """The header is the first line that some delimiter splits into known names."""
     first: list[str] = []
+    delimiters = ("\t" if documents.suffix(file) == ".tsv" else "") + _DELIMITERS  # Ties go first.
     for number, line in itertools.islice(
         text_files.read_lines(file, Notes()), _LINES_BEFORE_HEADER
     ):
-        splits = [next(csv.reader([line[:10_000]], delimiter=d), []) for d in _DELIMITERS]
+        splits = [next(csv.reader([line[:10_000]], delimiter=d), []) for d in delimiters]
         for delimiter, names in sorted(
-            zip(_DELIMITERS, splits, strict=True), key=lambda s: -len(s[1])
+            zip(delimiters, splits, strict=True), key=lambda s: -len(s[1])
         ):
             header = list(map(normal, names))
             if choose(header) is not None:

@@ -115,12 +115,13 @@ def test_without_gpus_each_worker_gets_cores_of_its_own(
 
     def workers(*flags):
         out = isoflop("launch", "local", "--dry_run", *study_flags(tmp_path / "out"), *flags).out
-        return re.findall(r"^(?:taskset --cpu-list (\S+))?.* --worker=(\d+)$", out, re.MULTILINE)
+        return re.findall(r"(?m)^(?:\S+=cpu taskset --cpu-list (\S+))?.* --worker=(\d+)$", out)
 
     assert workers("--jobs=2") == [("", "2")] * 2  # This PATH has no taskset yet.
     programs("taskset", "")
-    assert workers("--gin.PARALLEL_JOBS=2") == [("2,3,4", "2"), ("8,9", "2")]
-    assert workers("--jobs=6") == [("", "6")] * 6
+    programs("nvidia-smi", "print('0, 80000, 81559')")
+    assert workers("--cpu", "--jobs=2") == [("2,3,4", "2"), ("8,9", "2")]
+    assert workers("--cpu", "--jobs=6") == [("", "6")] * 6
 
 
 def test_a_printed_command_does_what_was_asked(isoflop, programs, corpus, tmp_path):

@@ -19,6 +19,7 @@ FILES = {
     for file in sorted(gin_sources.PACKAGED.rglob("*.gin"))
 }
 STUDIES = [name for name, text in FILES.items() if re.search(r"(?m)^ARMS = \{", text)]
+STUDIES.append("studies/small_scale_gpu.gin")
 PARTIAL_RECIPES = [f"recipes/{n}.gin" for n in ("albert_training", "electra_training", "modern")]
 FOR_MULTITASK = "studies/t5/laptop_multitask.gin"
 PAPERS = [name for name in STUDIES if name.count("/") == 2]

@@ -130,9 +130,10 @@ def test_a_file_that_is_no_corpus_is_named(tmp_path, name, content, cause):
 def test_a_table_with_a_text_column_is_a_corpus(tmp_path):
     table = pd.DataFrame({"url": ["a", "b", "c"], "Text": ['one, "two"', None, "three\nfour"]})
     table.to_csv(tmp_path / "a.csv.gz")
-    table.to_csv(tmp_path / "b.tsv", sep="\t", index=False)
+    table[["Text"]][:1].to_csv(tmp_path / "b.tsv", sep="\t", index=False)
     table.to_parquet(tmp_path / "c.parquet")
-    assert documents(tmp_path / "*") == ['one, "two"', "three\nfour"] * 3
+    both = ['one, "two"', "three\nfour"]
+    assert documents(tmp_path / "*") == [*both, both[0], *both]
 
 
 def test_whole_documents_are_held_out(corpus):

@@ -166,6 +166,9 @@ def test_a_folder_may_have_columns_of_its_own_and_a_test_split_for_validation(tm
         task, notes = catalog.task(str(tmp_path / folder)), Notes()
         assert [example.texts[0] for example in task.read("validation", notes)] == TEXTS[:2]
         assert "the test split stands in" in notes.messages()[0]
+        assert task.splits == ("train", "validation")
+    with pytest.raises(UserError, match="'owm', which is no folder"):
+        Catalog(columns_by_folder={"owm": Columns()}).task(str(tmp_path / "plain"))
     with pytest.raises(UserError, match="is one file"):
         catalog.task(str(tmp_path / "own/train.csv"))
 

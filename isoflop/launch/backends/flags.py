@@ -17,6 +17,7 @@ def add_backends(
 
     flag = add("local", "This machine's free GPUs, or its CPU.")
     flag("--gpus", type=positive, help="for each process; by default 1 in a study, else all")
+    flag("--cpu", action="store_true", help="use no accelerator")
     flag(
         "--jobs", type=positive, help="how many of a study's at once; by default as the GPUs allow"
     )

@@ -26,6 +26,7 @@ from isoflop.training import hosts as peers
 logger = logging.getLogger(__name__)
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_CPU_ONLY = {"JAX_PLATFORMS": "cpu"}
 _MOST_USED_WHEN_FREE = 0.05
 _SECONDS_FOR_PEERS_TO_FOLLOW = 5
 
@@ -55,17 +56,23 @@ class _Process:
         )  # fmt: skip
 
 
-def launch(work: Work, dry_run: bool, gpus: int | None, jobs: int | None, hosts: int) -> None:
+def launch(
+    work: Work, dry_run: bool, gpus: int | None, cpu: bool, jobs: int | None, hosts: int
+) -> None:
     spreads = work.is_study and hosts == 1
     if jobs and not spreads:
         raise UserError("--jobs is for a study, without --hosts.")
+    if cpu and gpus:
+        raise UserError("Pass --cpu or --gpus, not both.")
+    each, count = (gpus or 1, jobs) if spreads else (gpus, hosts)
+    shares = [_CPU_ONLY] * (count or 1) if cpu else _shares(each, count, insist=gpus is not None)
     if spreads:
-        _spread(work, _workers(work, gpus, jobs), dry_run)
+        _spread(work, _workers(work, shares), dry_run)
         return
     coordinator = f"127.0.0.1:{_free_port()}" if hosts > 1 else ""
     processes = [
         _Process(work.arguments(), share | peers.environment(index, hosts, coordinator))
-        for index, share in enumerate(_shares(gpus, hosts, insist=gpus is not None))
+        for index, share in enumerate(shares)
     ]
     if dry_run:
         terminal.say("\n".join(map(str, processes)))
@@ -73,12 +80,11 @@ def launch(work: Work, dry_run: bool, gpus: int | None, jobs: int | None, hosts:
         _run_together(processes)
 
 
-def _workers(work: Work, gpus: int | None, jobs: int | None) -> list[_Process]:
-    shares = _shares(gpus or 1, jobs, insist=gpus is not None)
-    if any(shares):
+def _workers(work: Work, shares: Sequence[Mapping[str, str]]) -> list[_Process]:
+    if _VISIBLE in shares[0]:
         return [_Process(work.arguments("--worker=1"), share) for share in shares]
-    jobs = jobs or work.parallel_jobs
-    return [_Process(work.arguments(f"--worker={jobs}"), {}, cores) for cores in _cores(jobs)]
+    arguments = work.arguments(f"--worker={len(shares)}")
+    return [_Process(arguments, shares[0], cores) for cores in _cores(len(shares))]
 
 
 def _cores(processes: int) -> list[list[int]]:

@@ -33,7 +33,6 @@ class Work:
     folder: epath.Path
     gin_files: tuple[str, ...]
     parts: tuple[jobs.TrainingJob | jobs.Evaluation, ...]
-    parallel_jobs: int = 1
 
     @classmethod
     def of(cls, flags: GinFlags) -> "Work":
@@ -46,8 +45,7 @@ class Work:
             study, arms = resolve_study(flags)
             readouts = [dataclasses.replace(arm.readout, task=study.tasks) for arm in arms]
             parts = (*(arm.pretraining for arm in arms), *readouts)
-            folder = storage.path_of(study.model_dir)
-            return cls("compare", flags, folder, files, parts, study.parallel_jobs)
+            return cls("compare", flags, storage.path_of(study.model_dir), files, parts)
         base = ["runs/eval.gin"] if "EVAL_OUTPUT_DIR" in macros else []
         resolved = gin_config.resolve(gin_sources.collect(flags, base))
         gin_config.check_all_used([resolved])

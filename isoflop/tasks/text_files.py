@@ -59,6 +59,11 @@ class Notes:
             for cause, noted in self.causes.items()
         ]
 
+    def losses(self) -> list[str]:
+        """The messages on what was left out, and not merely mended. Its cause says "skipped"."""
+        paired = zip(self.causes, self.messages(), strict=True)
+        return [message for cause, message in paired if "skipped" in cause]
+
 
 def matching(pattern: str) -> list[epath.Path]:
     """The files and folders that a path or a glob names, in order."""

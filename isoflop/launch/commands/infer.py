@@ -153,7 +153,7 @@ def _submit(job: Inference, folder: epath.Path, special_tokens: bool) -> None:
         declaration, notes = dataset.declaration, Notes()
         answerer = answerer_for(job, declaration.name, False, special_tokens)
         prompts = list(_task_prompts(job, dataset, answerer, notes))
-        if skipped := [message for message in notes.messages() if "skipped" in message]:
+        if skipped := notes.losses():
             raise UserError(f"A submission has every example. Mend these: {skipped[0]}")
         guesses = [result["prediction"] for result in answerer.answer(prompts, 0)]
         if not isinstance(answerer.learner.objective, Head):

@@ -16,6 +16,14 @@ SMALLER_STUDY = [
     tiny.MODEL_GIN, "--gin.CORPUS=corpus", "--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]",
     "--gin.FINETUNE_STEPS=2", "--gin.MAX_EXAMPLES=32",
 ]  # fmt: skip
+ONE_ARM = [
+    "--gin.ARMS={'lm': ['objectives/causal_lm.gin']}", "--gin.TASKS=[glue_sst2]",
+    "--gin.DATA_DIR=data",
+]  # fmt: skip
+SMALLER_SEARCH = [
+    "--gin.SEARCH_BUDGET=1e8", "--gin.Trapezoid.warmup_steps=1", "--gin.LEARNING_RATES=[]",
+    "--gin.FINETUNE_LEARNING_RATES=[1e-3, 1e-2]",
+]  # fmt: skip
 SMALLER_BENCHMARK = [
     "--gin.TransformerConfig.num_layers=1", "--gin.BATCH_SIZE=2", "--gin.VOCABULARY_SIZE=256",
     "--rounds=1", "--recipes=electra_small",
@@ -29,10 +37,10 @@ def blocks(page):
 def smaller(command):
     command = re.sub(r"STEPS=\S+", "STEPS=2", re.sub(r"FLOPS=\S+", "FLOPS=1e8", command))
     words = shlex.split(command.replace("=1024", "=440"), comments=True)[1:]
+    if "studies/small_scale" in command:
+        return words + SMALLER_STUDY + ONE_ARM + SMALLER_SEARCH
     if words[0] == "compare":
-        one_arm = ["--gin.ARMS={'lm': ['objectives/causal_lm.gin']}", "--gin.TASKS=[glue_sst2]"]
-        one_arm.append("--gin.DATA_DIR=data")
-        return words + SMALLER_STUDY + one_arm * bool(re.search("one_gpu|laptop", command))
+        return words + SMALLER_STUDY + ONE_ARM * bool(re.search("one_gpu|laptop", command))
     if "INITIAL_CHECKPOINT_PATH" in command:
         return [*words, "--gin.TRAIN_STEPS=2", "--gin.BATCH_SIZE=4"]
     pretrains = "--gin_file=runs/pretrain.gin" in words
@@ -44,7 +52,8 @@ def with_commands():
         downloads = any(
             re.search("isoflop import|benchmarks --only", text) for _, text in blocks(page)
         )
-        marks = [pytest.mark.peers] * downloads + [pytest.mark.slow] * (page.stem == "correction")
+        slow = page.stem in ("correction", "small_scale")
+        marks = [pytest.mark.peers] * downloads + [pytest.mark.slow] * slow
         yield pytest.param(page, id=page.name, marks=marks)
 
 
@@ -64,7 +73,7 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
             exec(text, {})
         else:
             for command in text.replace("\\\n", " ").splitlines():
-                if command.startswith("make "):  # CI is `make test`; the quickstart is a `compare`.
+                if command.startswith("make "):  # CI is `make test`; the quickstart is a study.
                     assert f"\n{command.split()[1]}:" in (tiny.ROOT / "Makefile").read_text()
                 elif command == "python -m benchmarks.numerics":  # It fails without a GPU.
                     importlib.import_module("benchmarks.numerics")

@@ -36,6 +36,9 @@ SMALL = (
     "TransformerConfig.mlp_size = 48", "VOCABULARY_SIZE = 256", "DROPOUT_RATE = 0.1",
     "TASK_FEATURE_LENGTHS = {'inputs': 24}", "BATCH_SIZE = 16",
 )  # fmt: skip
+# At ReLU's kink, and in unfactored Adafactor's first step, which is each gradient's sign,
+# a rounding error can grow ten thousand times.
+SMOOTH = ("TransformerConfig.activation = 'gelu'", "Adafactor.min_size_to_factor = 8")
 
 
 def configured(lines: Sequence[str]) -> tuple[Pretraining, Learner]:
@@ -46,7 +49,7 @@ def configured(lines: Sequence[str]) -> tuple[Pretraining, Learner]:
 
 def losses(objective: str, *layouts: str) -> dict[str, Any]:
     """Four steps with dropout on rows of uneven length, on one device and under each layout."""
-    job, learner = configured(["models/tiny.gin", f"objectives/{objective}.gin", *SMALL])
+    job, learner = configured(["models/tiny.gin", f"objectives/{objective}.gin", *SMALL, *SMOOTH])
     chance, size = np.random.default_rng(0), job.training.batch_size
     batches = [
         {

@@ -1,14 +1,20 @@
 """Runs each page's commands in order, on generated data and with the sizes turned down."""
 
 import importlib.util
+import itertools
 import re
 import shlex
 import shutil
 import subprocess
 import sys
 
+import nbclient
+import nbformat
 import pytest
 
+import isoflop as package
+from isoflop.launch.gin_flags import GinFlags
+from isoflop.launch.study_arms import resolve_study
 from tests import made_up_crawl, tiny
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
@@ -62,7 +68,8 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
     shutil.copytree(corpus, tmp_path / "corpus")
     shutil.copytree(data_dir, tmp_path / "data")
     shutil.copytree(data_dir / "glue/SST-2", tmp_path / "reviews")
-    (tmp_path / "examples").symlink_to(tiny.ROOT / "examples")
+    for folder in ("docs", "examples"):
+        (tmp_path / folder).symlink_to(tiny.ROOT / folder)
     (tmp_path / "prompts.txt").write_text("translate English to German: Good morning.\n")
     made_up_crawl.write_crawl(tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -97,3 +104,21 @@ def test_links_and_long_benchmarks_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_published_study_has_every_score_that_its_config_asks_for():
+    flags = GinFlags(("studies/small_scale.gin",), bindings=("MODEL_DIR = 'unused'",))
+    study, _ = resolve_study(flags)
+    results = package.load_results(tiny.ROOT / "docs/small_scale").query("budget > 0")
+    published = results[["arm", "budget", "pretrain_seed", "task"]].itertuples(index=False)
+    asked = itertools.product(study.arms, study.budgets, study.seeds, study.tasks)
+    assert set(map(tuple, published)) == set(asked)
+
+
+def test_the_notebook_runs(tmp_path):
+    (tmp_path / "docs").symlink_to(tiny.ROOT / "docs")
+    (tmp_path / "notebooks").mkdir()
+    notebook = nbformat.read(tiny.ROOT / "notebooks/score_vs_flops.ipynb", 4)
+    nbclient.execute(notebook, cwd=str(tmp_path / "notebooks"))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2

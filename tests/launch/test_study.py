@@ -4,8 +4,6 @@ import shutil
 import subprocess
 import sys
 
-import nbclient
-import nbformat
 import pandas as pd
 import pytest
 
@@ -259,14 +257,6 @@ def test_someone_elses_results_are_not_overwritten(isoflop, corpus, data_dir, tm
         "no study here wrote"
         in isoflop(*tiny.study_flags(corpus, data_dir, tmp_path), status=2).err
     )
-
-
-def test_the_notebook_runs(finished):
-    notebook = nbformat.read(tiny.ROOT / "notebooks/score_vs_flops.ipynb", 4)
-    (beside := finished.parent.parent / "notebooks").mkdir()
-    nbclient.execute(notebook, cwd=str(beside))
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
 
 
 def test_a_study_needs_no_tensorflow(study):

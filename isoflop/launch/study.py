@@ -57,10 +57,6 @@ class Study(Settings):
         for name, (_, flops) in (self.fixed_points or {}).items():
             free = name.strip() == name and name not in ("", BASELINE, *self.arms)
             self.require("fixed_points", free and flops > 0, "named unlike any arm, with FLOPs")
-        if self.readout.choose_on == self.split:
-            raise UserError(
-                "A study chooses nothing on the split that it reports. Unset choose_on."
-            )
         if BASELINE in self.arms:
             raise UserError(f"Every study has the arm {BASELINE} already. Remove it from ARMS.")
 

@@ -53,6 +53,8 @@ class ReadoutPlanner:
             model, start = after.model, after.identity
         readouts = []
         for task, source in self._tasks.items():
+            if readout.choose_on:
+                self._refuse_if_reported(task, readout.choose_on, vocabulary)
             data = TaskData((Part(source, self._store(task, "train", vocabulary)),))
             plan = functools.partial(
                 FineTuning.plan, data=data, model=model, vocabulary=vocabulary, start=start
@@ -71,6 +73,15 @@ class ReadoutPlanner:
                 code = user_code.fingerprints(modules=modules)
                 readouts.append(Readout(arm, task, protocol, tuning, exam, code, held_out))
         return tuple(readouts)
+
+    def _refuse_if_reported(self, task: str, split: str, vocabulary: Vocabulary) -> None:
+        """By content, as one split can stand in for another."""
+        chosen_on, reported = (self._store(task, s, vocabulary) for s in (split, self._study.split))
+        if chosen_on.fingerprint == reported.fingerprint:
+            raise UserError(
+                f"A study chooses nothing on the examples that it reports, and the {split} split "
+                f"of {task} holds those. Unset choose_on."
+            )
 
     def _store(self, task: str, split: str, vocabulary: Vocabulary) -> TokenStore:
         which = task, split, vocabulary.fingerprint

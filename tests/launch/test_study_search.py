@@ -1,11 +1,13 @@
 """What a study chooses for each arm: its learning rates, and its best size."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 
 import isoflop as package
+from isoflop.errors import UserError
 from isoflop.launch.gin_flags import GinFlags, split_off_bindings
 from isoflop.launch.study_plan import plan_study
 from tests import tiny
@@ -45,6 +47,19 @@ def test_every_arm_is_tried_alike_and_never_on_the_reported_split(study):
             assert (readout.exam.store.about["split"], readout.exam.examples) == ("train", 40)
             learned, asked = set(readout.run.rows.owners), set(readout.exam.rows.owners)
             assert (len(learned), len(learned | asked)) == (360, 400)
+
+
+def test_nothing_is_chosen_on_the_reported_examples_under_another_name(study, data_dir, tmp_path):
+    treebank = shutil.copytree(data_dir / "ud", tmp_path / "data/ud")
+    flags = [
+        *study, *ONE_ARM, f"--gin.DATA_DIR={treebank.parent}", "--gin.TASKS=ud_pos",
+        "--gin.FineTuning.candidates=2", "--gin.FineTuning.choose_on=test",
+    ]  # fmt: skip
+    (readout,) = planned(*flags).cells[0].readouts
+    assert readout.exam.examples == 51
+    (treebank / "xx-ud-train.conllu").unlink()  # Now the test file stands in for validation.
+    with pytest.raises(UserError, match="the test split of ud_pos holds those"):
+        planned(*flags)
 
 
 def test_each_task_gets_its_best_rate_and_pretraining_the_best_mean_of_those(study):

@@ -18,6 +18,8 @@ from isoflop.metrics.averages import Score, complete_averages
 
 MEAN = "mean of tasks"
 _MODEL = ("arm", "model", "protocol", "budget")
+# Scores that come with no error of their own, as those copied from elsewhere do.
+_BARE: tuple[Evidence, ...] = ("guessed", "none")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,8 +84,21 @@ def in_fractions(points: Sequence[Point]) -> Iterator[Point]:
     """A point of each task whose scores look as if they counted from 0 to 1."""
     for task in dict.fromkeys(point.task for point in points if point.task != MEAN):
         scored = [point for point in points if point.task == task and not point.diverged]
-        if 0 < max((abs(point.score.mean) for point in scored), default=0) <= 1:
+        if _at_most_one(scored):
             yield scored[0]
+
+
+def arms_in_fractions(points: Sequence[Point]) -> Iterator[Point]:
+    """A point of each arm that looks so on a task while others do not, unless measured here."""
+    for task, arm in dict.fromkeys((p.task, p.arm) for p in points if p.task != MEAN):
+        scored = [point for point in points if point.task == task and not point.diverged]
+        its = [point for point in scored if point.arm == arm]
+        if _at_most_one(its) and not _at_most_one(scored) and its[0].evidence in _BARE:
+            yield its[0]
+
+
+def _at_most_one(points: Sequence[Point]) -> bool:
+    return 0 < max((abs(point.score.mean) for point in points), default=0) <= 1
 
 
 def overall(points: Sequence[Point]) -> list[Point]:

@@ -7,7 +7,14 @@ from collections.abc import Iterator, Sequence
 
 from isoflop.evaluation.estimates import Estimate
 from isoflop.evaluation.multipliers import Multiplier
-from isoflop.evaluation.points import MEAN, Point, baseline_of, curves, in_fractions
+from isoflop.evaluation.points import (
+    MEAN,
+    Point,
+    arms_in_fractions,
+    baseline_of,
+    curves,
+    in_fractions,
+)
 from isoflop.evaluation.profiles import Profile
 from isoflop.evaluation.results import PUBLISHED
 from isoflop.evaluation.terms import BASELINE, flops_text
@@ -157,6 +164,11 @@ def warnings(points: Sequence[Point]) -> Iterator[str]:
     for point in in_fractions(points) if any(point.task == MEAN for point in points) else ():
         yield (
             f"Every score on {point.task} is at most 1, so it hardly counts in the {MEAN}. If its "
+            f"{point.metric} is a fraction, multiply it by 100."
+        )
+    for point in arms_in_fractions(points):
+        yield (
+            f"Every score of {point.arm} on {point.task} is at most 1, unlike other arms'. If its "
             f"{point.metric} is a fraction, multiply it by 100."
         )
 

@@ -61,6 +61,18 @@ def test_scores_that_count_from_0_to_1_are_noticed(load, isoflop, tmp_path):
     assert re.findall(r"Every score on (\S+) is at most 1", out) == ["own"]
 
 
+def test_one_arm_that_counts_from_0_to_1_is_noticed_unless_it_was_measured(load, isoflop, tmp_path):
+    percent = load(MINIMAL)
+    other = percent.query("arm == 'mlm'").eval("value = value / 100").assign(arm="theirs")
+
+    def suspects(rows):
+        write_results(epath.Path(tmp_path), pd.concat([percent, rows]))
+        return re.findall(r"Every score of (\S+) on café", isoflop("report", tmp_path).out)
+
+    assert suspects(other) == ["theirs"]
+    assert suspects(other.assign(example_error=0.4)) == []
+
+
 def test_a_report_needs_only_the_required_columns(load, isoflop, tmp_path):
     load(MINIMAL)
     assert "+20.0 ±" in isoflop("report", tmp_path).out

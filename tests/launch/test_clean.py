@@ -135,9 +135,9 @@ def test_mistakes_are_named_and_leave_the_folder_free(isoflop, crawl, tmp_path):
 
 def test_a_missing_extra_gives_the_install_command(isoflop, crawl, tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    for flag, extra in (("--beam", "beam"), ("--gin.Rules.detector=langdetect", "langdetect")):
+    for flag, needs in (("--beam", "'apache-beam"), ("--gin.Rules.detector=langdetect", "langd")):
         ran = isoflop("clean", crawl, f"--output={tmp_path}", flag, status=2)
-        assert f"pip install -c constraints.txt '.[{extra}]'" in ran.err
+        assert f" -m pip install {needs}" in ran.err
 
 
 def test_a_page_cannot_command_the_terminal(isoflop, tmp_path):

@@ -68,8 +68,7 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
     shutil.copytree(corpus, tmp_path / "corpus")
     shutil.copytree(data_dir, tmp_path / "data")
     shutil.copytree(data_dir / "glue/SST-2", tmp_path / "reviews")
-    for folder in ("docs", "examples"):
-        (tmp_path / folder).symlink_to(tiny.ROOT / folder)
+    (tmp_path / "docs").symlink_to(tiny.ROOT / "docs")
     (tmp_path / "prompts.txt").write_text("translate English to German: Good morning.\n")
     made_up_crawl.write_crawl(tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -170,6 +170,9 @@ def _parser() -> argparse.ArgumentParser:
 
     add("tasks", "List the data sets.")
 
+    examples = add("examples", "Copy the examples of a new objective and a new task.", gin=False)
+    examples.add_argument("--output", required=True, help="the folder to write")
+
     show = add("show", "Print real examples as each objective corrupts them.")
     show.add_argument("--examples", type=int, default=3, help="how many (default: 3)")
     show.add_argument("--checkpoint", help="use this run's objective and trained weights")

@@ -16,6 +16,8 @@ from isoflop.launch.gin_flags import GinFlags
 from isoflop.tasks import text_files
 
 PACKAGED = pathlib.Path(__file__).parent.parent / "gin"
+# Read like a user's own files, so that a copy behaves the same.
+EXAMPLES = PACKAGED.parent / "examples"
 
 _INCLUDE = re.compile(r"""^include\s+(['"])(.+?)\1.*$""", re.MULTILINE)
 _MACRO_DEFINITION = re.compile(r"^([A-Za-z_]\w*)\s*=", re.MULTILINE)
@@ -45,6 +47,11 @@ class Source:
     @property
     def macros(self) -> list[str]:
         return _MACRO_DEFINITION.findall(self.text)
+
+    @property
+    def is_example(self) -> bool:
+        """Whether this is one of the examples inside the package, and not a copy of it."""
+        return pathlib.Path(os.path.realpath(self.name)).is_relative_to(EXAMPLES.resolve())
 
 
 def collect(flags: GinFlags, base: Sequence[str] = (), arm: Sequence[str] = ()) -> list[Source]:
@@ -123,10 +130,10 @@ def _with_includes(
 def _locate(name: str, folders: Sequence[epath.Path]) -> epath.Path:
     path = storage.path_of(name)
     absolute = path.is_absolute() or "://" in name
-    for file in (
-        [path] if absolute else [folder / name for folder in (*folders, epath.Path(PACKAGED))]
-    ):
+    folders = [*folders, epath.Path(PACKAGED), epath.Path(EXAMPLES.parent)]
+    for file in [path] if absolute else [folder / name for folder in folders]:
         if file.exists() and not file.is_dir():
             return file
     known = [file.relative_to(PACKAGED).as_posix() for file in PACKAGED.rglob("*.gin")]
+    known += [file.relative_to(EXAMPLES.parent).as_posix() for file in EXAMPLES.rglob("*.gin")]
     raise UserError(f"There is no gin file {name}.{suggest(name, known)}")

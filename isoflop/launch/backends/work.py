@@ -40,7 +40,7 @@ class Work:
         jax.config.update("jax_platforms", "cpu")  # The accelerators are for what is launched.
         sources = gin_sources.collect(flags)
         macros = {macro for source in sources for macro in source.macros}
-        files = tuple(source.name for source in sources if source.folder)
+        files = tuple(source.name for source in sources if source.folder and not source.is_example)
         if "ARMS" in macros:
             study, arms = resolve_study(flags)
             readouts = [dataclasses.replace(arm.readout, task=study.tasks) for arm in arms]

@@ -1,5 +1,5 @@
 # Every target sets up what it needs in .venv. Only that set-up uses the network, and
-# test-peers and test-exhaustive, which download 2 GB of released models.
+# test-peers, test-install and test-exhaustive, which download packages and 2 GB of released models.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -9,14 +9,14 @@ BIN := .venv/bin
 install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt $(1) \
 	|| $(BIN)/python -m pip install --quiet -c constraints.txt $(1)
 
-.PHONY: quickstart test test-slow test-exhaustive test-peers lint constraints
+.PHONY: quickstart test test-slow test-exhaustive test-peers test-install lint constraints
 
 quickstart: .venv/.quickstart
 	$(BIN)/isoflop launch local --cpu --jobs=2 --gin_file=studies/quickstart.gin \
 		--gin.MODEL_DIR=out/quickstart
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not peers and not slow'
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not peers and not install and not slow'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'slow and not exhaustive'
@@ -26,6 +26,9 @@ test-exhaustive: .venv/.peers
 
 test-peers: .venv/.peers
 	XLA_FLAGS= $(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'peers and not exhaustive'
+
+test-install: .venv/.dev
+	$(BIN)/pytest --numprocesses=2 -m 'not exhaustive' tests/test_install.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -38,7 +41,7 @@ constraints: .venv/.dev
 		--no-annotate pyproject.toml --output-file constraints.txt
 
 .venv/.created:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("isoflop needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("isoflop needs Python 3.11 to 3.14: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt uv
 	@touch $@

@@ -37,7 +37,12 @@ def fold_in(keys: Key[Array, " batch"], number: int | Int[Array, ""]) -> Key[Arr
 def dropout(
     x: Float[Array, "batch ..."], rate: float, random: KeyStream
 ) -> Float[Array, "batch ..."]:
-    return x if rate == 0 else _dropped(x, jax.random.key_data(random.next()), rate)
+    """An example may have several neighbouring rows of `x`, such as one for each choice."""
+    if rate == 0:
+        return x
+    seeds = jax.random.key_data(random.next())
+    by_example = x if len(x) == len(seeds) else x.reshape(len(seeds), -1, *x.shape[1:])
+    return _dropped(by_example, seeds, rate).reshape(x.shape)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

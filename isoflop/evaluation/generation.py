@@ -1,5 +1,6 @@
 """Generates or scores targets for any number of inputs, in compiled batches of like length."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -48,7 +49,7 @@ class Ensemble:
         first: int = 0,
     ) -> list[Generated]:
         """A sample depends on the seed and on its input's number, counted from `first`."""
-        function = _compiled(self.models, self.ids, strategy, max_length)
+        function = _compiled(self.models, self.ids, strategy, max_length, self._placement)
         generated = []
         for tokens, length, log_probability in self._in_batches(
             function, {"tokens": inputs}, max_length, seed, first
@@ -60,7 +61,7 @@ class Ensemble:
 
     def score(self, inputs: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
         """Each target's log probability, summed over its tokens."""
-        function = _compiled(self.models, self.ids, None, 0)
+        function = _compiled(self.models, self.ids, None, 0, self._placement)
         columns = {"tokens": inputs, "targets": targets}
         longest = max(map(len, targets))
         return [float(total) for (total,) in self._in_batches(function, columns, longest, 0, 0)]
@@ -74,6 +75,10 @@ class Ensemble:
         ]
         return min(limits, default=None)
 
+    @property
+    def _placement(self) -> Placement:
+        return Placement.holding(self.backbones)
+
     def _in_batches(
         self,
         function: Callable[..., Any],
@@ -82,7 +87,7 @@ class Ensemble:
         seed: int,
         first: int,
     ) -> list[tuple[Any, ...]]:
-        inputs, placement = columns["tokens"], Placement.holding(self.backbones)
+        inputs, placement = columns["tokens"], self._placement
         size = placement.filled(min(self.batch_size, _power_of_two(len(inputs))))
         limits = {"tokens": self.most_inputs(longest_target), "targets": longest_target}
         order = np.argsort([-len(row) for row in inputs], kind="stable")
@@ -120,7 +125,9 @@ def _compiled(
     ids: TokenIds,
     strategy: Strategy | None,
     max_length: int,
+    placement: Placement,
 ) -> Callable[..., Any]:
+    @placement.activations()
     def run(backbones: Sequence[Params], batch: Batch, seed: int) -> Sequence[jax.Array]:
         keys = example_keys(jax.random.key(seed), batch["number"])
         models = [
@@ -130,9 +137,12 @@ def _compiled(
             for config, backbone in zip(configs, backbones, strict=True)
         ]
         inputs, length = batch["tokens"], batch["tokens_length"]
-        if strategy:
-            return decoding.generate(models, inputs, length, max_length, strategy, keys)
-        each = decoding.target_log_probabilities(models, inputs, length, batch["targets"])
+        with contextlib.ExitStack() as precisions:
+            for config in configs:
+                precisions.enter_context(config.matmul_precision())
+            if strategy:
+                return decoding.generate(models, inputs, length, max_length, strategy, keys)
+            each = decoding.target_log_probabilities(models, inputs, length, batch["targets"])
         return [each.sum(axis=1, where=real_positions(batch["targets_length"], each.shape[1]))]
 
     return jax.jit(run)

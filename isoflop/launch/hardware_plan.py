@@ -69,7 +69,7 @@ def plan(
     total, fits, hours = sum(uses.values()), None, None
     if kind:
         fits = total <= _USABLE * kind.memory
-        if steps is not None:
+        if steps is not None and kind.peak_flops:
             hours = steps * cost.total_flops / (devices * kind.peak_flops * utilisation) / 3600
     uses["total"] = total
     return HardwarePlan(accelerator, devices, mesh, microbatches, uses, fits, utilisation, hours)

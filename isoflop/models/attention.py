@@ -19,7 +19,10 @@ Owners = Int[Array, "batch length"]
 Bias = Float[Array, "#batch heads query key"]
 Heads = Float[Array, "batch length heads width"]
 
+_MASKED = -(2.0**41)  # As JAX masks for cuDNN, which miscomputes with much larger numbers.
 
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class View:
     """Which keys a query sees: its row's first `length`, and if `causal` those up to its own.
@@ -30,7 +33,7 @@ class View:
     """
 
     length: Lengths | None = None
-    causal: bool = False
+    causal: bool = dataclasses.field(default=False, metadata={"static": True})
     bias: Bias | None = None
     owners: tuple[Owners, Owners] | None = None
     positions: Positions | None = None
@@ -42,6 +45,15 @@ class View:
         if self.owners is not None:
             visible &= self.owners[0][:, None, :, None] == self.owners[1][:, None, None, :]
         return jnp.asarray(visible)
+
+    def for_kernel(self, query: Heads, seen: "KeysAndValues") -> "View":
+        """The same view as cuDNN takes it: a length or causality, or else a mask in the bias."""
+        bias = None if self.bias is None else self.bias.astype(query.dtype)
+        if self.owners is None and not (self.causal and self.length is not None):
+            return View(self.length, self.causal, bias)
+        visible = self.visible(query.shape[1], seen.key.shape[2])
+        mask = jnp.where(visible, 0, _MASKED).astype(query.dtype)
+        return View(bias=mask if bias is None else bias + mask)
 
 
 class KeysAndValues(NamedTuple):
@@ -77,13 +89,16 @@ class Attention(nn.Module):
         # Beams that share one row of the memory become that row's queries.
         query = self._split(self.query(x), len(seen.key))
         query = query if view.positions is None else rotated(query, view.positions, config)
-        scale = config.head_width**-0.5 if config.scale_attention else 1.0
-        rate = config.dropout_rate if config.dropout_in_attention else 0
-        if config.fused_attention and rate == 0 and _can_fuse(query, seen):
-            attended = fused(query, seen, view, scale)
+        if why_plain(config, query, seen):
+            scaled = query * config.attention_scale
+            attended = plain(scaled, seen, view, config.attention_dropout_rate, random)
         else:
-            attended = plain(query * scale, seen, view, rate, random)
+            attended = self.fuse(query, seen, view)
         return self.out(attended.reshape(*x.shape[:2], -1))
+
+    def fuse(self, query: Heads, seen: KeysAndValues, view: View) -> Heads:
+        """Calls the kernel. As a method, it can be intercepted and run on each device's share."""
+        return fused(query, seen, view, self.config.attention_scale)
 
     def _split(self, x: States, rows: int) -> Heads:
         return x.reshape(rows, -1, self.config.num_heads, self.config.head_width)
@@ -105,29 +120,53 @@ def fused(
     scale: float,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Heads:
-    """Never holds the attention weights. A length or causality alone needs no mask either."""
+    """Never holds the attention weights."""
     key, value = (part.swapaxes(1, 2) for part in seen)
-    masking: dict[str, Any]
-    if view.owners is not None or (view.causal and view.length is not None):
-        masking = {"mask": view.visible(query.shape[1], key.shape[1])}
-    elif view.length is None:
-        masking = {"is_causal": True}
-    else:
-        masking = {"key_value_seq_lengths": jnp.maximum(view.length, 1).astype(jnp.int32)}
-    bias = None if view.bias is None else view.bias.astype(query.dtype)
+    view = view.for_kernel(query, seen)
+    length = None if view.length is None else jnp.maximum(view.length, 1).astype(jnp.int32)
     return jax.nn.dot_product_attention(
-        query, key, value, bias, scale=scale, implementation=implementation, **masking
-    )
+        query, key, value, view.bias, scale=scale, is_causal=view.causal,
+        key_value_seq_lengths=length, implementation=implementation,
+    )  # fmt: skip
+
+
+def why_plain(config: TransformerConfig, query: Heads, seen: KeysAndValues) -> str | None:
+    """The reason why this attention cannot use cuDNN's kernel, or None if it does use it."""
+    if not config.fused_attention:
+        return "TransformerConfig.fused_attention is off"
+    if not _can_fuse(query, seen):
+        return _unmet_limit(query, seen) or "cuDNN's kernel is not available"
+    if config.attention_dropout_rate:  # A resumed run could not repeat the masks of cuDNN's own.
+        return "attention weights are dropped out (TransformerConfig.dropout_in_attention)"
+    return None
 
 
 def _can_fuse(query: Heads, seen: KeysAndValues) -> bool:
-    """cuDNN's limits. Its own dropout is not used: a resumed run could not repeat its masks."""
-    capability = str(getattr(jax.devices()[0], "compute_capability", ""))
+    return _unmet_limit(query, seen) is None
+
+
+def _unmet_limit(query: Heads, seen: KeysAndValues) -> str | None:
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
     (_, queries, _, width), keys = query.shape, seen.key.shape[2]
-    return (
-        capability.replace(".", "").isdigit()
-        and float(capability) >= 8
-        and query.dtype == jnp.bfloat16
-        and (width % 8, queries % 2, keys % 2) == (0, 0, 0)
-        and width <= 128
-    )
+    is_ampere_or_later = capability.replace(".", "").isdigit() and float(capability) >= 8
+    limits = {
+        "an NVIDIA GPU of compute capability 8 or more": is_ampere_or_later,
+        "bfloat16": query.dtype == jnp.bfloat16,
+        "a head size of up to 128, in multiples of 8": width <= 128 and width % 8 == 0,
+        "rows of even length": queries % 2 == 0 and keys % 2 == 0,
+    }
+    return next((f"cuDNN's kernel needs {need}" for need, met in limits.items() if not met), None)
+
+
+def is_under_vmap(*trees: Any) -> bool:
+    """Whether a `vmap` maps any of these arrays. JAX's rule for mapping cuDNN's kernel fails."""
+    sizes = []
+    probe = jax.custom_batching.custom_vmap(lambda *trees: ())
+
+    @probe.def_vmap
+    def note(size: int, *_: Any) -> tuple[Any, Any]:
+        sizes.append(size)
+        return (), ()
+
+    probe(*jax.lax.stop_gradient(trees))
+    return bool(sizes)

@@ -1,5 +1,6 @@
 """The settings that make the one transformer a T5, a BERT or anything between."""
 
+import contextlib
 import dataclasses
 from typing import Literal
 
@@ -50,6 +51,7 @@ class TransformerConfig(Settings):
         dropout_in_mlp: also drop the feed-forward layer's hidden units, as T5 does.
         dropout_in_attention: also drop attention weights, which rules out fused attention.
         dtype: of activations; "auto" is bfloat16 on accelerators. Weights stay float32.
+            With "float32", no matrix product is rounded to TF32 or bfloat16.
         scan_layers: compile one layer and loop over it, which starts sooner and runs slower, with
             the same weights. By default it does, except for up to 12 layers on a GPU.
         fused_attention: use cuDNN's kernel where it applies.
@@ -163,6 +165,14 @@ class TransformerConfig(Settings):
         return self.head_size or self.hidden_size // self.num_heads
 
     @property
+    def attention_scale(self) -> float:
+        return self.head_width**-0.5 if self.scale_attention else 1.0
+
+    @property
+    def attention_dropout_rate(self) -> float:
+        return self.dropout_rate if self.dropout_in_attention else 0.0
+
+    @property
     def rotary_pairs(self) -> int:
         return int(self.head_width * self.rotary_share) // 2
 
@@ -183,6 +193,11 @@ class TransformerConfig(Settings):
         if self.dtype == "auto":
             return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
         return jnp.dtype(self.dtype)
+
+    def matmul_precision(self) -> contextlib.AbstractContextManager[None]:
+        """The context to trace in. Accelerators round a float32 product's inputs by default."""
+        exact = self.dtype == "float32"
+        return jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()
 
     def scans(self, depth: int) -> bool:
         if self.scan_layers is None:

@@ -1,5 +1,6 @@
 """A stack of transformer layers: an encoder, a decoder or ELECTRA's generator."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from isoflop.models.attention import Attention, Bias, KeysAndValues, Lengths, Owners, View
+from isoflop.models.attention import (
+    Attention,
+    Bias,
+    KeysAndValues,
+    Lengths,
+    Owners,
+    View,
+    is_under_vmap,
+)
 from isoflop.models.config import TransformerConfig
 from isoflop.models.layers import Adapter, FeedForward, States, dense
 from isoflop.models.norms import Norm
@@ -128,11 +137,13 @@ class Stack(nn.Module):
             None if owners is None else (owners, owners),
             self._rotary(jnp.arange(x.shape[1])[None]),
         )
-        layer, keys = Layer(self.config, parent=None), self.random.next()
+        keys = self.random.next()
+        # For use under a vmap, which cuDNN's kernel does not survive.
+        plain = Layer(dataclasses.replace(self.config, fused_attention=False), parent=None)
 
         def initialise() -> Any:
             def one(key: Array) -> Any:
-                return layer.init(key, x, view, memory, KeyStream(keys))["params"]
+                return plain.init(key, x, view, memory, KeyStream(keys))["params"]
 
             def kept(module: str, stacked: Any) -> Any:
                 return jax.tree.map(lambda w: w[: self._sets_used(module).max() + 1], stacked)
@@ -145,6 +156,7 @@ class Stack(nn.Module):
 
         self.variable("params", LAYERS, initialise)
         stored = self.stored_layers()
+        layer = plain if is_under_vmap(x, view, memory, stored) else Layer(self.config, parent=None)
         unshared = {n: w for n, w in stored.items() if self._sets_used(n).max() + 1 == self.depth}
 
         def apply(x: States, numbered: tuple[Any, Any]) -> tuple[States, tuple[States, Seen]]:

@@ -91,8 +91,9 @@ class Learner(Settings):
         keys: Key[Array, " batch"],
     ) -> T:
         """Runs one of the objective's methods with the given weights."""
-        weights = {"params": self.objective.derive(params)}
-        result: Any = _Scope(self).apply(weights, method, batch, keys)
+        with self.model.matmul_precision():
+            weights = {"params": self.objective.derive(params)}
+            result: Any = _Scope(self).apply(weights, method, batch, keys)
         return result
 
     def with_model(self, **changes: Any) -> "Learner":

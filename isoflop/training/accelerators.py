@@ -14,7 +14,7 @@ class Accelerator(NamedTuple):
     """One device as JAX sees it. `kind` matches the name that it gives JAX."""
 
     kind: str
-    peak_flops: float
+    peak_flops: float | None
     memory: int
 
 
@@ -41,8 +41,18 @@ def named(name: str) -> Accelerator:
 
 
 def of_kind(device_kind: str) -> Accelerator | None:
+    if "MIG" in device_kind:  # A slice of a GPU has neither its speed nor its memory.
+        return None
     return next((one for one in KNOWN.values() if re.search(one.kind, device_kind)), None)
 
 
 def present() -> Accelerator | None:
-    return of_kind(jax.devices()[0].device_kind)
+    """This host's kind of device, or None for a CPU.
+
+    One that is not in the table has no known peak, and as much memory as it lets JAX use.
+    """
+    device = jax.local_devices()[0]
+    if known := of_kind(device.device_kind):
+        return known
+    memory = (device.memory_stats() or {}).get("bytes_limit")
+    return Accelerator(re.escape(device.device_kind), None, memory) if memory else None

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from isoflop.models.attention import Heads, View
 from isoflop.models.stack import LAYERS
 
 DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
@@ -66,3 +67,20 @@ def activation_spec(
     feature = "vocabulary" if method == "logits" else _LOGICAL.get(module or "", ["embed"])[-1]
     split = _SPLIT_BY[feature] == TENSOR and shape[-1] % mesh[TENSOR] == 0
     return PartitionSpec((DATA, FSDP), None, TENSOR if split else None)
+
+
+def attention_specs(query: Heads, view: View, mesh: Mapping[str, int]) -> tuple[Any, Any, Any]:
+    """For the fused kernel's queries, keys and values, and view: by example and by head.
+
+    Where the devices cannot share the examples or the heads evenly, each takes all of them.
+    """
+    batch, _, num_heads, _ = query.shape
+    rows = None if batch % (mesh[DATA] * mesh[FSDP]) else (DATA, FSDP)
+    heads = None if num_heads % mesh[TENSOR] else TENSOR
+
+    def unless_broadcast(array: jax.Array) -> PartitionSpec:
+        splits = zip((rows, heads), array.shape, strict=False)
+        return PartitionSpec(*(axis if size > 1 else None for axis, size in splits))
+
+    of_view = jax.tree.map(unless_broadcast, view)
+    return PartitionSpec(rows, None, heads), PartitionSpec(rows, heads), of_view

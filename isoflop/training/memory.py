@@ -26,7 +26,8 @@ def per_device(
     mesh: Mapping[str, int],
     microbatches: int,
 ) -> dict[str, int]:
-    """Bytes, by use. All are exact but the activations."""
+    """Bytes, by use. All are exact but the activations, which are those of plain attention."""
+    learner = learner.with_model(fused_attention=False)  # Or the plan would depend on this machine.
     state = jax.eval_shape(functools.partial(initial_state, learner, optimizer), 0, batch)
     rows = batch["length"].shape[0] // (mesh[DATA] * mesh[FSDP] * microbatches)
     copies = 2 if microbatches > 1 else 1  # A microbatch's, and their sum.

@@ -15,6 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
 from isoflop.data.batching import HostBatch
+from isoflop.models.attention import Attention, Heads, KeysAndValues, View
 from isoflop.objectives.base import Batch
 from isoflop.training import accelerators, axes, hosts
 from isoflop.training.axes import DATA, FSDP
@@ -99,6 +100,8 @@ class Placement:
         """Within it, what modules return stays split by example, so weights travel instead."""
 
         def constrain(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            if context.method_name == "fuse" and isinstance(context.module, Attention):
+                return self._on_each_share(call, *args)
             result = call(*args, **kwargs)
             if isinstance(result, jax.Array) and (
                 spec := axes.activation_spec(
@@ -110,6 +113,18 @@ class Placement:
 
         with nn.intercept_methods(constrain) if self.mesh.size > 1 else contextlib.nullcontext():
             yield
+
+    def _on_each_share(
+        self, kernel: Callable[..., Heads], query: Heads, seen: KeysAndValues, view: View
+    ) -> Heads:
+        """Left to XLA, cuDNN would get one device's queries with everyone's bias and lengths."""
+        view = view.for_kernel(query, seen)  # Out here, a scan keeps one bias for all its layers.
+        specs = axes.attention_specs(query, view, self.mesh.shape)
+        # cuDNN's rule gives the bias's gradient the bias's own type, so with `check_vma` it would
+        # not be summed over the devices that share the batch.
+        return jax.shard_map(
+            kernel, mesh=self.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+        )(query, seen, view)
 
     def in_microbatches(self, batch: T) -> T:
         """Adds a first axis. Each microbatch takes some of every device's rows, so none moves."""

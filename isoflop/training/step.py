@@ -78,7 +78,7 @@ def compiled(
         return place.constrained(initial_state(learner, optimizer, seed, batch))
 
     def step(state: State, batch: Batch, *numbers: Any) -> tuple[State, Sums]:
-        with place.activations():
+        with place.activations(), learner.model.matmul_precision():
             state, sums = train_step(
                 learner, optimizer, state, batch, *numbers, turn=turn, placement=place
             )

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from isoflop.models import KeyStream, attention
+from isoflop.models import KeyStream, Transformer, attention
 from isoflop.models.attention import KeysAndValues, View
 from isoflop.models.randomness import dropout
-from tests import tiny
+from tests import pretend, tiny
 
 
 @pytest.mark.parametrize(("lengths", "causal"), [(True, False), (False, True), (True, True)])
@@ -25,6 +25,38 @@ def test_the_fused_call_means_what_plain_attention_does(lengths, causal):
         attention.plain(query * 0.5, seen, view, 0, None),
         atol=1e-5,
     )
+
+
+@pytest.mark.parametrize("mapped", ["model", "gradient", "weights", "nothing"])
+def test_a_model_under_vmap_does_without_the_kernel(mapped):
+    model = Transformer(tiny.T5, tiny.IDS, KeyStream(tiny.keys(2)))
+    tokens, lengths = np.ones((3, 2, 8), np.int32), np.full((3, 2), 8, np.int32)
+
+    def total(params, tokens=tokens[0], lengths=lengths[0]):
+        return model.apply(params, tokens, lengths, method="encode").final.sum().astype(float)
+
+    def gradient():
+        params = model.init(jax.random.key(0), tokens[0], lengths[0], method="encode")
+        if mapped == "model":
+            return jax.grad(lambda p: jax.vmap(total, (None, 0, 0))(p, tokens, lengths)[0])(params)
+        if mapped == "gradient":
+            return jax.vmap(jax.grad(total), (None, 0, 0))(params, tokens, lengths)
+        if mapped == "weights":
+            return jax.vmap(jax.grad(total))(jax.tree.map(lambda w: jnp.stack([w, w]), params))
+        return jax.grad(total)(params)
+
+    with pretend.h100():
+        program = jax.jit(gradient).trace().lower(lowering_platforms=("cuda",)).as_text()
+    assert ("cudnn" in program) == (mapped == "nothing")
+
+
+def test_an_examples_rows_are_dropped_apart_and_alike_in_any_batch():
+    def masks(keys):
+        return np.asarray(dropout(jnp.ones((3 * len(keys), 64)), 0.5, KeyStream(keys)))
+
+    keys = tiny.keys(4)
+    assert len(np.unique(masks(keys), axis=0)) == 12
+    np.testing.assert_array_equal(masks(keys)[6:], masks(keys[2:]))
 
 
 def test_dropout_masks_are_independent_coins():

@@ -22,7 +22,7 @@ from isoflop.training.flops import step_cost, traced_flops
 from isoflop.training.layout import Layout
 from isoflop.training.optimizers import AdamW
 from isoflop.training.sharding import Placement
-from tests import tiny
+from tests import pretend, tiny
 
 T5_11B = [
     "models/t5_11b.gin", "objectives/span_corruption.gin", "BATCH_SIZE=2048",
@@ -70,6 +70,19 @@ def test_devices_are_known_by_the_names_they_give():
     }  # fmt: skip
     assert all(accelerators.of_kind(k) == accelerators.named(name) for k, name in kinds.items())
     assert accelerators.of_kind("cpu") is accelerators.of_kind("NVIDIA H100 NVL") is None
+
+
+@pytest.mark.parametrize("kind", ["NVIDIA B200", "NVIDIA A100-SXM4-80GB MIG 1g.10gb"])
+def test_a_device_that_is_not_in_the_table_is_asked_for_its_memory(kind):
+    def fsdp(gibibytes):
+        stats = {"bytes_limit": gibibytes * accelerators.GIB}
+        with pretend.device("gpu", kind, memory_stats=lambda _: stats):
+            present = accelerators.present()
+        assert present.peak_flops is None
+        return Layout().mesh_shape(8, 2**27, present)["fsdp"]  # With their statistics, 2 GiB.
+
+    assert [fsdp(8), fsdp(128)] == [4, 1]
+    assert accelerators.present() is None
 
 
 def in_parts(count):
@@ -163,6 +176,21 @@ def test_eight_devices_give_one_devices_losses(objective, shares):
     for layout, share in shares.items():
         assert found[layout]["figures"] == pytest.approx(found["one device"]["figures"], rel=1e-5)
         assert found[layout]["share"] == share
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heads", [4, 3])
+def test_fused_attention_on_shards_gives_one_devices_gradient_and_scores(heads):
+    command = [sys.executable, "-m", "tests.training.fused_on_shards", str(heads)]
+    variables = {"JAX_NUM_CPU_DEVICES": "4"}
+    ran = subprocess.run(
+        command, cwd=tiny.ROOT, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    found = json.loads(ran.stdout)
+    assert found["heads on a device"] == [2 if heads == 4 else 3]
+    assert any("relative_bias" in name for name in found["errors"])
+    assert max(found["errors"].values()) < 0.04, found  # bfloat16 rounds each device's sums.
 
 
 @pytest.mark.slow

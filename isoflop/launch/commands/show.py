@@ -64,7 +64,7 @@ def _show(
     examples: int,
     seed: int,
 ) -> None:
-    learner = learner.with_model(dropout_rate=0)
+    learner = learner.with_model(dropout_rate=0, fused_attention=False)
 
     def corrupted(params: Params | None, batch: Batch) -> list[Shown]:
         key = jax.random.key(seed)

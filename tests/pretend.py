@@ -1,0 +1,78 @@
+"""Has a CPU pass for an accelerator, so that isoflop takes the paths that it would take there."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.interpreters import mlir
+
+
+@contextlib.contextmanager
+def device(backend, kind, **attributes):
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(jax, "default_backend", return_value=backend))
+        for name, value in {"device_kind": kind, **attributes}.items():
+            patches.enter_context(mock.patch.object(jax.Device, name, value, create=True))
+        yield
+
+
+def tpu():
+    return device("tpu", "TPU v5 lite")
+
+
+@contextlib.contextmanager
+def h100(fault=None):
+    """Programs lowered for CUDA call cuDNN, and those that run here call its stand-in.
+
+    `fault(name, array)` may spoil the stand-in's output or one of its gradients.
+    """
+    for primitive, function in (
+        (cudnn._dot_product_attention_fwd_p, _forward),
+        (cudnn._dot_product_attention_bwd_p, _backward),
+    ):
+        stand_in = functools.partial(function, fault or (lambda name, array: array))
+        mlir.register_lowering(primitive, mlir.lower_fun(stand_in), platform="cpu")
+    with (
+        device("gpu", "NVIDIA H100 80GB HBM3", compute_capability="9.0"),
+        mock.patch.object(cudnn, "check_cudnn_version", return_value=91000),
+        mock.patch.object(cudnn, "check_compute_capability", lambda least: float(least) <= 9),
+        mock.patch.object(cudnn, "is_cuda_compute_capability_equal", "9.0".__eq__),
+    ):
+        yield
+
+
+def _attention(query, key, value, bias, q_length, kv_length, scale, mask_type, variadic_args, **_):
+    """What cuDNN computes on one device, after the checks of shapes that it would make there."""
+    (batch, queries, heads, width), keys = query.shape, key.shape[1]
+    assert key.shape == value.shape == (batch, keys, heads, width)
+    logits = scale * jnp.einsum("bqhw,bkhw->bhqk", query, key, preferred_element_type="float32")
+    if variadic_args[0]:
+        assert bias.shape in [(b, h, queries, keys) for b in (1, batch) for h in (1, heads)]
+        assert bias.dtype == query.dtype
+        logits += bias
+    if cudnn.has_padding(mask_type):
+        assert q_length.shape == kv_length.shape == (batch,)
+        logits = jnp.where(jnp.arange(keys) < kv_length[:, None, None, None], logits, -jnp.inf)
+    if mask_type in (cudnn.MaskType.CAUSAL, cudnn.MaskType.PADDING_CAUSAL):
+        logits = jnp.where(jnp.tri(queries, keys, dtype=bool), logits, -jnp.inf)
+    return jnp.einsum("bhqk,bkhw->bqhw", jax.nn.softmax(logits), value).astype(query.dtype)
+
+
+def _forward(fault, *operands, is_training, **settings):
+    output = fault("output", _attention(*operands[:6], **settings))
+    statistics = jnp.zeros(
+        output.swapaxes(1, 2).shape[:3]
+    )  # Only cuDNN's backward pass reads them.
+    return [output, statistics] if is_training else [output]
+
+
+def _backward(fault, *operands, **settings):
+    def attend(*inputs):
+        return _attention(*inputs, *operands[4:6], **settings)
+
+    gradients = jax.vjp(attend, *operands[:4])[1](operands[-1])
+    names = ("query", "key", "value", "bias")[: 3 + settings["variadic_args"][1]]
+    return list(map(fault, names, gradients))

@@ -1,0 +1,64 @@
+"""Prints how far four devices, two by two, are from one, when both call the kernel's stand-in."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+from flax import traverse_util
+from jax.sharding import Mesh
+
+from isoflop.evaluation.generation import Ensemble
+from isoflop.launch import runtime
+from isoflop.objectives.learner import BACKBONE
+from isoflop.objectives.text_to_text import TextToText
+from isoflop.training import gradients
+from isoflop.training.layout import Layout
+from isoflop.training.sharding import Placement
+from tests import pretend, tiny
+
+
+def results(learner, params, batch, placement):
+    @jax.jit
+    @placement.activations()
+    def gradient(params, batch):
+        examples = batch, tiny.keys(4)
+        return gradients.at_once(lambda w, its: learner.outcome(w, *its), params, examples)[0]
+
+    params = jax.device_put(params, placement.shardings(params))
+    texts = [row[:n].tolist() for row, n in zip(batch["tokens"], batch["length"], strict=True)]
+    ensemble = Ensemble((learner.model,), [params[BACKBONE]], learner.ids, 4)
+    scores = np.array(ensemble.score(texts, batch["targets"].tolist()))
+    found = traverse_util.flatten_dict(gradient(params, placement.put(batch)), sep="/")
+    return jax.device_get(found) | {"scores": scores - scores.mean()}
+
+
+def main(heads):
+    learner = tiny.learner(
+        TextToText(input_length=8, target_length=4), num_layers=1, num_heads=heads, head_size=8,
+        activation="gelu", scale_attention=True,
+    )  # fmt: skip
+    targets = tiny.text_batch([4, 2, 3, 4], 4, seed=1)
+    batch = tiny.text_batch([8, 2, 3, 5], 8)
+    batch |= {"targets": targets["tokens"], "target_length": targets["length"]}
+    params, heads_seen = tiny.any_weights(learner.shapes(batch)), set()
+    one = Mesh(np.array(jax.devices()[:1]).reshape(1, 1, 1), ("data", "fsdp", "tensor"))
+    with pretend.h100():
+        expected = results(learner, params, batch, Placement(one))
+
+    def note(name, array):
+        heads_seen.add(array.shape[1 if name == "bias" else 2])
+        return array
+
+    with pretend.h100(note):
+        found = results(learner, params, batch, Placement.of(Layout(tensor_shards=2)))
+    errors = {
+        name: float(np.linalg.norm(found[name] - its) / np.linalg.norm(its))
+        for name, its in expected.items()
+    }
+    print(json.dumps({"errors": errors, "heads on a device": sorted(heads_seen)}))
+
+
+if __name__ == "__main__":
+    runtime.set_up()
+    main(int(sys.argv[1]))

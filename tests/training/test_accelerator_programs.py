@@ -1,0 +1,266 @@
+"""The programs that an H100 and a TPU would be given. They are lowered here, and never run."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from jax._src import dispatch
+from jax.sharding import AbstractMesh, AxisType
+
+from isoflop.data.token_ids import TokenIds
+from isoflop.errors import UserError
+from isoflop.evaluation import generation, scoring
+from isoflop.launch import gin_config, gin_sources
+from isoflop.launch.gin_flags import GinFlags
+from isoflop.models.beam_search import BeamSearch
+from isoflop.models.decoding import Greedy
+from isoflop.objectives import MaskedLanguageModel, SpanCorruption
+from isoflop.objectives.edit_tagging import KEEP, UNKNOWN, EditTagging
+from isoflop.objectives.label_heads import Classification, MultipleChoice, Regression, Tagging
+from isoflop.objectives.learner import BACKBONE
+from isoflop.objectives.span_extraction import SpanExtraction
+from isoflop.objectives.text_to_text import TextToText
+from isoflop.training import flops, memory, step
+from isoflop.training.optimizers import AdamW, Muon
+from isoflop.training.sharding import Placement
+from tests import pretend, tiny
+
+
+def packaged(*folders):
+    files = (file for folder in folders for file in (gin_sources.PACKAGED / folder).glob("*.gin"))
+    return sorted(file.relative_to(gin_sources.PACKAGED).as_posix() for file in files)
+
+
+OBJECTIVES, FAMILIES = packaged("objectives"), packaged("models/styles", "models/variants")
+TARGETS = ("h100", "h100-sharded", "tpu", "tpu-sharded")
+SMALL = (
+    "TransformerConfig.num_layers = 3", "TransformerConfig.hidden_size = 32",
+    "TransformerConfig.head_size = 8", "TransformerConfig.mlp_size = 16", "BATCH_SIZE = 8",
+    "TransformerConfig.scan_layers = None", "TASK_FEATURE_LENGTHS = {'inputs': 32}",
+)  # fmt: skip
+MESH = AbstractMesh((2, 2, 2), ("data", "fsdp", "tensor"), (AxisType.Auto,) * 3)
+
+
+@dataclasses.dataclass
+class Target:
+    """The sharded ones also accumulate gradients, rematerialise, and scan their layers."""
+
+    name: str
+
+    @contextlib.contextmanager
+    def pretended(self):
+        # On one device's share cuDNN's call needs no real devices. Anywhere else it then fails.
+        unshared = mock.patch.object(dispatch, "prim_requires_devices_during_lowering", set())
+        with (
+            pretend.h100() if self.is_gpu else pretend.tpu(),
+            unshared if self.is_sharded else contextlib.nullcontext(),
+        ):
+            yield self
+
+    @property
+    def is_gpu(self):
+        return self.name.startswith("h100")
+
+    @property
+    def is_sharded(self):
+        return self.name.endswith("sharded")
+
+    @property
+    def placement(self):
+        return Placement(MESH, microbatches=2) if self.is_sharded else Placement.of()
+
+    def lowered(self, traced):
+        return traced.lower(lowering_platforms=("cuda" if self.is_gpu else "tpu",)).as_text()
+
+    def training(self, learner, optimizer, batch):
+        """The weights' shapes, and each turn's step."""
+        if self.is_sharded:
+            learner = learner.with_model(recompute="all_but_projections", scan_layers=True)
+        initialisers, steps = zip(
+            *(
+                step.compiled.__wrapped__(learner, optimizer, turn, self.placement)
+                for turn in range(len(learner.turns()))
+            ),
+            strict=True,
+        )
+        initial = initialisers[0].trace(0, batch)
+        assert "cudnn" not in self.lowered(initial)
+        state = initial.out_info
+        return state.params, [self.lowered(one.trace(state, batch, 0, 0, 0.1)) for one in steps]
+
+    def scoring(self, learner, params, batch):
+        evaluate = scoring._compiled.__wrapped__(learner.with_model(dropout_rate=0), self.placement)
+        return self.lowered(evaluate.trace(params, batch | {"number": batch["length"]}))
+
+    def decoding(self, learner, params, strategy):
+        run = generation._compiled.__wrapped__(
+            (learner.model,), learner.ids, strategy, 6, self.placement
+        )
+        batch = rows(tokens=(32,), tokens_length=(), number=())
+        return self.lowered(run.trace([params[BACKBONE]], batch, 0))
+
+    def check(self, program, backward=False, may_all_be_odd=False):
+        """On the GPU, plain attention is left only for rows of odd length, such as one token."""
+        assert any("xbf16>" in product for product in products(program))
+        plain = [product for product in products(program) if "batching_dims = [0, 1]" in product]
+        kernels = re.findall(r'custom_call @"?__cudnn\$fmha(\w+)', program)
+        if not self.is_gpu:
+            assert plain
+            assert not kernels
+            return
+        for product in plain:
+            sizes = re.findall(r"(\d+)x(\d+)x(?:bf16|f32)>", product)
+            assert any(int(size) % 2 for size in itertools.chain(*sizes)), product
+        if not (may_all_be_odd and plain):
+            assert kernels
+            assert any(name.endswith("Backward") for name in kernels) == backward
+
+
+def products(program):
+    return [line for line in program.splitlines() if "stablehlo.dot_general" in line]
+
+
+def rows(**shapes):
+    return {name: np.zeros((8, *shape), np.int32) for name, shape in shapes.items()}
+
+
+def job_of(objective, family):
+    flags = GinFlags(("models/tiny.gin", objective, family), bindings=SMALL)
+    sources = gin_sources.collect(flags, ["runs/pretrain.gin"])
+    return gin_config.resolve(sources, "PRETRAINING", ["MODEL_DIR"]).value
+
+
+def pretraining_cases():
+    """CI has every objective and every family on the H100, and some of them on the TPU."""
+    of_decoders = [f for f in FAMILIES if re.search("language_model|shared_stacks", f)]
+    writers = [
+        f"objectives/{name}.gin" for name in ("deshuffling", "span_corruption", "bert_style")
+    ]
+    pairs = [
+        *zip(writers, of_decoders, strict=True),
+        *zip(
+            [name for name in OBJECTIVES if name not in writers],
+            itertools.cycle(name for name in FAMILIES if name not in of_decoders),
+        ),
+    ]
+    assert {family for _, family in pairs} == set(FAMILIES)
+    covering = {(*pair, TARGETS[number % 2]) for number, pair in enumerate(pairs)}
+    covering |= {(*pair, TARGETS[2 + number % 2]) for number, pair in enumerate(pairs[2::9])}
+    for case in itertools.product(OBJECTIVES, FAMILIES, TARGETS):
+        marks = [pytest.mark.slow] + [pytest.mark.exhaustive] * (case not in covering)
+        name = "-".join(part.rpartition("/")[2].removesuffix(".gin") for part in case)
+        yield pytest.param(*case, case in covering, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("objective", "family", "target", "must_fit"), list(pretraining_cases()))
+def test_pretraining_and_decoding(objective, family, target, must_fit):
+    try:
+        job = job_of(objective, family)
+        learner = job.learner(TokenIds.of_size(256))
+    except UserError:
+        assert not must_fit
+        pytest.skip("This objective cannot train this family.")
+    with Target(target).pretended() as on:
+        params, steps = on.training(learner, job.training.optimizer, job.blank_batch())
+        for program in steps:  # A lone decoder reads inputs and targets as one row.
+            on.check(program, backward=True, may_all_be_odd=not learner.model.has_encoder)
+        if learner.model.has_decoder:
+            on.check(on.decoding(learner, params, BeamSearch() if on.is_sharded else Greedy()))
+
+
+TEXT = {"tokens": (16,), "segments": (16,), "length": ()}
+WRITTEN = {"tokens": (16,), "length": (), "targets": (6,), "target_length": ()}
+CHOICES = {"tokens": (3, 16), "segments": (3, 16), "length": ()}
+WRITING = TextToText(input_length=16, target_length=6)
+FINE_TUNING = {
+    "classification": (Classification(input_length=16, labels=("a", "b")), TEXT | {"labels": ()}),
+    "packed": (WRITING, WRITTEN | {"input_owners": (16,), "target_owners": (6,)}),
+    "probe": (Regression(input_length=16, method="probe"), TEXT | {"labels": ()}),
+    "choice": (
+        MultipleChoice(input_length=16),
+        CHOICES | dict.fromkeys(("choices", "choice_length", "labels"), (3,)),
+    ),
+    "text": (dataclasses.replace(WRITING, decoding=BeamSearch()), WRITTEN),
+    "span": (SpanExtraction(input_length=16), TEXT | {"labels": (2,), "context": (2,)}),
+    "adapters": (
+        Tagging(input_length=16, labels=("a", "b"), method="adapters"),
+        TEXT | {"labels": (16,)},
+    ),
+    "edits": (EditTagging(input_length=16, labels=(KEEP, UNKNOWN)), TEXT | {"labels": (16,)}),
+}
+
+
+def fine_tuning_cases():
+    for (number, kind), target in itertools.product(enumerate(FINE_TUNING), TARGETS):
+        covers = target == TARGETS[number % 2] or (kind, target) == ("text", "tpu-sharded")
+        marks = [pytest.mark.slow] + [pytest.mark.exhaustive] * (not covers)
+        yield pytest.param(kind, target, marks=marks)
+
+
+@pytest.mark.parametrize(("kind", "target"), list(fine_tuning_cases()))
+def test_fine_tuning_and_scoring(kind, target):
+    objective, columns = FINE_TUNING[kind]
+    learner = tiny.learner(
+        objective, tiny.T5 if "targets" in columns else tiny.BERT, dropout_rate=0.1,
+        dropout_in_attention=False, adapter_size=4 if kind == "adapters" else None,
+    )  # fmt: skip
+    with Target(target).pretended() as on:
+        params, (program,) = on.training(learner, AdamW(), rows(**columns))
+        on.check(program, backward=kind != "probe")
+        if kind != "packed":  # Rows are packed only to train.
+            on.check(on.scoring(learner, params, rows(**columns)))
+
+
+@pytest.mark.parametrize("target", ["h100", "h100-sharded"])
+def test_scanned_layers_keep_one_mask_for_the_backward_pass(target):
+    learner = tiny.learner(WRITING, num_layers=5, scan_layers=True)
+    batch = rows(**FINE_TUNING["packed"][1])
+
+    def backward_pass(params, batch):
+        return jax.vjp(lambda p: learner.outcome(p, batch, tiny.keys(8)).losses, params)[1]
+
+    with Target(target).pretended() as on:
+        params = learner.shapes(batch)
+        with on.placement.activations():
+            kept = jax.tree.leaves(jax.eval_shape(backward_pass, params, batch))
+    assert [array.shape for array in kept if array.shape[-3:] in ((2, 6, 6), (1, 6, 6))] == [
+        (8, 2, 6, 6)
+    ]
+
+
+def test_dropout_of_attention_weights_keeps_the_kernel_out_of_training_only():
+    learner, batch = tiny.learner(MaskedLanguageModel(), dropout_rate=0.1), rows(**TEXT)
+    with Target("h100").pretended() as on:
+        params, (program,) = on.training(learner, AdamW(), batch)
+        assert "cudnn" not in program
+        on.check(on.scoring(learner, params, batch))
+
+
+@pytest.mark.parametrize("target", ["h100", pytest.param("tpu-sharded", marks=pytest.mark.slow)])
+def test_every_product_of_a_float32_model_is_exact(target):
+    learner, batch = tiny.learner(WRITING, dtype="float32", num_layers=1), rows(**WRITTEN)
+    with Target(target).pretended() as on:
+        params, (training,) = on.training(learner, Muon(), batch)
+        others = on.scoring(learner, params, batch), on.decoding(learner, params, Greedy())
+    for program in (training, *others):
+        assert "bf16" not in program
+        assert {"precision = [HIGHEST, HIGHEST]" in line for line in products(program)} == {True}
+
+
+def test_flops_and_planned_memory_are_the_same_on_a_gpu():
+    learner = tiny.learner(SpanCorruption(), dtype="bfloat16", num_layers=1, scan_layers=True)
+    batch = rows(tokens=(learner.objective.window(32),), length=())
+    shapes = tuple((name, jax.ShapeDtypeStruct(x.shape, x.dtype)) for name, x in batch.items())
+
+    def planned():
+        cost = flops._step_cost.__wrapped__(learner, AdamW(), shapes)
+        return cost, memory.per_device(learner, AdamW(), dict(shapes), MESH.shape, 1)
+
+    with pretend.h100():
+        on_gpu = planned()
+    assert on_gpu == planned()

@@ -38,6 +38,8 @@ class EmptySplitError(UserError):
 class FailedError(RuntimeError):
     """Work that was rightly asked for could not be done."""
 
+    status = 1  # The command's exit status.
+
 
 class DivergedError(FailedError):
     """Training met a loss or a gradient that is not finite."""

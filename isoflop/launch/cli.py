@@ -49,7 +49,7 @@ def run(argv: Sequence[str]) -> int:
         importlib.import_module(f"isoflop.launch.commands.{module}").run(**arguments)
     except (UserError, FailedError) as error:
         print(f"isoflop: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        return 2 if isinstance(error, UserError) else error.status
     except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         print(f"isoflop: cannot use {error.filename}: {error.strerror}.", file=sys.stderr)
         return 2

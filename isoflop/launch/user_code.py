@@ -30,11 +30,16 @@ def fingerprints(*values: Any, modules: Sequence[str] = ()) -> dict[str, str]:
         package = name.partition(".")[0]
         if name in found or package == "isoflop" or (file := _source_file(name)) is None:
             continue
-        if package in packages or not any(map(file.is_relative_to, _INSTALLED)):
+        if package in packages or not is_installed(file):
             tree = ast.parse(file.read_bytes())
             found[name] = settings.fingerprint(ast.unparse(tree))
-            waiting += _imports(tree, name if file.stem == "__init__" else name.rpartition(".")[0])
+            waiting += imports(tree, name if file.stem == "__init__" else name.rpartition(".")[0])
     return dict(sorted(found.items()))
+
+
+def is_installed(file: pathlib.Path) -> bool:
+    """Whether the file belongs to Python or to a package that pip installed."""
+    return any(map(file.is_relative_to, _INSTALLED))
 
 
 def _classes(value: Any) -> Iterator[type]:
@@ -62,7 +67,8 @@ def _source_file(module: str) -> pathlib.Path | None:
     return pathlib.Path(origin).resolve() if origin and origin.endswith(".py") else None
 
 
-def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+def imports(tree: ast.AST, package: str) -> Iterator[str]:
+    """The full names that import statements give. Some may be attributes, and not modules."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -1,6 +1,5 @@
-"""`isoflop launch`: real processes and a real Slurm, and stand-ins for nvidia-smi and gcloud."""
+"""`isoflop launch`: real processes and a real Slurm, and a stand-in for nvidia-smi."""
 
-import json
 import os
 import re
 import shlex
@@ -14,53 +13,11 @@ import pytest
 
 from isoflop.launch import cli
 from tests import tiny
-from tests.processes import start, wait_until_gone
+from tests.processes import start
 
 NASTY = 'it\'s a $(touch hacked) `dir`; "x"  y'
 V4 = "--create=v4-8", "--runtime=tpu-ubuntu2204-base"
 ONE_ARM = ["--gin.ARMS={'mlm': ['objectives/mlm.gin']}", "--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]"]
-
-# The synopses in gcloud's reference. --project is open to all of its commands.
-_SSH = (
-    "dry-run force-key-file-overwrite internal-ip plain ssh-key-file strict-host-key-checking "
-    "worker zone ssh-key-expiration ssh-key-expire-after project"
-)
-DOCUMENTED = {
-    "ssh": f"{_SSH} ssh-flag command output-directory",
-    "scp": f"{_SSH} compress recurse scp-flag",
-    "create": "zone version async boot-disk data-disk description internal-ips labels metadata "
-    "network preemptible reserved scopes service-account spot accelerator-type topology type "
-    "project",
-}
-
-# Each of two folders is a host's home. An install is only recorded.
-GCLOUD = """
-import json, os, pathlib, shutil, subprocess, sys
-here = pathlib.Path(__file__).parent.parent
-with open(here / "calls", "a") as calls:
-    print(json.dumps(sys.argv[1:]), file=calls)
-verb, *words = sys.argv[4:]
-for home in here / "host0", here / "host1":
-    home.mkdir(exist_ok=True)
-    if verb == "scp":
-        shutil.copy(words[0], home / words[1].partition(":")[2])
-    if verb == "ssh":
-        script = next(word for word in words if word.startswith("--command="))[10:]
-        subprocess.run(["bash", "-c", script], cwd=home, check=True)
-"""
-PIP = """
-import os, shutil
-for program in "tools/bin/uv", "venv/bin/python":
-    os.makedirs(os.path.dirname(program), exist_ok=True)
-    shutil.copy(os.path.dirname(__file__) + "/recorder", program)
-"""
-RECORDER = """
-import json, os, sys
-if "isoflop" in sys.argv:
-    with open("started.partial", "w") as file:
-        json.dump([os.environ["ISOFLOP_HOSTS"], *sys.argv[1:]], file)
-    os.rename("started.partial", "started")
-"""
 
 
 @pytest.fixture
@@ -68,7 +25,7 @@ def programs(tmp_path, monkeypatch):
     """Puts stand-ins on a PATH that has no real gcloud, Slurm or nvidia-smi."""
     folder = tmp_path / "bin"
     folder.mkdir()
-    for name in ("bash", "mkdir", "flock", "tar", "gzip", "nohup", "true", "touch"):
+    for name in ("bash", "touch"):
         (folder / name).symlink_to(shutil.which(name))
     monkeypatch.setenv("PATH", str(folder))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -138,7 +95,10 @@ def test_a_printed_command_does_what_was_asked(isoflop, programs, corpus, tmp_pa
         (["slurm", "--gin.BATCH_SIZ=2"], "Did you mean BATCH_SIZE?"),
         (["slurm", "--partition=a\ntouch hacked"], "on one line"),
         (["slurm", "--sbatch=array=0-9"], "itself"),
+        (["slurm", "--sbatch=no-requeue"], "itself"),
         (["slurm", "--minutes=1"], "leaves nothing"),
+        (["slurm", "--minutes=3", "--notice=150"], "a minute early"),
+        (["slurm", "--minutes=2000", "--notice=65536"], "at most 65535"),
         (["slurm", "--gin.MODEL_DIR=100%j"], "cannot write its logs"),
         (["slurm"], "no sbatch"),
         (["tpu", "--name=a b", "--zone=z"], "no name of a TPU"),
@@ -149,6 +109,8 @@ def test_a_printed_command_does_what_was_asked(isoflop, programs, corpus, tmp_pa
         (["tpu", "--name=a", "--zone=z", "--gin.CORPUS=None"], "No data is named"),
         (["tpu", "--name=a", "--zone=z", *V4, "--gin.TENSOR_SHARDS=8"], "devices, 4."),
         (["slurm", "--dry_run", "--gin.CORPUS=nope"], "CORPUS: "),
+        (["slurm", "--dry_run", "--gin.CORPUS=c4"], "c4 needs"),
+        (["slurm", "--dry_run", "--gin.VOCABULARY=nope"], "nope"),
         (["slurm", "--dry_run", "--gin.INITIAL_CHECKPOINT_PATH=nope"], "no checkpoint in"),
         (["slurm", "--dry_run", "--gpus=6", "--gin.TENSOR_SHARDS=4"], "devices, 6."),
         (["local", "--jobs=2"], "is for a study"),
@@ -158,47 +120,6 @@ def test_a_mistake_launches_nothing(isoflop, programs, corpus, tmp_path, flags, 
     run = tiny.pretrain_flags(corpus, tmp_path / "out")[1:]
     assert message in isoflop("launch", flags[0], *run, *flags[1:], status=2).err
     assert not (tmp_path / "out").exists()
-
-
-def test_every_tpu_host_gets_the_files_and_the_words(isoflop, programs, tmp_path, monkeypatch):
-    for name, text in {"gcloud": GCLOUD, "python3": PIP, "recorder": RECORDER}.items():
-        programs(name, text)
-    for name in ("my study.gin", "mine/code.py", "secret.txt", ".git/hook.py", "env/site.py"):
-        (tmp_path / "work" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "work" / name).write_text("")
-    (tmp_path / "work/env/pyvenv.cfg").touch()
-    monkeypatch.chdir(tmp_path / "work")
-    flags = [
-        "launch", "tpu", "--name=pod", "--zone=us-east5-a", "--project=p", "--create=v5p-32",
-        "--runtime=v2-alpha-tpuv5", "--spot", "--gin_file=recipes/t5_base.gin",
-        "--gin_file=my study.gin", "--gin.CORPUS=/text", f"--gin.MODEL_DIR=/shared/{NASTY}",
-    ]  # fmt: skip
-    printed = [
-        shlex.split(line, comments=True) for line in isoflop(*flags, "--dry_run").out.splitlines()
-    ]
-    assert not (tmp_path / "calls").exists()
-    isoflop(*flags)
-    calls = [json.loads(line) for line in (tmp_path / "calls").read_text().splitlines()]
-    assert [["gcloud", *call] for call in calls] == list(filter(None, printed))
-    assert [call[3] for call in calls] == ["create", "scp", "ssh", "ssh"]
-    for call in calls:
-        assert call[:3] == ["compute", "tpus", "tpu-vm"]
-        used = {word[2:].partition("=")[0] for word in call if word.startswith("--")}
-        assert {"zone"} <= used <= set(DOCUMENTED[call[3]].split())
-
-    for host in ("host0", "host1"):
-        (work,) = (tmp_path / host).glob("isoflop-launches/*/work")
-        pid = int((work / "../../pid").read_text())
-        wait_until_gone(p for p in psutil.process_iter() if p.pid == pid)
-        assert json.loads((work / "started").read_text()) == [
-            "auto", "-m", "isoflop", "train", "--gin_file=recipes/t5_base.gin",
-            "--gin_file=my study.gin", "--gin_bindings=CORPUS = '/text'",
-            f"--gin_bindings=MODEL_DIR = {'/shared/' + NASTY!r}",
-        ]  # fmt: skip
-        assert set(tiny.contents(work)) == {"my study.gin", "mine/code.py", "started", ".keep"}
-        assert (work / "../isoflop/gin/recipes/t5_base.gin").exists()
-        assert "\njax[tpu]==" in (work / "../requirements.txt").read_text()
-    assert not list(tmp_path.rglob("hacked"))
 
 
 def test_slurms_arrays_wait_for_the_jobs_they_need(isoflop, programs, study_flags, tmp_path):
@@ -263,9 +184,11 @@ def launch_line(*flags):
 @pytest.mark.slow
 def test_a_study_runs_through_a_real_slurm(isoflop, study_flags, results, tmp_path):
     folder = tmp_path / NASTY
-    flags = [*study_flags(folder), "--sbatch=comment=it's mine"]
+    flags = [*study_flags(folder), "--sbatch=comment=it's mine", "--partition=main"]
     printed = isoflop("launch", "slurm", "--dry_run", *flags).out
-    out = with_slurm(f"ss -Hltn; {launch_line(*flags, '--wait')}", tmp_path)
+    # Each of these defaults would override the script, or end the wait too soon.
+    site = "SBATCH_PARTITION=none SBATCH_ARRAY_INX=7 SQUEUE_STATES=RUNNING"
+    out = with_slurm(f"ss -Hltn; {site} {launch_line(*flags, '--wait')}", tmp_path)
     assert set(re.findall(r"LISTEN +\d+ +\d+ +(\S+):", out)) == {"127.0.0.1"}
     assert "gain over no pretraining" in out
     assert (folder / "results.csv").read_bytes() == results

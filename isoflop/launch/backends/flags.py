@@ -30,7 +30,7 @@ def add_backends(
     flag("--cpus", type=positive, help="on each node")
     flag("--minutes", type=positive, default=240, help="each job's time limit (default: 240)")
     flag("--notice", type=positive, default=120, help="seconds to save in (default: 120)")
-    flag("--requeues", type=int, default=20, help="most restarts at the limit (default: 20)")
+    flag("--requeues", type=count, default=20, help="most restarts at the limit (default: 20)")
     flag("--sbatch", action="append", default=[], metavar="NAME=VALUE", help="as in mem=64G")
     flag("--wait", action="store_true", help="wait for the end, and print the last log")
 
@@ -38,12 +38,22 @@ def add_backends(
     flag("--name", required=True, help="the TPU's")
     flag("--zone", required=True)
     flag("--project", help="by default gcloud's")
-    flag("--create", metavar="TYPE", help="create it first, as in v5litepod-16")
+    flag("--create", metavar="TYPE", help="create it unless it exists, as in v5litepod-16")
     flag("--runtime", help="the software version to create it with")
     flag("--spot", action="store_true", help="create it as a Spot VM")
+    flag("--restarts", type=count, default=10, help="most after preemption (default: 10)")
+    flag("--setup", metavar="SCRIPT", help="a bash script for each host to run first, as to mount")
+    flag("--pip", action="append", default=[], metavar="REQUIREMENT", help="install this too")
+    flag("--detach", action="store_true", help="return once it has started")
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
     return int(text)

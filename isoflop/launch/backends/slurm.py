@@ -1,5 +1,6 @@
 """Slurm, through submitit. A study becomes job arrays, each waiting for the jobs that it needs."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -24,7 +25,13 @@ from isoflop.launch.job_graph import Job
 FOLDER_NAME = "slurm"
 
 _LONGEST_ARRAY = 1000  # Slurm's default limit.
-_OURS = ("array", "dependency", "error", "nodes", "output", "signal", "time", "wrap")
+_LONGEST_NOTICE, _EARLIER_THAN_ASKED = 65_535, 60  # Of --signal, in seconds.
+_OURS = (
+    "array", "dependency", "error", "no-requeue", "nodes", "open-mode", "output", "parsable",
+    "quiet", "signal", "time", "wait", "wrap",
+)  # fmt: skip
+# A variable overrides a script's #SBATCH line. Most are named as their options, but not these.
+_VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMIT"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +70,17 @@ def launch(
 ) -> None:
     folder = _log_folder(work)
     options = _options([*sbatch, *([f"partition={partition}"] if partition else [])])
-    if notice >= 60 * minutes:
-        raise UserError(f"--notice is {notice} seconds, which leaves nothing of --minutes.")
+    if notice + _EARLIER_THAN_ASKED >= 60 * minutes:
+        raise UserError(
+            f"--notice is {notice} seconds and may come a minute early, which leaves nothing of "
+            "--minutes."
+        )
+    if notice > _LONGEST_NOTICE:
+        raise UserError(f"Slurm gives at most {_LONGEST_NOTICE} seconds of --notice.")
+    # From Slurm 22.05 on, srun does not take this from sbatch.
+    cores = options.get("cpus_per_task", cpus)
+    srun = ["--kill-on-bad-exit=1", *([f"--cpus-per-task={cores}"] if cores else [])]
+    chosen = [*_OURS, *options, *(["gpus_per_node"] if gpus else [])]
     if not dry_run and not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Launch from the cluster's login node.")
     work.require_data()
@@ -87,13 +103,13 @@ def launch(
             gpus_per_node=None if submission.gathers else gpus,
             dependency=":".join(["afterany", *needed]) if needed else None,
             array_parallelism=_LONGEST_ARRAY, stderr_to_stdout=True, wckey=None,
-            srun_args=["--kill-on-bad-exit=1", *([f"--cpus-per-task={cpus}"] if cpus else [])],
-            additional_parameters={"requeue": True} | options,
+            srun_args=srun, additional_parameters={"requeue": True} | options,
         )  # fmt: skip
         if dry_run:
             names = _print(number, executor, submission)
         else:
-            sent = _submit(executor, submission, list(ids.values()))
+            with _not_overridden(chosen):
+                sent = _submit(executor, submission, list(ids.values()))
             names = [job.job_id for job in sent]
         ids |= dict(zip(submission.commands, names, strict=True))
     if not dry_run:
@@ -103,13 +119,28 @@ def launch(
 
 
 def _log_folder(work: Work) -> str:
-    folder = os.path.abspath(work.folder / FOLDER_NAME)
-    if storage.is_remote(work.folder) or re.search(r"[%\\\n]", folder):
+    """Slurm cannot write to a bucket, so then it is under the current folder, which nodes share."""
+    if storage.is_remote(work.folder):
+        folder = os.path.abspath(f"{FOLDER_NAME}/{str(work.folder).partition('://')[2]}")
+    else:
+        folder = os.path.abspath(f"{work.folder}/{FOLDER_NAME}")
+    if re.search(r"[%\\\n]", folder):
         raise UserError(
-            f"Slurm cannot write its logs to {work.folder}. Choose a folder that the nodes share, "
-            "with no %, backslash or line break in its path."
+            f"Slurm cannot write its logs to {folder}. Choose a folder with no %, backslash or "
+            "line break in its path."
         )
     return folder
+
+
+@contextlib.contextmanager
+def _not_overridden(options: Sequence[str]) -> Iterator[None]:
+    """Hides from sbatch the variables that would override these options. A site's others stay."""
+    names = ("SBATCH_" + _VARIABLES.get(name, name).upper().replace("-", "_") for name in options)
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def _options(given: Sequence[str]) -> dict[str, Any]:
@@ -119,7 +150,7 @@ def _options(given: Sequence[str]) -> dict[str, Any]:
         found = re.fullmatch(r"(?:--)?([a-z][a-z_-]+)(?:=([^\n\r]+))?", option)
         if not found:
             raise UserError(f"--sbatch takes NAME=VALUE or NAME, on one line, not {option!r}.")
-        if found[1] in _OURS:
+        if found[1].replace("_", "-") in _OURS:
             raise UserError(f"isoflop sets sbatch's --{found[1]} itself. See its own flags.")
         options[found[1].replace("-", "_")] = found[2] or True
     return options
@@ -161,8 +192,10 @@ def _submit(executor: _Executor, submission: _Submission, earlier: Sequence[str]
 def _wait_for(job: Any) -> None:
     """Asks squeue, since submitit's own way needs Slurm's accounting, which not all sites keep."""
     query = ["squeue", "--noheader", "--format=%i", f"--jobs={job.job_id}"]
+    # A user's default filter, as SQUEUE_STATES=RUNNING, would hide a job that still waits.
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     while True:
-        queue = subprocess.run(query, capture_output=True, text=True, check=False)
+        queue = subprocess.run(query, capture_output=True, text=True, check=False, env=plain)
         if not queue.stdout and (queue.returncode == 0 or "Invalid job id" in queue.stderr):
             break
         time.sleep(5)

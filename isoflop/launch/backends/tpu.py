@@ -1,35 +1,45 @@
-"""Cloud TPU VMs, through gcloud. Every host of the slice gets the same code and command."""
+"""Cloud TPU VMs: checks a launch, provides the TPU, and provides it again after a preemption."""
 
-import gzip
-import hashlib
-import importlib.metadata
-import io
-import os
-import pathlib
+import dataclasses
+import logging
 import re
 import shlex
-import shutil
-import subprocess
-import sys
-import tarfile
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Sequence
 
-from packaging.requirements import Requirement
-
-import isoflop
 from isoflop import storage
-from isoflop.errors import FailedError, UserError
+from isoflop.errors import FailedError, UserError, suggest
 from isoflop.launch import terminal
+from isoflop.launch.backends import gcloud
+from isoflop.launch.backends.bundle import Bundle
+from isoflop.launch.backends.gcloud import Node, Tpu
+from isoflop.launch.backends.tpu_slice import Slice
 from isoflop.launch.backends.work import Work
-from isoflop.training import hosts
+from isoflop.tasks import text_files
 
-_HOME = "isoflop-launches"  # In the home folder of each host.
+logger = logging.getLogger(__name__)
+
 _NAME = re.compile(r"([\w.][\w.-]*@)?[a-z][a-z0-9-]*")
-_SHARED = ("gs://", "/")
 # The number in a type's name counts cores. On v4 and v5p, two cores are one device.
 _COUNTED_FOR_A_DEVICE = {"v2": 1, "v3": 1, "v4": 2, "v5p": 2, "v5litepod": 1, "v6e": 1}
-_KIND = re.compile(rf"({'|'.join(_COUNTED_FOR_A_DEVICE)})-([1-9]\d+|[248])")
-_FOLDERS_LEFT_OUT = ("__pycache__", "build", "node_modules")
+_MOST_COUNTED_ON_ONE_HOST = 8
+_PASSING_STATES = (
+    "CREATING", "STARTING", "RESTARTING", "REIMAGING", "REPAIRING", "STOPPING", "DELETING",
+    "HIDING", "UNHIDING",
+)  # fmt: skip
+_SECONDS_BETWEEN_LOOKS = 15
+_LOOKS_TO_SETTLE = 120
+_LOOKS_FOR_PREEMPTION = 8  # The hosts go down before the TPU's state says why.
+_SECONDS_FOR_CAPACITY = 300
+
+
+@dataclasses.dataclass(frozen=True)
+class _Order:
+    """How to create the TPU."""
+
+    kind: str
+    runtime: str
+    spot: bool
 
 
 def launch(
@@ -41,139 +51,181 @@ def launch(
     create: str | None,
     runtime: str | None,
     spot: bool,
+    restarts: int,
+    setup: str | None,
+    pip: Sequence[str],
+    detach: bool,
 ) -> None:
     if not _NAME.fullmatch(name):
         raise UserError(f"{name!r} is no name of a TPU. Use lower-case letters, digits and -.")
     if bool(create) != bool(runtime) or (spot and not create):
         raise UserError("--create and --runtime go together, and --spot needs them.")
-    if not str(work.folder).startswith(_SHARED):
+    order = _Order(create, runtime, spot) if create and runtime else None
+    mounted = _mounted_paths(work)
+    if order:
+        _require_fit(work, order.kind)
+    bundle, tpu = Bundle.of(work, setup, pip), Tpu(name, zone, project)
+    if order and mounted and not setup:
+        logger.warning(
+            "A TPU that is newly created has no %s, unless --setup mounts it.", mounted[0]
+        )
+    terminal.say(f"# The hosts get isoflop{''.join(f', {n!r}' for n in bundle.users_files)}.")
+    if dry_run:
+        made = [tpu.create(order.kind, order.runtime, spot)] if order else []
+        terminal.say("\n".join(map(shlex.join, [*made, *Slice(tpu, work, bundle).commands()])))
+        return
+
+    tpu = gcloud.logged_in(tpu)
+    node = _settled(tpu)
+    _check_before_billing(work, tpu, node, order)
+    hosts = Slice(tpu, work, bundle)
+    try:
+        _run(hosts, node, order, restarts, detach)
+    finally:
+        delete = shlex.join(tpu.command("delete", tpu.name))
+        terminal.say(f"A TPU is paid for until it is deleted: {delete}")
+        if hosts.writes_to_own_disk:
+            terminal.say(f"That deletes {work.folder} too, so copy it first.")
+
+
+def _mounted_paths(work: Work) -> list[str]:
+    """The paths that are not in a bucket. Refuses relative ones, which the hosts would not find."""
+    folder, *read = paths = [str(work.folder), *work.paths_read()]
+    if "://" not in folder and not folder.startswith("/"):
         raise UserError(
-            f"{work.folder} would be another folder on each host, and lost with the TPU. Name a "
+            f"{folder} would be another folder on each host, and lost with the TPU. Name a "
             "gs:// path, or the absolute path of a file system that the hosts share."
         )
-    if path := next((p for p in work.paths_read() if not p.startswith(_SHARED)), None):
+    if path := next((p for p in read if "://" not in p and not p.startswith("/")), None):
         raise UserError(
             f"Data is not copied to a TPU, and {path!r} is no built-in task. Name a gs:// path, or "
             "an absolute one that the hosts share."
         )
-    if kind := _KIND.fullmatch(create or ""):
-        work.require_fit(int(kind[2]) // _COUNTED_FOR_A_DEVICE[kind[1]])
-    files = _files(work)
-    archive = _packed(files)
-    label = hashlib.sha256(archive).hexdigest()[:16]
-    local = storage.cache_dir() / "launches" / f"isoflop-{label}.tar.gz"
-
-    def gcloud(verb: str, *arguments: str) -> list[str]:
-        place = [f"--zone={zone}", *([f"--project={project}"] if project else [])]
-        return ["gcloud", "compute", "tpus", "tpu-vm", verb, *arguments, *place]
-
-    def everywhere(script: str) -> list[str]:
-        return gcloud("ssh", name, "--worker=all", f"--command={script}")
-
-    node = name.rpartition("@")[2]
-    made_as = [f"--accelerator-type={create}", f"--version={runtime}", *["--spot"] * spot]
-    commands = [
-        *([gcloud("create", node, *made_as)] if create else []),
-        gcloud("scp", os.path.abspath(local), f"{name}:{local.name}", "--worker=all"),
-        everywhere(_install_script(label, local.name)),
-        everywhere(_start_script(label, work)),
-    ]
-    if dry_run:
-        terminal.say(f"# {local.name} holds isoflop and {', '.join(_besides_isoflop(files))}.")
-        terminal.say("\n".join(map(shlex.join, commands)))
-        return
-    if not shutil.which("gcloud"):
-        raise UserError("There is no gcloud here. Install the Google Cloud CLI, and log in.")
-    storage.write_atomically(local, archive)
-    delete = shlex.join(gcloud("delete", node))
-    for command in commands:
-        if status := subprocess.run(command, check=False).returncode:
-            raise FailedError(
-                f"This ended with status {status}: {shlex.join(command)}\nA TPU is paid for "
-                f"until: {delete}"
-            )
-    follow = gcloud("ssh", name, "--worker=0", f"--command=tail -f {_HOME}/log")
-    stop = everywhere(f"kill $(cat {_HOME}/pid)")
-    terminal.say(f"Sent. See that it runs: {shlex.join(follow)}")
-    terminal.say(f"To save and stop: {shlex.join(stop)}\nThe TPU is paid for until: {delete}")
+    return [path for path in paths if path.startswith("/")]
 
 
-def _install_script(label: str, archive: str) -> str:
-    """The images' own Python may be too old, so uv brings the one that is used here."""
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return " && ".join([
-        f"mkdir -p {_HOME}/{label}",
-        f"cd {_HOME}",
-        "{ flock -n lock true || { echo 'isoflop is still running on this TPU.'; false; }; }",
-        f"tar -xzf ../{archive} -C {label}",
-        "python3 -m pip install --quiet --upgrade --target tools uv",
-        f"tools/bin/uv venv --quiet --allow-existing --python {python} venv",
-        f"tools/bin/uv pip install --quiet --python venv -r {label}/requirements.txt",
-    ])  # fmt: skip
+def _require_fit(work: Work, kind: str) -> None:
+    family, _, counted = kind.rpartition("-")
+    if family in _COUNTED_FOR_A_DEVICE and counted.isdecimal():
+        work.require_fit(max(1, int(counted) // _COUNTED_FOR_A_DEVICE[family]))
 
 
-def _start_script(label: str, work: Work) -> str:
-    """The process outlives the connection, and holds the lock for as long as it lives."""
-    command = shlex.join(["../../venv/bin/python", "-m", "isoflop", *work.arguments()])
-    return (
-        f"cd {_HOME} && exec 9>lock && flock -n 9 && cd {label}/work && "
-        f"{{ {hosts.COUNT}={hosts.DETECTED} PYTHONPATH=.. nohup {command} "
-        ">>../../log 2>&1 </dev/null & echo $! >../../pid; }"
-    )
+def _check_before_billing(work: Work, tpu: Tpu, node: Node | None, order: _Order | None) -> None:
+    _require_usable(tpu, node, order)
+    if node and node.state == "READY":
+        if order and order.kind != node.kind:
+            raise UserError(f"{tpu.name} exists as a {node.kind}, and --create says {order.kind}.")
+        _require_fit(work, node.kind)
+        several = node.hosts > 1
+    else:
+        assert order
+        for wanted, group, field in (
+            (order.kind, "accelerator-types", "type"),
+            (order.runtime, "versions", "version"),
+        ):
+            if wanted not in (offered := tpu.offered(group, field)):
+                raise UserError(
+                    f"{tpu.zone} offers no {wanted}.{suggest(wanted, offered)} To see what it "
+                    f"does: {shlex.join(tpu.command(group, 'list'))}"
+                )
+        counted = order.kind.rpartition("-")[2]
+        several = not counted.isdecimal() or int(counted) > _MOST_COUNTED_ON_ONE_HOST
+    if several:
+        gcloud.require_agent()
+
+    if name := work.needs_data_dir():  # This machine's default folders are not the hosts'.
+        raise UserError(f"Data is not copied to a TPU. Say where {name} is with DATA_DIR.")
+    paths = list(work.paths_read())
+    if all("://" in path for path in paths):
+        work.require_data()
+    elif path := next((p for p in paths if "://" in p and not text_files.matching(p)), None):
+        raise UserError(f"There is nothing at {path}.")
+    if storage.is_remote(work.folder):
+        bucket = "/".join(str(work.folder).split("/")[:3])
+        if not storage.path_of(bucket).exists():
+            raise UserError(f"There is no bucket {bucket}, or this account may not see it.")
 
 
-def _files(work: Work) -> dict[str, bytes]:
-    """This isoflop, what it requires, and the gin and Python files under the current folder."""
-    package, here = pathlib.Path(isoflop.__file__).parent, pathlib.Path.cwd()
-    files = {f"isoflop/{f.relative_to(package)}": f.read_bytes() for f in _walk(package)}
-    for file in _walk(here):
-        if file.suffix in (".gin", ".py") and not file.is_relative_to(package):
-            files[f"work/{file.relative_to(here)}"] = file.read_bytes()
-    for name in work.gin_files:
-        if "://" not in name and f"work/{os.path.normpath(name)}" not in files:
+def _require_usable(tpu: Tpu, node: Node | None, order: _Order | None) -> None:
+    """The TPU must be ready, or such that `order` can provide it."""
+    if node is None:
+        if not order:
             raise UserError(
-                f"{name} would not reach the TPU. Keep gin files under the current folder, with "
-                "the suffix .gin, and name them by relative paths."
+                f"There is no TPU {tpu.name} in {tpu.zone}. Pass --create and --runtime."
             )
-    return files | {"requirements.txt": "".join(_requirements()).encode(), "work/.keep": b""}
-
-
-def _walk(top: pathlib.Path) -> Iterator[pathlib.Path]:
-    for parent, folders, names in os.walk(top):
-        folders[:] = [
-            name
-            for name in folders
-            if not (name.startswith(".") or name in _FOLDERS_LEFT_OUT)
-            and not any(
-                pathlib.Path(parent, name, m).exists() for m in ("pyvenv.cfg", "conda-meta")
+    elif node.state == "PREEMPTED":
+        if not (order and order.spot):
+            raise UserError(
+                f"{tpu.name} was preempted. With --create, --runtime and --spot, it is deleted and "
+                "created again."
             )
-        ]
-        yield from filter(pathlib.Path.is_file, (pathlib.Path(parent, name) for name in names))
+    elif node.state != "READY":
+        remedy = shlex.join(
+            tpu.command("start" if node.state == "STOPPED" else "describe", tpu.name)
+        )
+        raise UserError(f"{tpu.name} is {node.state}, and was left as it is. Run: {remedy}")
 
 
-def _requirements() -> Iterator[str]:
-    """At the versions installed here, so that the TPU runs what was tried."""
-    for requirement in map(Requirement, importlib.metadata.requires("isoflop") or ()):
-        if requirement.marker is None or requirement.marker.evaluate({"extra": "quickstart"}):
-            extras = "tpu" if requirement.name == "jax" else ",".join(sorted(requirement.extras))
-            name = f"{requirement.name}[{extras}]" if extras else requirement.name
-            try:
-                yield f"{name}=={importlib.metadata.version(requirement.name)}\n"
-            except importlib.metadata.PackageNotFoundError:
-                yield f"{name}{requirement.specifier}\n"
+def _run(
+    hosts: Slice, node: Node | None, order: _Order | None, restarts: int, detach: bool
+) -> None:
+    """Each preemption costs a restart, and so does each failure to create the TPU again."""
+    tpu = hosts.tpu
+    for restart in range(restarts + 1):
+        try:
+            node = _provided(tpu, node, order)
+        except FailedError as error:
+            if restart in (0, restarts):
+                raise
+            logger.warning("%s\nThe zone may have no room yet. It will be asked again.", error)
+            time.sleep(_SECONDS_FOR_CAPACITY)
+            node = _settled(tpu)
+            continue
+        try:
+            hosts.start(node)
+            if not detach:
+                hosts.follow()
+            return
+        except FailedError as error:
+            if error.status == 2 or not (node.preemptible and (node := _preempted(tpu))):
+                raise
+        _require_usable(tpu, node, order)
+        logger.warning("%s was preempted. Restarts left: %d.", tpu.name, restarts - restart)
+    raise FailedError(f"{tpu.name} was preempted, with no restart left. The same command resumes.")
 
 
-def _besides_isoflop(files: Mapping[str, bytes]) -> list[str]:
-    names = (name.removeprefix("work/") for name in files if not name.startswith("isoflop/"))
-    return sorted(repr(name) for name in names if name != ".keep")
+def _provided(tpu: Tpu, node: Node | None, order: _Order | None) -> Node:
+    """A TPU that is ready. This is the only place where one is deleted."""
+    if node and node.state == "PREEMPTED":
+        node = _settled(tpu)  # Another launcher may have replaced it by now.
+    _require_usable(tpu, node, order)
+    if node and node.state == "READY":
+        return node
+    assert order
+    if node:
+        gcloud.run(tpu.command("delete", tpu.name, "--quiet"))
+    gcloud.run(tpu.create(order.kind, order.runtime, order.spot))
+    if (node := _settled(tpu)) is None or node.state != "READY":
+        raise FailedError(f"{tpu.name} was created, but is {node.state if node else 'gone'}.")
+    return node
 
 
-def _packed(files: Mapping[str, bytes]) -> bytes:
-    """The same files give the same bytes."""
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, content in sorted(files.items()):
-            entry = tarfile.TarInfo(name)
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
-    return gzip.compress(buffer.getvalue(), mtime=0)
+def _settled(tpu: Tpu) -> Node | None:
+    """The TPU, once it is in a state that lasts or half an hour has passed."""
+    for look in range(_LOOKS_TO_SETTLE):
+        if (node := tpu.node()) is None or node.state not in _PASSING_STATES:
+            break
+        if not look:
+            logger.info("%s is %s. Waiting for it.", tpu.name, node.state)
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    return node
+
+
+def _preempted(tpu: Tpu) -> Node | None:
+    """The TPU, if a preemption is why its command ended."""
+    logger.info("Waiting to see whether %s was preempted.", tpu.name)
+    for _ in range(_LOOKS_FOR_PREEMPTION):
+        if (node := _settled(tpu)) is None or node.state != "READY":
+            break
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    return node if node and node.state == "PREEMPTED" else None

@@ -1,6 +1,7 @@
 """What is launched: the command that a config calls for and, of a study, its jobs."""
 
 import dataclasses
+import itertools
 import sys
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import jax
 from etils import epath
 
 from isoflop import storage
+from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.launch import gin_config, gin_sources, jobs
 from isoflop.launch.commands import compare
@@ -15,6 +17,7 @@ from isoflop.launch.gin_flags import GinFlags
 from isoflop.launch.study_arms import resolve_study
 from isoflop.launch.study_plan import plan_study
 from isoflop.launch.study_runner import StudyRunner
+from isoflop.tasks.benchmarks.published import Published
 from isoflop.tasks.catalog import BUILT_IN, GROUPS
 from isoflop.training.checkpoints import Checkpoint
 
@@ -23,7 +26,7 @@ PROGRAM = (sys.executable, "-m", "isoflop")
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """`folder` is where the command writes, and `gin_files` are the user's own.
+    """`folder` is where the command writes, and `sources` are all the gin that it reads.
 
     `parts` are the one job, or each arm's pretraining and read-out.
     """
@@ -31,28 +34,29 @@ class Work:
     command: str
     flags: GinFlags
     folder: epath.Path
-    gin_files: tuple[str, ...]
+    sources: tuple[gin_sources.Source, ...]
     parts: tuple[jobs.TrainingJob | jobs.Evaluation, ...]
 
     @classmethod
     def of(cls, flags: GinFlags) -> "Work":
         """Mistakes in gin are found here, before anything waits in a queue."""
         jax.config.update("jax_platforms", "cpu")  # The accelerators are for what is launched.
-        sources = gin_sources.collect(flags)
+        sources = tuple(gin_sources.collect(flags))
         macros = {macro for source in sources for macro in source.macros}
-        files = tuple(source.name for source in sources if source.folder and not source.is_example)
         if "ARMS" in macros:
             study, arms = resolve_study(flags)
             readouts = [dataclasses.replace(arm.readout, task=study.tasks) for arm in arms]
             parts = (*(arm.pretraining for arm in arms), *readouts)
-            return cls("compare", flags, storage.path_of(study.model_dir), files, parts)
+            for arm, size in itertools.product(study.arms.values(), study.sizes or [()]):
+                sources += tuple(gin_sources.collect(flags, arm=(*arm, *size)))
+            return cls("compare", flags, storage.path_of(study.model_dir), sources, parts)
         base = ["runs/eval.gin"] if "EVAL_OUTPUT_DIR" in macros else []
         resolved = gin_config.resolve(gin_sources.collect(flags, base))
         gin_config.check_all_used([resolved])
         if isinstance(job := resolved.value, jobs.TrainingJob):
-            return cls("train", flags, storage.path_of(job.model_dir), files, (job,))
+            return cls("train", flags, storage.path_of(job.model_dir), sources, (job,))
         if isinstance(job, jobs.Evaluation):
-            return cls("eval", flags, storage.path_of(job.output_dir), files, (job,))
+            return cls("eval", flags, storage.path_of(job.output_dir), sources, (job,))
         raise UserError("Only training, evaluation and studies can be launched.")
 
     @property
@@ -68,10 +72,24 @@ class Work:
             paths = [n for n in names if not (n in BUILT_IN or n in GROUPS or catalog.modules)]
             yield from filter(None, [*paths, catalog.data_dir, catalog.vocabulary, job.checkpoint])
 
+    def needs_data_dir(self) -> str | None:
+        """A built-in data set that is read from files, if DATA_DIR does not say where they are."""
+        for job in self.parts:
+            for name in [*(job.task or ()), *(getattr(job, "corpus", ()) or ())]:
+                published = name in GROUPS or issubclass(BUILT_IN.get(name, object), Published)
+                if published and not job.catalog.data_dir:
+                    return name
+        return None
+
     def require_data(self) -> None:
         """For a launch whose hosts see this machine's files."""
         for job in self.parts:
-            job.catalog.mixture(job.task, getattr(job, "corpus", None))
+            for source, _ in job.catalog.mixture(job.task, getattr(job, "corpus", None)):
+                learns = isinstance(job, jobs.TrainingJob)
+                if learns and isinstance(source, Published) and "train" in source.splits:
+                    source.files("train")
+            if job.catalog.vocabulary:
+                Vocabulary.load(job.catalog.vocabulary)
             if job.checkpoint:
                 Checkpoint.find(job.checkpoint)
 

@@ -18,6 +18,9 @@ from tests import tiny
 pytestmark = pytest.mark.install
 
 UV = (sys.executable, "-m", "uv")
+OLDEST_PYTHON = pytest.mark.skipif(
+    sys.version_info >= (3, 12), reason="Some of the lowest versions have no wheels for this Python"
+)
 IMPORT_EVERYTHING = """
 import importlib, pkgutil, isoflop
 for module in pkgutil.walk_packages(isoflop.__path__, "isoflop."):
@@ -72,7 +75,7 @@ def install_newest(python, url):
 def install_lowest(python, url, project_file):
     # Through the wheel, isoflop's dependencies would not be direct ones, and stay the newest.
     run(
-        *UV, "pip", "install", "--python", python, "--resolution=lowest-direct",
+        *UV, "pip", "install", "--quiet", "--python", python, "--resolution=lowest-direct",
         "-r", project_file, *(f"--extra={extra}" for extra in EXTRAS), f"isoflop @ {url}",
     )  # fmt: skip
     listed = json.loads(run(*UV, "pip", "list", "--python", python, "--format=json"))
@@ -100,7 +103,7 @@ def case(python, route, versions, marks=()):
     ("python", "route", "versions"),
     [
         case("this", "wheel", "newest"),
-        case("this", "wheel", "lowest"),
+        case("this", "wheel", "lowest", OLDEST_PYTHON),
         case("this", "git", "newest", pytest.mark.exhaustive),
         *(case(f"python3.{n}", "wheel", "newest", pytest.mark.exhaustive) for n in (12, 13, 14)),
     ],
@@ -131,7 +134,7 @@ def use(venv, work, corpus, data_dir):
         "ISOFLOP_CACHE_DIR": str(work / "cache"),
         "XLA_FLAGS": "--xla_backend_optimization_level=0",
     }
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "PYTEST"))}
     there = {"cwd": work, "env": inherited | own}
 
     def isoflop(*arguments, **options):
@@ -139,7 +142,8 @@ def use(venv, work, corpus, data_dir):
 
     run(venv / "bin/python", "-c", IMPORT_EVERYTHING, **there)
 
-    isoflop(*tiny.pretrain_flags(corpus, "trained", "span_corruption"))
+    unscaled = "--gin.TransformerConfig.relative_bias_scale=1"  # An export would fold it in.
+    isoflop(*tiny.pretrain_flags(corpus, "trained", "span_corruption"), unscaled)
     losses = [line["loss"] for line in tiny.logged(work / "trained")]
     assert 0 < losses[-1] < 10
     isoflop("export", "trained", "--output=for_transformers")
@@ -175,7 +179,6 @@ def use(venv, work, corpus, data_dir):
     assert (work / "report/score_vs_flops.png").read_bytes().startswith(b"\x89PNG")
 
     # Last, so that the tests' tools cannot stand in for a dependency that is not declared.
-    run(*UV, "pip", "install", "--python", venv / "bin/python", "pytest", "hypothesis", "psutil")
+    run(*UV, "pip", "install", "--quiet", "--python", venv / "bin/python", "pytest", "hypothesis", "psutil")
     tests = [venv / "bin/python", "-m", "pytest", "-q", f"--basetemp={work}/tmp", *LIBRARY_TESTS]
-    there["env"].pop("PYTEST_XDIST_WORKER", None)
     assert subprocess.run(tests, check=False, **there).returncode == 0

@@ -135,6 +135,8 @@ def use(venv, work, corpus, data_dir):
         "XLA_FLAGS": "--xla_backend_optimization_level=0",
     }
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "PYTEST"))}
+    if data := inherited.get("ISOFLOP_TEST_DATA"):
+        own["ISOFLOP_TEST_DATA"] = os.path.abspath(data)
     there = {"cwd": work, "env": inherited | own}
 
     def isoflop(*arguments, **options):
@@ -152,18 +154,20 @@ def use(venv, work, corpus, data_dir):
     before, after = (tiny.saved_weights(work / name) for name in ("trained", "from_t5x"))
     assert {k: v.tobytes() for k, v in before.items()} == {k: v.tobytes() for k, v in after.items()}
 
-    isoflop("import", "google-t5/t5-small", "--output=t5")
+    isoflop("import", "google-t5/t5-small", "--output=t5_small")
     answer = isoflop(
-        "infer", "--checkpoint=t5", input="translate English to German: The house is wonderful."
+        "infer",
+        "--checkpoint=t5_small",
+        input="translate English to German: The house is wonderful.",
     )
     assert json.loads(answer)["prediction"] == "Das Haus ist wunderbar."
     isoflop("import", "google/bert_uncased_L-2_H-128_A-2", "--output=bert")
-    for name, word, token in (("t5", "▁the", 8), ("bert", "the", 1996)):
+    for name, word, token in (("t5_small", "▁the", 8), ("bert", "the", 1996)):
         isoflop("export", name, f"--output={name}_again")
         written = json.loads((work / f"{name}_again/tokenizer.json").read_text())
         assert written["version"] == "1.0"  # The only one that Transformers reads.
         pieces = written["model"]["vocab"]
-        assert pieces[token][0] == word if name == "t5" else pieces[word] == token
+        assert pieces[token][0] == word if name == "t5_small" else pieces[word] == token
 
     # One example is copied, and the other is read where it is installed.
     isoflop("examples", "--output=mine")
@@ -179,6 +183,8 @@ def use(venv, work, corpus, data_dir):
     assert (work / "report/score_vs_flops.png").read_bytes().startswith(b"\x89PNG")
 
     # Last, so that the tests' tools cannot stand in for a dependency that is not declared.
-    run(*UV, "pip", "install", "--quiet", "--python", venv / "bin/python", "pytest", "hypothesis", "psutil")
+    install = [*UV, "pip", "install", "--quiet", "--python", venv / "bin/python"]
+    run(*install, "pytest", "hypothesis", "psutil", "babel")
+    run(*install, "--no-deps", "t5==0.9.4")  # An oracle, as in the Makefile.
     tests = [venv / "bin/python", "-m", "pytest", "-q", f"--basetemp={work}/tmp", *LIBRARY_TESTS]
     assert subprocess.run(tests, check=False, **there).returncode == 0

@@ -29,6 +29,13 @@ _ATTENTIONS = {
         "cross_attention": ("encoder_decoder_attention", "pre_cross_attention_layer_norm"),
     },
 }
+# Networks that isoflop does not import, each with a pattern for a name that only it has.
+_OTHER_NETWORKS = {
+    "the scanned layers of T5X's scalable_t5": r"(encoder/encoder|decoder/decoder)/",
+    "a relative position bias in each layer, as in umT5": r"\w+/layers_\d+/relpos_bias/",
+    "an embedding table for each stack, or a decoder alone": r"decoder/token_embedder/",
+    "the layer names of Flax's T5 from before T5X": r"\w+/encoder(decoder)?block_\d+/",
+}
 
 
 def naming(gated: bool) -> Naming:
@@ -53,6 +60,11 @@ def naming(gated: bool) -> Naming:
 def read_model(step: epath.Path, vocabulary: Vocabulary | None = None) -> Portable:
     """The checkpoint holds neither a config nor a vocabulary: its shapes give the first."""
     tensors = t5x_files.read_tensors(step)
+    for network, pattern in _OTHER_NETWORKS.items():
+        if name := next((name for name in tensors if re.match(pattern, name)), None):
+            raise UserError(
+                f"{step} has {network} ({name}). isoflop imports only t5x.examples.t5's network."
+            )
 
     def shape(name: str) -> tuple[int, ...]:
         if name not in tensors:

@@ -13,10 +13,11 @@ def run(
     with storage.new_folder(storage.path_of(output)) as written:
         given = Vocabulary.load(vocabulary) if vocabulary else None
         folder = transformers_files.locate(source, revision)
+        named = storage.path_of(source)  # Unlike `folder`, it may be one file.
         if (folder / transformers_files.CONFIG_NAME).exists():
             model = transformers_import.read_model(folder, given)
-        elif step := t5x_files.find_step(folder):
-            model = t5x.read_model(step, given)
+        elif step := t5x_files.find_step(named if named.exists() else folder):
+            model, source = t5x.read_model(step, given), str(step)
         else:
             raise UserError(
                 f"{folder} holds neither Transformers' {transformers_files.CONFIG_NAME} nor a T5X "

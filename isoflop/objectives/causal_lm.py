@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from isoflop.models import KeyStream, Transformer
 from isoflop.objectives.base import Batch, Outcome, PretrainingObjective, Shown, real_positions
-from isoflop.objectives.losses import accuracy, cross_entropy
+from isoflop.objectives.losses import accuracy, check_loss_settings, cross_entropy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,10 @@ class CausalLanguageModel(PretrainingObjective):
     continues_text = True
 
     z_loss: float = 0.0
+    label_smoothing: float = 0.0
+
+    def check(self) -> None:
+        check_loss_settings(self)
 
     def window(self, input_length: int) -> int:
         return input_length + 1
@@ -32,9 +36,10 @@ class CausalLanguageModel(PretrainingObjective):
 
         no_prefix = jnp.zeros_like(batch["length"])
         logits = model.embeddings.logits(model.encode(inputs, no_prefix).final)
+        loss = cross_entropy(logits, targets, real, self.z_loss, self.label_smoothing)
 
         return Outcome(
-            losses={"lm_loss": cross_entropy(logits, targets, real, self.z_loss)},
+            losses={"lm_loss": loss},
             metrics={"lm_accuracy": accuracy(logits, targets, real)},
             shown={
                 "inputs": Shown(inputs, real, jnp.zeros_like(real)),

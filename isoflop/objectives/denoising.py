@@ -12,7 +12,7 @@ from isoflop.models.embeddings import Tokens
 from isoflop.models.stack import Mask
 from isoflop.objectives import corruption
 from isoflop.objectives.base import Batch, Outcome, PretrainingObjective, Shown, real_positions
-from isoflop.objectives.losses import accuracy, cross_entropy, mean
+from isoflop.objectives.losses import accuracy, check_loss_settings, cross_entropy, mean
 from isoflop.objectives.patterns import Independent, Pattern, Size
 
 Inputs = Literal["sentinels", "masked", "dropped", "shuffled"]
@@ -68,8 +68,10 @@ class Denoising(PretrainingObjective):
     random_share: float = 0.0
     reuse_sentinels: bool = False
     z_loss: float = 1e-4
+    label_smoothing: float = 0.0
 
     def check(self) -> None:
+        check_loss_settings(self)
         if self.inputs in ("masked", "shuffled"):
             self.require("noise_density", 0 < self.noise_density <= 1, "above 0 and at most 1")
         else:
@@ -127,15 +129,14 @@ class Denoising(PretrainingObjective):
         real, noise, inputs, input_mask, targets, target_mask = self.corrupt(batch, ids, random)
 
         logits = model.target_logits(inputs, input_mask.sum(axis=1), targets)
+        loss = cross_entropy(logits, targets, target_mask, self.z_loss, self.label_smoothing)
 
         in_place = jnp.pad(noise, ((0, 0), (0, 1)))
         changed = in_place if _SIZES[self.inputs].chosen else inputs >= ids.ordinary[1]
         lost = in_place if self.targets == "text" else targets < ids.ordinary[1]
         places = jnp.concatenate([input_mask, target_mask], axis=1)
         return Outcome(
-            losses={
-                f"{self.figures}_loss": cross_entropy(logits, targets, target_mask, self.z_loss)
-            },
+            losses={f"{self.figures}_loss": loss},
             metrics={
                 f"{self.figures}_accuracy": accuracy(logits, targets, target_mask),
                 "padding": corruption.padding(places),

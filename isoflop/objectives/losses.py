@@ -1,11 +1,14 @@
 """Losses and metrics as sums over the positions that count."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from isoflop.objectives.base import Mean
+from isoflop.settings import Settings
 
 
 def mean(values: Shaped[Array, "*shape"], counted: Bool[Array, "*shape"]) -> Mean:
@@ -18,10 +21,27 @@ def cross_entropy(
     targets: Int[Array, "*shape"],
     counted: Bool[Array, "*shape"],
     z_loss: float = 0.0,
+    label_smoothing: float = 0.0,
 ) -> Mean:
-    """`z_loss` times (log Z)² keeps the logits' normaliser near 1, as in T5."""
+    """The mean loss of the `counted` positions, by T5X's formula.
+
+    `z_loss` times (log Z)² keeps the logits' normaliser near 1. `label_smoothing` is the
+    probability that the other classes share; the entropy of those targets is subtracted, so the
+    least loss is still 0.
+    """
     logit, log_z = _logit_and_log_z(logits, targets)
+    if label_smoothing:
+        right, other = 1 - label_smoothing, label_smoothing / (logits.shape[-1] - 1)
+        entropy = -right * math.log(right) - label_smoothing * math.log(other)
+        logit = (right - other) * logit + other * logits.sum(axis=-1) + entropy
     return mean(log_z - logit + z_loss * log_z**2, counted)
+
+
+def check_loss_settings(settings: Settings) -> None:
+    """Refuses a `z_loss` or `label_smoothing` field that cross_entropy cannot take."""
+    z_loss, smoothing = (getattr(settings, name) or 0 for name in ("z_loss", "label_smoothing"))
+    settings.require("z_loss", z_loss >= 0, "at least 0")
+    settings.require("label_smoothing", 0 <= smoothing < 1, "at least 0 and below 1")
 
 
 def token_log_probabilities(

@@ -39,6 +39,7 @@ class TextToText(DownstreamObjective):
 
     target_length: int
     z_loss: float = 1e-4
+    label_smoothing: float = 0.0
     decoding: Strategy = _GREEDY
     corruption: Denoising | None = None
 
@@ -58,8 +59,9 @@ class TextToText(DownstreamObjective):
         packed = "input_owners" in batch
         packing = Packing(batch["input_owners"], batch["target_owners"]) if packed else None
         logits = model.target_logits(batch["tokens"], length, targets, packing)
+        loss = cross_entropy(logits, targets, counted, self.z_loss, self.label_smoothing)
         return Outcome(
-            losses={"text_loss": cross_entropy(logits, targets, counted, self.z_loss)},
+            losses={"text_loss": loss},
             metrics={"text_accuracy": accuracy(logits, targets, counted)},
         )
 

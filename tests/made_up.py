@@ -65,3 +65,13 @@ def conllu(sentence):
         for n, (word, tag) in enumerate(zip(*sentence[:2], strict=True), start=1)
     ]
     return "# text = …\n" + "".join(rows) + "\n"
+
+
+def with_sentinels(model):
+    """A SentencePiece model laid out as T5X's default, cc_all.32000.100extra."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    proto = ModelProto.FromString(model)
+    for number in range(99, -1, -1):
+        proto.pieces.add(piece=f"▁<extra_id_{number}>", type=ModelProto.SentencePiece.USER_DEFINED)
+    return proto.SerializeToString()

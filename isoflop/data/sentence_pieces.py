@@ -1,11 +1,28 @@
 """A SentencePiece model, with sentinels and the special tokens that every objective needs."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from isoflop.data.token_ids import NUM_SENTINELS, TokenIds, sentinel_name
+
+# The pieces that seqio appends for `extra_ids=100`. T5X's default model has them in its file.
+_SENTINEL_PIECES = [f"▁{sentinel_name(n)}" for n in reversed(range(NUM_SENTINELS))]
+
+
+def without_sentinels(model: bytes) -> bytes:
+    """The model without the 100 sentinels that it may end with. SentencePieces puts them back."""
+    if _SENTINEL_PIECES[0][1:].encode() not in model:
+        return model
+    proto = ModelProto.FromString(model)
+    last = [f"▁{piece.piece.removeprefix('▁')}" for piece in proto.pieces[-NUM_SENTINELS:]]
+    if last != _SENTINEL_PIECES:
+        return model
+    del proto.pieces[-NUM_SENTINELS:]
+    return proto.SerializeToString()
 
 
 class SentencePieces:
@@ -27,6 +44,9 @@ class SentencePieces:
         threads = -1 if sum(map(len, texts)) > 100_000 else 1
         return self._processor.Encode(texts, num_threads=threads)
 
+    def encode_with_sentinels(self, texts: list[str]) -> list[list[int]]:
+        return [self._processor_with_sentinels.Encode(text) for text in texts]
+
     def encode_words(self, words: list[str]) -> list[list[int]]:
         return self.encode(words)
 
@@ -39,6 +59,14 @@ class SentencePieces:
 
     def piece(self, token: int) -> str:
         return self._processor.IdToPiece(token).replace("▁", " ")
+
+    @functools.cached_property
+    def _processor_with_sentinels(self) -> sentencepiece.SentencePieceProcessor:
+        proto = ModelProto.FromString(self._processor.serialized_model_proto())
+        if {piece.piece for piece in proto.pieces}.isdisjoint(_SENTINEL_PIECES):
+            for name in _SENTINEL_PIECES:
+                proto.pieces.add(piece=name, type=ModelProto.SentencePiece.USER_DEFINED)
+        return sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
 
     def _lay_out(self) -> TokenIds:
         processor = self._processor

@@ -9,8 +9,8 @@ from typing import Protocol
 from etils import epath
 
 from isoflop import storage
-from isoflop.data.sentence_pieces import SentencePieces
-from isoflop.data.token_ids import TokenIds
+from isoflop.data.sentence_pieces import SentencePieces, without_sentinels
+from isoflop.data.token_ids import TokenIds, sentinel_name
 from isoflop.errors import UserError
 
 FILE_NAME = "vocabulary.model"
@@ -57,16 +57,23 @@ class Vocabulary:
     def load(cls, path: storage.PathLike) -> "Vocabulary":
         """Opens a vocabulary's file, or the one in a run folder or a token store."""
         file = storage.path_of(path)
-        if file.is_dir():
+        if stored := file.is_dir():
             file /= FILE_NAME
         if not file.exists():
             raise UserError(f"There is no vocabulary at {file}. `isoflop vocab` trains one.")
         try:
-            return cls(file.read_bytes())
+            # A stored one stays as it is, since weights and tokens depend on its layout.
+            return cls(file.read_bytes()) if stored else cls.of_model(file.read_bytes())
         except (RuntimeError, ValueError) as error:
             raise UserError(
                 f"{file} is not a SentencePiece model, nor a vocabulary from `isoflop import`."
             ) from error
+
+    @classmethod
+    def of_model(cls, model: bytes) -> "Vocabulary":
+        """Takes a model from elsewhere. Sentinels that it ends with keep their ids."""
+        whole = cls(model)
+        return cls(without_sentinels(model)) if isinstance(whole.pieces, SentencePieces) else whole
 
     def save(self, folder: epath.Path) -> None:
         storage.write_atomically(folder / FILE_NAME, self.model)
@@ -84,11 +91,17 @@ class Vocabulary:
 
     def encode_with_special(self, text: str) -> list[int]:
         """Like `encode`, but the name of a special token stands for that token."""
-        by_name = {name: token for token, name in self.pieces.special_names.items()}
-        parts = re.split(f" ?({'|'.join(map(re.escape, by_name))})", text)
-        encoded = self.encode(parts)
-        encoded[1::2] = ([by_name[name]] for name in parts[1::2])
-        return list(itertools.chain(*encoded))
+        return self._encode_names(text, {n: t for t, n in self.pieces.special_names.items()})
+
+    def encode_with_sentinels(self, texts: Sequence[str]) -> list[list[int]]:
+        """Like `encode`, but as in seqio "<extra_id_0>" at the start of a word is a sentinel."""
+        if isinstance(self.pieces, SentencePieces):
+            return self.pieces.encode_with_sentinels(list(texts))
+        first, count = self.ids.first_sentinel, self.ids.num_sentinels
+        if not count:
+            return self.encode(texts)
+        by_name = {sentinel_name(n): first - n for n in range(count)}
+        return [self._encode_names(text, by_name) for text in texts]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special and unused ids are spelt out, so that they never pass for nothing."""
@@ -103,6 +116,12 @@ class Vocabulary:
         if self._is_text(token):
             return self.pieces.piece(token)
         return f" {self.pieces.special_names.get(token, f'<unused_{token}>')}"
+
+    def _encode_names(self, text: str, by_name: Mapping[str, int]) -> list[int]:
+        parts = re.split(f" ?({'|'.join(map(re.escape, by_name))})", text)
+        encoded = self.encode(parts)
+        encoded[1::2] = ([by_name[name]] for name in parts[1::2])
+        return list(itertools.chain(*encoded))
 
     def _is_text(self, token: int) -> bool:
         return token < self.pieces.count and token not in self.pieces.special_names

@@ -36,7 +36,10 @@ def run(argv: Sequence[str]) -> int:
                 arguments.pop(f"gin_{n}") for n in ("file", "search_paths", "bindings")
             )
             search_paths = tuple(path for group in paths for path in group.split(","))
-            arguments["flags"] = GinFlags(tuple(files), search_paths, (*more, *bindings))
+            arguments["flags"] = GinFlags(tuple(files), search_paths, (*more, *bindings)).binding(
+                TFDS_DATA_DIR=arguments.pop("tfds_data_dir"),
+                SEQIO_CACHE_DIRS=arguments.pop("seqio_additional_cache_dirs"),
+            )
         elif bindings:
             raise UserError(f"`isoflop {command}` takes no gin flags.")
         if "workers" in arguments:
@@ -189,6 +192,11 @@ def _add_gin(command: argparse.ArgumentParser) -> None:
         ("--gin_bindings", "BINDING", "a line of gin; may be repeated"),
     ):
         command.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
+    command.add_argument("--tfds_data_dir", metavar="FOLDER", help="where TFDS's data sets are")
+    command.add_argument(
+        "--seqio_additional_cache_dirs", type=lambda folders: folders.split(","), metavar="FOLDERS",
+        help="comma-separated folders with cached seqio Tasks",
+    )  # fmt: skip
 
 
 def _add_report(report: argparse.ArgumentParser) -> None:

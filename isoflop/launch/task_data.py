@@ -54,6 +54,7 @@ class TaskData:
     parts: tuple[Part, ...] = ()
     streamed: tuple[str, Mapping[str, Any]] | None = None
     twins: tuple[Part, ...] = ()
+    cached: bool = False  # The stream comes from seqio's cache.
 
     @classmethod
     def open(
@@ -82,7 +83,7 @@ class TaskData:
             "rates": [member.rate for member in members],
             "code": user_code.fingerprints(modules=catalog.modules or ()),
         }
-        return cls(streamed=(names.pop(), identity))
+        return cls(streamed=(names.pop(), identity), cached=any(s.cached for s in sources))
 
 
 def target_length(stores: Sequence[TokenStore], given: int | None) -> int:
@@ -122,7 +123,10 @@ def text_run(
     corruption: Denoising,
     held_out: Mapping[str, np.ndarray] | None = None,
 ) -> tuple[TextToText, Rows, dict[str, Any]]:
-    """The objective, its rows, and what identifies them. `held_out` marks each task's examples."""
+    """The objective, its rows, and what identifies them. `held_out` marks each task's examples.
+
+    The loss has `corruption`'s z-loss and label smoothing, with or without a corpus to corrupt.
+    """
     if packing and not model.has_encoder:
         raise UserError("PACKING needs an encoder-decoder.")
     for part in data.parts:
@@ -136,6 +140,8 @@ def text_run(
     objective = TextToText(
         input_length=lengths["inputs"],
         target_length=targets,
+        z_loss=corruption.z_loss,
+        label_smoothing=corruption.label_smoothing,
         corruption=corruption if has_corpus else None,
     )
     objective = fitted(objective, model)
@@ -144,7 +150,8 @@ def text_run(
 
         name, identity = data.streamed
         sizes = {"inputs": objective.input_length, "targets": objective.target_length}
-        return objective, SeqioStream(name, sizes, packing), {**identity, "packing": packing}
+        stream = SeqioStream(name, sizes, packing, data.cached)
+        return objective, stream, {**identity, "packing": packing}
 
     window = corruption.window(objective.input_length) if has_corpus else 0
     sources: list[Rows] = []

@@ -117,6 +117,10 @@ class Catalog(Settings):
         data_dir: holds benchmarks in their publishers' layouts.
         modules: Python modules that add seqio Tasks when imported.
         stream: read those Tasks as training goes, even if they could be stored as text.
+        use_cached: read those Tasks from seqio's cache. By default, those that require it, and
+            those that are found when `cache_dirs` is set.
+        cache_dirs: where seqio looks for cached Tasks.
+        tfds_data_dir: TFDS's folder, for built-in data sets and for every TfdsDataSource.
         columns: what to make of a task that is a folder of tables.
         columns_by_folder: the same for single folders, by their paths.
         corrections: which sentences an error correction task trains on.
@@ -136,6 +140,9 @@ class Catalog(Settings):
     vocabulary_kind: VocabularyKind = "unigram"
     byte_fallback: bool = True
     vocabulary_sample: int | None = None
+    use_cached: bool | None = None
+    cache_dirs: tuple[str, ...] = ()
+    tfds_data_dir: str | None = None
 
     def check(self) -> None:
         # Whatever a model's file says, as FLOP counts must see.
@@ -252,9 +259,10 @@ class Catalog(Settings):
                 ) from error
         if sys.modules.get("seqio") is None:
             return []
-        from isoflop.tasks import seqio_tasks
+        from isoflop.tasks import seqio_registry
 
-        return seqio_tasks.names()
+        seqio_registry.set_folders(self.tfds_data_dir, self.cache_dirs)
+        return seqio_registry.names()
 
     def _columns_of(self, folder: epath.Path) -> Columns:
         own = {}
@@ -265,13 +273,25 @@ class Catalog(Settings):
         return own.get(folder.resolve(), self.columns)
 
     def _inner_rates(self, name: str) -> dict[str, float | None]:
-        if name in GROUPS:
-            return dict.fromkeys(GROUPS[name])
-        if name in self.user_tasks():
-            from isoflop.tasks import seqio_tasks
+        if self._is_users(name):
+            from isoflop.tasks import seqio_registry
 
-            return {**(seqio_tasks.members(name) or {})} or {name: None}
-        return {name: None}
+            return {**(seqio_registry.members(name) or {})} or {name: None}
+        return dict.fromkeys(GROUPS.get(name, [name]))
+
+    def _is_users(self, name: str) -> bool:
+        """Whether it names a seqio Task or Mixture of the user's. Raises if it is ambiguous."""
+        if name not in self.user_tasks():
+            return False
+        from isoflop.tasks import seqio_registry
+
+        built_in = name in BUILT_IN or name in GROUPS
+        if built_in and not seqio_registry.is_bridged(name):
+            raise UserError(
+                f"{name} is both in your seqio registry and one of isoflop's own tasks, whose "
+                f"scores would pass for each other. Rename yours, as in my_{name}."
+            )
+        return not built_in
 
     def _corpus_among(self, name: str, names: TaskNames) -> Corpus | None:
         is_task = name in BUILT_IN or Prepared.at(name) or TableFolder.is_at(storage.path_of(name))
@@ -279,15 +299,18 @@ class Catalog(Settings):
         return Corpus([name]) if is_text and name not in self.user_tasks() else None
 
     def _named(self, name: str, lengths: dict[str, int] | None = None) -> Source | None:
-        users = self.user_tasks()
+        if self._is_users(name):
+            from isoflop.tasks import seqio_registry, seqio_tasks
+
+            if seqio_registry.members(name) is not None:
+                return None
+            cached = seqio_registry.reads_cache(name, self.use_cached, self.cache_dirs)
+            return seqio_tasks.SeqioDataset(name, lengths, self.stream, cached)
         if name in BUILT_IN:
             corrects = issubclass(BUILT_IN[name], correction.CorrectionTask)
-            return BUILT_IN[name](self.data_dir, *[self.corrections] * corrects)
-        if name in users:
-            from isoflop.tasks import seqio_tasks
-
-            is_task = seqio_tasks.members(name) is None
-            return seqio_tasks.SeqioDataset(name, lengths, self.stream) if is_task else None
+            dataset = BUILT_IN[name](self.data_dir, *[self.corrections] * corrects)
+            dataset.tfds_data_dir = self.tfds_data_dir
+            return dataset
         return Prepared.at(name)
 
 

@@ -33,6 +33,7 @@ class Example(NamedTuple):
     Attributes:
         written: T5's inputs and targets, where the declaration's rule would not give them.
         tokens: the same as ids, from a Task that keeps no text.
+        sentinels: "<extra_id_0>" and the like in its text are sentinels, as in a seqio Task.
         teaches_text: if False, T5's targets are not the right answer, and are not trained on.
         answer_start: where in the context the first answer begins.
         about: what scoring and submissions need: "id", "group", "choices" and so on.
@@ -45,6 +46,7 @@ class Example(NamedTuple):
     teaches_text: bool = True
     answer_start: int = 0
     about: Mapping[str, Any] = {}
+    sentinels: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,11 +22,14 @@ def records_of(
     declaration: Declaration, examples: Iterable[Example], vocabulary: Vocabulary
 ) -> Iterator[Record]:
     if declaration.kind == "corpus":
-        for documents in _in_bulk(example.texts[0] for example in examples):
-            yield from ({"tokens": tokens} for tokens in vocabulary.encode(documents))
+        for sentinels, alike in itertools.groupby(examples, lambda example: example.sentinels):
+            encode = vocabulary.encode_with_sentinels if sentinels else vocabulary.encode
+            for documents in _in_bulk(example.texts[0] for example in alike):
+                yield from ({"tokens": tokens} for tokens in encode(documents))
         return
     for example in examples:
-        inputs, targets = example.tokens or vocabulary.encode(declaration.text_of(example))
+        encode = vocabulary.encode_with_sentinels if example.sentinels else vocabulary.encode
+        inputs, targets = example.tokens or encode(declaration.text_of(example))
         reference = declaration.reference_of(example)
         yield {
             **_for_heads(declaration, example, reference, vocabulary),
@@ -70,7 +73,8 @@ def _for_heads(
         numbers = [UNLABELLED if n is None else declaration.label_numbers[n] for n in labels]
     if kind == "tagging":
         return {**_words(texts, vocabulary), "labels": numbers}
-    segments = dict(zip(("first", "second"), vocabulary.encode(texts), strict=False))
+    encode = vocabulary.encode_with_sentinels if example.sentinels else vocabulary.encode
+    segments = dict(zip(("first", "second"), encode(texts), strict=False))
     return segments | {"labels": numbers}
 
 

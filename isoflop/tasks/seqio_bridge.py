@@ -14,6 +14,7 @@ from isoflop.tasks.cleaning.page import Page
 from isoflop.tasks.cleaning.rules import Rules, clean_page
 from isoflop.tasks.dataset import Dataset, Example
 from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.seqio_registry import BridgedSource
 from isoflop.tasks.tensorflow_imports import seqio, tf
 from isoflop.tasks.text_files import Notes
 
@@ -74,7 +75,7 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
     seqio.TaskRegistry.remove(declaration.name)
     return seqio.TaskRegistry.add(
         declaration.name,
-        source=seqio.FunctionDataSource(examples, dataset.splits),
+        source=BridgedSource(examples, dataset.splits),
         preprocessors=[seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim],
         output_features={key: seqio.Feature(SeqioVocabulary(vocabulary)) for key in keys},
         postprocess_fn=postprocess if labelled else None,

@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from isoflop.data.batching import HostBatch, Stream
-from isoflop.tasks.seqio_tasks import seed_for
+from isoflop.tasks import seqio_registry
 from isoflop.tasks.tensorflow_imports import seqio, tf
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class SeqioStream(Stream):
     name: str
     lengths: dict[str, int]
     packed: bool
+    cached: bool = False
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -56,8 +57,8 @@ class SeqioStream(Stream):
 
     def _dataset(self, batch_size: int, seed: int) -> Any:
         source = seqio.get_mixture_or_task(self.name)
-        examples = source.get_dataset(
-            self.lengths, "train", shuffle=True, seed=seed_for(source, seed), num_epochs=None
+        examples = seqio_registry.examples(
+            self.name, self.lengths, "train", seed, self.cached, shuffle=True, num_epochs=None
         )
         eos = [source.output_features["targets"].vocabulary.eos_id]
 

@@ -2,49 +2,38 @@
 
 import functools
 import hashlib
-import inspect
 import itertools
 import json
+import logging
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from etils import epath
 
+from isoflop import storage
 from isoflop.data.imported_pieces import plain_ids
+from isoflop.data.token_ids import NUM_SENTINELS, sentinel_name
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.metrics import Metric
+from isoflop.tasks import seqio_registry
 from isoflop.tasks.dataset import Dataset, Declaration, Example
 from isoflop.tasks.table_folder import MOST_LABELS
 from isoflop.tasks.tensorflow_imports import seqio
 from isoflop.tasks.text_files import Notes
 
+logger = logging.getLogger(__name__)
+
+# Raise this with any change that makes the same Task give other text examples.
+_REVISION = 2
 _EXAMPLES_LOOKED_AT = 100
 _ANY_LENGTH = {"inputs": 512, "targets": 512}
 
 
-def names() -> list[str]:
-    return [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
-
-
-def seed_for(source: Any, seed: int) -> int | None:
-    """seqio refuses a seed for a Task or a Mixture with a `dataset_fn` that takes none."""
-    tasks = getattr(source, "tasks", [source])
-    functions = filter(None, (getattr(task.source, "_dataset_fn", None) for task in tasks))
-    return seed if all("seed" in inspect.signature(f).parameters for f in functions) else None
-
-
-def members(name: str) -> dict[str, float] | None:
-    """A Mixture's Tasks with their rates, or None for a Task."""
-    if name not in seqio.MixtureRegistry.names():
-        return None
-    mixture = seqio.MixtureRegistry.get(name)
-    try:
-        return {task.name: float(mixture.get_rate(task)) for task in mixture.tasks}
-    except (ValueError, AssertionError, AttributeError, TypeError) as error:
-        raise UserError(f"seqio cannot work out the rates of {name}: {error}") from error
+@functools.cache
+def _vocabulary_of(file: str) -> Vocabulary:
+    return Vocabulary.of_model(storage.path_of(file).read_bytes())
 
 
 class SeqioDataset(Dataset):
@@ -55,10 +44,14 @@ class SeqioDataset(Dataset):
     """
 
     def __init__(
-        self, name: str, lengths: dict[str, int] | None = None, stream: bool = False
+        self,
+        name: str,
+        lengths: dict[str, int] | None = None,
+        stream: bool = False,
+        cached: bool = False,
     ) -> None:
         self.task, self.lengths = seqio.TaskRegistry.get(name), _ANY_LENGTH | (lengths or {})
-        self.splits = tuple(self.task.splits)
+        self.splits, self.cached = tuple(self.task.splits), cached
         self._keys = [key for key in ("inputs", "targets") if key in self.task.output_features]
         if "targets" not in self._keys:
             raise UserError(f'The Task {name} needs "targets" among its output_features.')
@@ -78,12 +71,13 @@ class SeqioDataset(Dataset):
         own = self.task.output_features["targets"].vocabulary
         if not isinstance(own, seqio.SentencePieceVocabulary):
             return Vocabulary(plain_ids(own.vocab_size))
-        file = epath.Path(own.sentencepiece_model_file)
-        return Vocabulary(file.read_bytes())
+        if own.extra_ids > NUM_SENTINELS:  # The model needs a row for each of them.
+            return Vocabulary.of_model(own.sp_model)
+        return _vocabulary_of(own.sentencepiece_model_file)
 
     def require_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Its own tokens mean something only to a model that has the same pieces."""
-        ours, theirs = vocabulary.pieces, self.vocabulary.pieces
+        ours, theirs = Vocabulary.of_model(vocabulary.model).pieces, self.vocabulary.pieces
         same = ours.count == theirs.count and all(
             vocabulary.piece(n) == self.vocabulary.piece(n) for n in range(theirs.count)
         )
@@ -95,10 +89,16 @@ class SeqioDataset(Dataset):
 
     def read(self, split: str, notes: Notes) -> Iterator[Example]:
         declaration = self.declaration
-        for example in self._examples(split):
+        for number, example in enumerate(self._examples(split), start=1):
             *inputs, target = (self._text(example, key) for key in self._keys)
+            if not (self.streams or self._tokens_are_text(example)):
+                raise UserError(
+                    f"{self.task.name}: the tokens of example {number:,} of the {split} split are "
+                    "not just its text's. Set STREAM = True, to use the Task's own tokens."
+                )
+            sentinels = any(self._names_sentinels(example, key) for key in self._keys)
             if declaration.kind == "corpus":
-                yield Example((target,))
+                yield Example((target,), sentinels=sentinels)
             elif declaration.labels and target not in declaration.labels and split != "test":
                 raise UserError(
                     f"{self.task.name}: the {split} split has the target {target!r}, which the "
@@ -107,20 +107,28 @@ class SeqioDataset(Dataset):
             else:
                 known = not declaration.labels or target in declaration.labels
                 tokens = (self._ids(example, "inputs"), self._ids(example, "targets"))
-                made = Example(tuple(inputs) or ("",), (target if known else None,))
+                made = Example(
+                    tuple(inputs) or ("",), (target if known else None,), sentinels=sentinels
+                )
                 yield made._replace(tokens=tokens) if self.streams else made
 
     @functools.cache  # noqa: B019
     def source_fingerprint(self, split: str) -> str:
         """A Task may read anything, so only what it yields can tell whether it changed."""
-        content = hashlib.sha256(repr(self.streams).encode())
-        streamed = self.streams and split == "train"
-        for example in itertools.islice(
-            self._examples(split), _EXAMPLES_LOOKED_AT if streamed else None
-        ):
-            seen = [(self._text(example, key), self._ids(example, key)) for key in self._keys]
-            content.update(json.dumps(seen).encode())
-        return content.hexdigest()
+        if not (self.streams and split == "train"):
+            return self._hash(self._examples(split), f"{self.streams} {_REVISION}")
+        first, again = (
+            self._hash(itertools.islice(self._examples(split), _EXAMPLES_LOOKED_AT), "True")
+            for _ in range(2)
+        )
+        if first == again:
+            return first
+        logger.warning(
+            "%s draws random numbers that no seed controls, so no two runs get the same batches. "
+            "Draw them from the seeds of seqio.map_over_dataset(num_seeds=1).",
+            self.task.name,
+        )
+        return f"{self.task.name} is unseeded"
 
     def own_metrics(self, split: str, examples: Sequence[int]) -> dict[str, Metric]:
         """The Task's metrics of those examples. Predictions are pairs of a text and a score."""
@@ -158,15 +166,18 @@ class SeqioDataset(Dataset):
             for name in values(list(units(texts, perfect)))
         }
 
+    def _hash(self, examples: Iterator[dict[str, Any]], salt: str) -> str:
+        content = hashlib.sha256(salt.encode())
+        for example in examples:
+            seen = [(self._text(example, key), self._ids(example, key)) for key in self._keys]
+            content.update(json.dumps(seen).encode())
+        return content.hexdigest()
+
     def _examples(self, split: str, seed: int = 0) -> Iterator[dict[str, Any]]:
-        made = self.task.get_dataset(
-            self.lengths,
-            split,
-            shuffle=False,
-            seed=seed_for(self.task, seed),
+        return seqio_registry.examples(
+            self.task.name, self.lengths, split, seed, self.cached, shuffle=False,
             trim_output_features=False,
-        )
-        return made.as_numpy_iterator()
+        ).as_numpy_iterator()  # fmt: skip
 
     def _ids(self, example: dict[str, Any], key: str) -> list[int]:
         """Without the EOS, which a row gets when it is cut to length."""
@@ -197,16 +208,37 @@ class SeqioDataset(Dataset):
             list(itertools.islice(self._examples(self.splits[0], seed), _EXAMPLES_LOOKED_AT))
             for seed in (0, 1)
         )
-        for example, again in zip(first, second, strict=False):
-            for key in self._keys:
-                text, ids = example.get(f"{key}_pretokenized"), self._ids(example, key)
-                if not isinstance(text, bytes) or text != again[f"{key}_pretokenized"]:
-                    return False
-                own = self.task.output_features[key].vocabulary
-                encoded = own.encode_tf(text).numpy().tolist()
-                if ids != encoded and ids != encoded[: self.lengths[key] - 1]:
-                    return False
-        return len(first) == len(second)
+        return len(first) == len(second) and all(
+            self._tokens_are_text(example)
+            and all(self._text(example, key) == self._text(again, key) for key in self._keys)
+            for example, again in zip(first, second, strict=True)
+        )
+
+    def _tokens_are_text(self, example: dict[str, Any]) -> bool:
+        """Whether isoflop, given the Task's vocabulary, would make the same tokens of the text."""
+        for key in self._keys:
+            if not isinstance(example.get(f"{key}_pretokenized"), bytes):
+                return False
+            own, text = self.task.output_features[key].vocabulary, self._text(example, key)
+            if isinstance(own, seqio.SentencePieceVocabulary):
+                ours = _vocabulary_of(own.sentencepiece_model_file)
+                named = self._names_sentinels(example, key)
+                (encoded,) = ours.encode_with_sentinels([text]) if named else ours.encode([text])
+            else:
+                encoded = own.encode_tf(example[f"{key}_pretokenized"]).numpy().tolist()
+            same = self._ids(example, key) in (encoded, encoded[: self.lengths[key] - 1])
+            if not same and "\ufffd" not in text:  # It stands for bytes that are not UTF-8.
+                return False
+        return True
+
+    def _names_sentinels(self, example: dict[str, Any], key: str) -> bool:
+        """Whether the text has "<extra_id_", and the Task's vocabulary has such pieces."""
+        own = self.task.output_features[key].vocabulary
+        return (
+            b"<extra_id_" in example.get(f"{key}_pretokenized", b"")
+            and isinstance(own, seqio.SentencePieceVocabulary)
+            and len(own.encode(sentinel_name(0))) == 1
+        )
 
     def _labels(self) -> tuple[str, ...]:
         if self.streams or "train" not in self.splits:

@@ -30,6 +30,7 @@ class Published(FileDataset):
 
     where_to_get: str
     tfds_names: tuple[str, ...] = ()
+    tfds_data_dir: str | None = None
     splits: tuple[str, ...] = ("train", "validation", "test")
 
     def __init__(self, data_dir: str | None = None) -> None:
@@ -94,7 +95,8 @@ class Published(FileDataset):
 
     def _tfds_info(self, name: str) -> epath.Path | None:
         """Of the newest version that is whole."""
-        roots = self.data_dir, os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+        usual = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+        roots = self.data_dir, self.tfds_data_dir or usual
         for root in filter(None, roots):
             found = storage.path_of(root).glob(f"{name}/*.*.*/{_TFDS_INFO}")
             if whole := [info for info in found if info.parent.name.replace(".", "").isdigit()]:

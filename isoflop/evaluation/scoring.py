@@ -68,8 +68,9 @@ def answer(
     order, widths = _by_length(learner, params, rows, batch_size)
     answered: list[Any] = [None] * len(rows)
     for numbers, batch, (sums, predicted) in _evaluated(
-        learner, params, rows, batch_size, order, widths
+        learner, params, rows, batch_size, order, widths, predicts=True
     ):
+        stopping.check()
         tally.add(sums)
         for index, number in enumerate(numbers):
             answered[number] = {name: column[index] for name, column in (batch | predicted).items()}
@@ -90,11 +91,16 @@ def answer(
 
 
 def held_out_figures(
-    learner: Learner, params: Params, rows: Rows, batch_size: int, count: int
+    learner: Learner, params: Params, rows: Rows, batch_size: int, count: int, stops: bool = True
 ) -> dict[str, float]:
-    """The loss and the objective's metrics on the first `count` rows, corrupted in a fixed way."""
+    """The loss and the objective's metrics on the first `count` rows, corrupted in a fixed way.
+
+    Unless it `stops`, a request to stop is left to the caller, who may have work to save.
+    """
     tally = Tally()
     for *_, (sums, _) in _evaluated(learner, params, rows, batch_size, np.arange(count)):
+        if stops:
+            stopping.check()
         tally.add(sums)
     return tally.figures()
 
@@ -121,14 +127,14 @@ def _evaluated(
     batch_size: int,
     order: Numbers,
     widths: Sequence[int] = (),
+    predicts: bool = False,
 ) -> Iterator[tuple[Numbers, HostBatch, tuple[Sums, Any]]]:
     """Every host gets every row's result. Its devices work on their share of the rows."""
     placement = Placement.holding(params)
     batch_size = placement.filled(batch_size)
-    evaluate = _compiled(learner.with_model(dropout_rate=0), placement)
+    evaluate = _compiled(learner.with_model(dropout_rate=0), placement, predicts)
     previous = None
     for count, batch in enumerate(ordered_batches(rows, batch_size, order)):
-        stopping.check()
         if widths:
             width = widths[np.searchsorted(widths, batch["length"].max())]
             batch = narrowed(batch, learner.objective.padded_columns(batch), width)
@@ -144,14 +150,14 @@ def _evaluated(
 
 @functools.lru_cache(maxsize=32)
 def _compiled(
-    learner: Learner, placement: Placement
+    learner: Learner, placement: Placement, predicts: bool
 ) -> Callable[[Params, Batch], tuple[Sums, Any]]:
     @placement.activations()
     def evaluate(params: Params, batch: Batch) -> tuple[Sums, Any]:
         params = placement.with_tables_gathered(params)
         keys = example_keys(jax.random.key(0), batch["number"])
         sums = Sums.of(learner.outcome(params, batch, keys))
-        if isinstance(learner.objective, DownstreamObjective):
+        if predicts and isinstance(learner.objective, DownstreamObjective):
             return sums, learner.call(learner.objective.predict, params, batch, keys)
         return sums, None
 

@@ -14,7 +14,7 @@ from isoflop.data.batching import Rows
 from isoflop.data.shuffle import shuffled
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
-from isoflop.launch import edit_tags, exams, jobs, task_data, user_code
+from isoflop.launch import edit_tags, exams, jobs, task_data, user_code, validation
 from isoflop.launch.exams import Exam
 from isoflop.launch.task_data import Part, TaskData
 from isoflop.models import TransformerConfig
@@ -25,6 +25,7 @@ from isoflop.objectives.downstream import DownstreamObjective
 from isoflop.objectives.edit_tagging import NO_TWEAKS, EditTagging, Tweaks
 from isoflop.objectives.label_heads import Classification, Head, MultipleChoice, Regression, Tagging
 from isoflop.objectives.learner import Learner
+from isoflop.objectives.losses import check_loss_settings
 from isoflop.objectives.span_extraction import SpanExtraction
 from isoflop.settings import incidental
 from isoflop.tasks.catalog import open_store
@@ -82,6 +83,7 @@ class FineTuning(jobs.TrainingJob):
         candidates: keep so many evenly spaced checkpoints, and choose the best for each task.
         choose_on: a split. By default a tenth of the training examples is held out for it.
         corruption: for a corpus among the tasks.
+        z_loss, label_smoothing: of a decoder that writes; by default `corruption`'s.
         num_tags: of a model that corrects, by default 5,000. A later stage keeps the first one's.
         tags_from: tasks whose training sets also count in choosing the tags.
         tweaks: how such a model corrects, unless told otherwise.
@@ -107,10 +109,13 @@ class FineTuning(jobs.TrainingJob):
     num_tags: int | None = None
     tags_from: tuple[str, ...] | None = None
     tweaks: Tweaks = NO_TWEAKS
+    z_loss: float | None = None
+    label_smoothing: float | None = None
     group_size: int | None = incidental(8)
 
     def check(self) -> None:
         super().check()
+        check_loss_settings(self)
         self.require_positive("adapter_size", "decoder_layers", "candidates", "group_size")
         self.require(
             "choose_on", not self.choose_on or self.candidates > 1, "None without candidates"
@@ -136,9 +141,11 @@ class FineTuning(jobs.TrainingJob):
         objective: DownstreamObjective
         rows: Rows
         if writes:
+            loss = {"z_loss": self.z_loss, "label_smoothing": self.label_smoothing}
+            given: dict[str, Any] = {name: v for name, v in loss.items() if v is not None}
             objective, rows, identity = task_data.text_run(
                 data, model, vocabulary, self.feature_lengths, self.mixing, self.packing,
-                self.corruption, held,
+                dataclasses.replace(self.corruption, **given), held,
             )  # fmt: skip
             objective = dataclasses.replace(objective, method=self.method, decoding=self.decoding)
         else:
@@ -166,6 +173,8 @@ class FineTuning(jobs.TrainingJob):
             for part in scored
             if self.candidates > 1
         }
+        sources = [part.source for part in (*data.parts, *data.twins)]
+        run = validation.with_validation(run, lambda: sources or [m.source for m in self.members()])
         return Tuning(self._timed(run), choosers)
 
     def _writes(self, data: TaskData, model: TransformerConfig) -> bool:
@@ -183,6 +192,11 @@ class FineTuning(jobs.TrainingJob):
             raise UserError("A fresh decoder must be trained whole. Use the method 'finetune'.")
         if self.packing and not writes:
             raise UserError("PACKING is for text-to-text training, and this task gets a head.")
+        if (self.z_loss or self.label_smoothing) and not writes:
+            raise UserError(
+                "Z_LOSS and LABEL_SMOOTHING are for text-to-text training, and this task gets a "
+                "head."
+            )
         return writes
 
     def _adapted(self, model: TransformerConfig, writes: bool) -> TransformerConfig:

@@ -18,7 +18,7 @@ from typing import Any
 import gin
 
 from isoflop.errors import UserError, suggest
-from isoflop.launch import configurables, gin_sources
+from isoflop.launch import configurables, gin_sources, gin_t5x, t5x_names
 from isoflop.launch.gin_sources import Source
 
 logger = logging.getLogger(__name__)
@@ -30,6 +30,9 @@ _ALTERNATIVES = (
     ("FINETUNE_STEPS", "FINETUNE_EPOCHS"),
     ("CORPUS", "MIXTURE_OR_TASK_NAME"),
 )
+# While such a macro is None, each class that it is bound to keeps its own default.
+_OVERRIDES = ("Z_LOSS", "LABEL_SMOOTHING")
+_UNRESOLVED = re.compile("not provided by an import statement|Couldn't resolve selector")
 _HOW_TO_SET = {
     "JOB": "Add --gin_file=runs/pretrain.gin, runs/finetune.gin or a recipe.",
     "OBJECTIVE": "Add a file such as --gin_file=objectives/mlm.gin.",
@@ -71,7 +74,9 @@ def resolve(
     configurables.register()
     gin.clear_config()
     try:
+        _refuse_t5x_lines(sources)
         set_by_user = _parse(sources)
+        _drop_unset_overrides()
         _check_references(sources)
         _check_required(macro, unneeded, set_by_user)
         try:
@@ -102,6 +107,26 @@ def check_all_used(resolutions: Sequence[Resolved]) -> None:
             )
 
 
+def _refuse_t5x_lines(sources: Sequence[Source]) -> None:
+    users = [source for source in sources if not source.packaged]
+    used = {name for source in users for name in re.findall(r"%(\w+)", source.text)}
+    own = used - gin_sources.packaged_macros()
+    if lines := [
+        f"{_line(source, number)}: {message}"
+        for source in users
+        for number, message in gin_t5x.refusals(source.text, own)
+    ]:
+        raise UserError("\n".join(lines))
+
+
+def _drop_unset_overrides() -> None:
+    unset = {f"%{name}" for name in _OVERRIDES if _macros().get(name) is None}
+    for (_, name), bound in gin.config._CONFIG.items():
+        if name.startswith("isoflop."):
+            for parameter in [p for p, value in bound.items() if repr(value) in unset]:
+                del bound[parameter]
+
+
 def _parse(sources: Sequence[Source]) -> dict[Key, str]:
     names = {source.name for source in sources if source.packaged}
     if {"runs/pretrain.gin", "runs/finetune.gin"} <= names:
@@ -123,6 +148,9 @@ def _parse(sources: Sequence[Source]) -> dict[Key, str]:
             for scope, name in [*changed, *((macro, _MACRO) for macro in source.macros)]:
                 written = scope if name == _MACRO else name.rsplit(".")[-1]
                 set_by_user[scope, name] = _place(source, rf"\b{re.escape(written)}\b")
+    for macro, value in _macros().items():
+        if t5x_names.is_already_so(macro, value):
+            set_by_user.pop((macro, _MACRO), None)
     return set_by_user
 
 
@@ -152,13 +180,20 @@ def _parse_one(source: Source) -> None:
         ) from None
     except tokenize.TokenError:
         raise UserError(f"{source.name}: a bracket or a quotation mark is never closed.") from None
-    except (ValueError, ModuleNotFoundError) as error:
+    except (ValueError, ModuleNotFoundError, NameError, AttributeError) as error:
         complaint, _, where = str(error).partition("\n  In bindings string line ")
+        if isinstance(error, NameError | AttributeError) and not _UNRESOLVED.search(complaint):
+            raise  # From the user's Python.
         place = _line(source, int(where.split()[0]) if where else None)
         raise UserError(f"{place}: {complaint}{_nearest_name(complaint)}") from None
 
 
 def _nearest_name(complaint: str) -> str:
+    if _UNRESOLVED.search(complaint):
+        return (
+            " Under dynamic_registration a name starts with a module that the file imports. "
+            "Without that line, isoflop's names need no import."
+        )
     if found := re.search(r"Configurable '(.+)' doesn't have a parameter named '(.+)'", complaint):
         configurable = gin.config._REGISTRY.get_match(found[1])
         known = [*inspect.signature(configurable.wrapped).parameters] if configurable else []

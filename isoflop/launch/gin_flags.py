@@ -6,10 +6,11 @@ import re
 from collections.abc import Sequence
 
 from isoflop.errors import UserError
+from isoflop.launch import t5x_names
 
 # These name things, so "2024" is a folder and not a number.
 _NAMES_SOMETHING = re.compile(
-    r".*_(DIR|PATH|NAME|MODULE)|CORPUS|VOCABULARY|SPLIT|BAD_WORDS|DOMAINS|URLS"
+    r".*_(DIRS?|PATH|NAME|MODULE)|CORPUS|VOCABULARY|SPLIT|BAD_WORDS|DOMAINS|URLS"
 )
 _REFERENCE = re.compile(r"%[\w./]+|@[\w./]+(\(\))?")
 
@@ -39,6 +40,8 @@ def split_off_bindings(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     bindings, rest = [], []
     for argument in argv:
         if not argument.startswith("--gin."):
+            if argument.startswith("--") and (advice := t5x_names.advice(argument.split("=")[0])):
+                raise UserError(advice)
             rest.append(argument)
             continue
         name, equals, value = argument.removeprefix("--gin.").partition("=")

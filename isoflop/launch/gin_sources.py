@@ -12,6 +12,7 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.errors import UserError, suggest
+from isoflop.launch import t5x_names
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.tasks import text_files
 
@@ -128,6 +129,8 @@ def _with_includes(
 
 
 def _locate(name: str, folders: Sequence[epath.Path]) -> epath.Path:
+    if advice := t5x_names.file_advice(name):
+        raise UserError(advice)
     path = storage.path_of(name)
     absolute = path.is_absolute() or "://" in name
     folders = [*folders, epath.Path(PACKAGED), epath.Path(EXAMPLES.parent)]
@@ -136,4 +139,5 @@ def _locate(name: str, folders: Sequence[epath.Path]) -> epath.Path:
             return file
     known = [file.relative_to(PACKAGED).as_posix() for file in PACKAGED.rglob("*.gin")]
     known += [file.relative_to(EXAMPLES.parent).as_posix() for file in EXAMPLES.rglob("*.gin")]
-    raise UserError(f"There is no gin file {name}.{suggest(name, known)}")
+    t5xs = " isoflop has none of T5X's files: see docs/t5x.md." if name.startswith("t5x/") else ""
+    raise UserError(f"There is no gin file {name}.{t5xs or suggest(name, known)}")

@@ -14,7 +14,7 @@ from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError, suggest
-from isoflop.launch import task_data, user_code
+from isoflop.launch import task_data, user_code, validation
 from isoflop.launch.task_data import TaskData
 from isoflop.models import TransformerConfig
 from isoflop.models.config import Dtype
@@ -24,7 +24,7 @@ from isoflop.objectives.edit_tagging import NO_TWEAKS, Tweaks
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.settings import Settings
-from isoflop.tasks.catalog import Catalog, CorpusNames, Member, TaskNames, open_store
+from isoflop.tasks.catalog import Catalog, CorpusNames, Member, Source, TaskNames, open_store
 from isoflop.tasks.mixing import Mixing
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.run import Run, Training
@@ -173,7 +173,7 @@ class Pretraining(TrainingJob):
             raise UserError("PACKING is for labelled tasks. JOIN_DOCUMENTS fills a corpus's rows.")
         else:
             rows, identity = self._corpus_rows(data, vocabulary)
-        return Run(
+        run = Run(
             learner=Learner(self.architecture, vocabulary.ids, objective),
             training=self.training,
             rows=rows,
@@ -185,6 +185,12 @@ class Pretraining(TrainingJob):
             },
             start=self.start,
         )
+        return validation.with_validation(run, self._sources)
+
+    def _sources(self) -> list[Source]:
+        if self.task:
+            return [member.source for member in self.members()]
+        return [source for source, _ in self.catalog.mixture(None, self.corpus)]
 
     def _corpus_rows(self, corpora: Corpora, vocabulary: Vocabulary) -> tuple[Rows, dict[str, Any]]:
         total = sum(weight for _, weight in corpora)

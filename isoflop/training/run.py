@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,8 @@ import numpy as np
 from isoflop import settings
 from isoflop.data.batching import Rows, training_batches
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.objectives.learner import Learner
+from isoflop.errors import UserError
+from isoflop.objectives.learner import Learner, Params
 from isoflop.settings import Settings, incidental
 from isoflop.training import accelerators, flops
 from isoflop.training.checkpoints import Checkpoint
@@ -31,6 +32,8 @@ class Training(Settings):
     """How to train. Periods are in steps.
 
     Attributes:
+        eval_period: log the validation loss this often, and at the last step.
+        eval_steps: the most batches that it is measured on.
         checkpoints_kept: the newest so many, besides those at multiples of `keep_period`.
         peak_flops: of one device each second, for a kind that isoflop does not know.
     """
@@ -41,6 +44,8 @@ class Training(Settings):
     schedule: Schedule
     seed: int = 0
     log_period: int = incidental(100)
+    eval_period: int | None = incidental(None)
+    eval_steps: int | None = incidental(20)
     checkpoint_period: int = incidental(5000)
     checkpoints_kept: int = incidental(2)
     keep_period: int | None = incidental(None)
@@ -49,7 +54,9 @@ class Training(Settings):
 
     def check(self) -> None:
         self.require_positive("batch_size", "log_period", "checkpoint_period", "checkpoints_kept")
-        self.require_positive("keep_period", "peak_flops")
+        self.require_positive("keep_period", "peak_flops", "eval_period", "eval_steps")
+        if self.eval_steps != Training.eval_steps and not self.eval_period:
+            raise UserError("EVAL_STEPS has no effect without EVAL_PERIOD. Set that too.")
         self.require("seed", 0 <= self.seed < 2**31, "from 0 to 2³¹ − 1")
 
 
@@ -62,6 +69,7 @@ class Run:
         start: where the first weights come from, if they are not fresh.
         group_size: so many rows of like length at a time are cut to the width that they need.
         alike: about how many runs use the same compiled step, and so share the cost of a width.
+        validation_loss: measures weights on held-out data, for `training.eval_period`.
     """
 
     learner: Learner
@@ -72,6 +80,7 @@ class Run:
     start: Checkpoint | None = None
     group_size: int | None = None
     alike: int = 1
+    validation_loss: Callable[[Params], float] | None = None
 
     @functools.cached_property
     def batch_shape(self) -> flops.BatchShape:

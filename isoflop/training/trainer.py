@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 _MOST_STEPS_IN_FLIGHT = 16
 _STEPS_BEFORE_DIAGNOSIS = 5_000
 
+Figures = dict[str, float]
+
 
 class Progress(NamedTuple):
     """Totals after a finished step."""
@@ -73,7 +75,8 @@ def train(
                 batch, tokens = next(batches)
                 rate, turn = training.schedule.rate(step, run.steps), run.turn_at(step)
                 state, sums = train_steps[turn](state, batch, training.seed, step, rate)
-                books.expect(sums, hosts.total([tokens]), rate)
+                held_out = _validation(run, step + 1, state.params)
+                books.expect(sums, hosts.total([tokens]), rate, held_out)
                 saver.check()
                 stop = poll.says_stop()
                 if (stop or retention.is_due(step + 1)) and step + 1 < run.steps:
@@ -90,6 +93,13 @@ def train(
             raise DivergedError(f"{error} {last}Try a lower LEARNING_RATE.") from None
     hosts.meet()  # No host goes on to read a checkpoint that the first is deleting.
     return state.params
+
+
+def _validation(run: Run, step: int, params: Params) -> Figures:
+    period = run.training.eval_period
+    if run.validation_loss and period and (step % period == 0 or step == run.steps):
+        return {"validation_loss": run.validation_loss(params)}
+    return {}
 
 
 def _compiled(run: Run, turn: int) -> tuple[Callable[..., State], Callable[..., Any]]:
@@ -146,12 +156,12 @@ class _Books:
         self._tally = Tally(resumed.about["unlogged"] if resumed else None)
         self._run, self._folder, self._on_step = run, folder, on_step
         self._logs = Logs(folder, self.step, run.peak_flops)
-        self._in_flight: collections.deque[tuple[Sums, Any, float]] = collections.deque()
+        self._in_flight: collections.deque[tuple[Sums, Any, float, Figures]] = collections.deque()
         self._warned = False
 
-    def expect(self, sums: Sums, tokens: Any, rate: float) -> None:
+    def expect(self, sums: Sums, tokens: Any, rate: float, held_out: Figures) -> None:
         waiting = self._in_flight
-        waiting.append((sums, tokens, rate))
+        waiting.append((sums, tokens, rate, held_out))
         while waiting and self._oldest_is_due():
             self._enter(*waiting.popleft())
 
@@ -174,7 +184,7 @@ class _Books:
             return len(self._in_flight) > 1
         return len(self._in_flight) > _MOST_STEPS_IN_FLIGHT or self._in_flight[0][0].is_ready()
 
-    def _enter(self, sums: Sums, tokens: Any, rate: float) -> None:
+    def _enter(self, sums: Sums, tokens: Any, rate: float, held_out: Figures) -> None:
         run = self._run
         self.step += 1
         self._tokens += int(np.asarray(tokens)[0])
@@ -184,9 +194,9 @@ class _Books:
             raise DivergedError(f"The loss or its gradient is not finite at step {self.step}.")
         flops = run.flops_until(self.step)
         self._on_step(Progress(self.step, self._tokens, flops, figures["loss"]))
-        if self.step % run.training.log_period == 0 or self.step == run.steps:
+        if held_out or self.step % run.training.log_period == 0 or self.step == run.steps:
             totals = {"flops": flops, "tokens": self._tokens, "learning_rate": rate}
-            self._logs.write(self.step, figures | totals)
+            self._logs.write(self.step, figures | held_out | totals)
             self._tally = Tally()
             self._diagnose(figures)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 
 from isoflop import storage
 from isoflop.errors import UserError
@@ -42,6 +43,7 @@ def run(flags: GinFlags) -> None:
     )
     if planned.start:
         _say_what_is_new(planned, planned.start)
+        _warn_of_t5x_steps(planned, planned.start)
     if isinstance(job, jobs.Pretraining):
         jobs.warn_of_repeats("This run", planned)
     if resumed := Checkpoint.newest(folder):
@@ -65,6 +67,17 @@ def _say_what_is_new(planned: Run, start: Checkpoint) -> None:
     kept = start.inheritance(planned.learner, shapes)
     new = sorted((shapes.keys() - kept.keys()) | (shapes[BACKBONE].keys() - kept[BACKBONE].keys()))
     terminal.say(f"It starts from {start.folder}, with {', '.join(new) or 'nothing'} untrained.")
+
+
+def _warn_of_t5x_steps(planned: Run, start: Checkpoint) -> None:
+    source = start.about["provenance"].get("imported_from", "")
+    found, steps = re.search(r"checkpoint_(\d+)/?$", source), planned.training.duration.steps
+    if found and steps and 0 < (before := int(found[1])) < steps:
+        logger.warning(
+            "TRAIN_STEPS counts from 0 here, and in T5X from this checkpoint's step %d. For T5X's "
+            "length, set TRAIN_STEPS = %d.",
+            before, steps - before,
+        )  # fmt: skip
 
 
 def _tuning(job: FineTuning) -> Tuning:

@@ -215,6 +215,7 @@ def test_the_hosts_get_what_the_config_uses_and_nothing_else(
         ({}, {}, [*POD, "--pip=a b"], "--pip takes"),
         ({}, {}, [*POD, "--gin.MIXTURE_OR_TASK_MODULE=nope"], "no module nope"),
         ({}, {}, [*POD, "--gin.CORPUS=c4"], "where c4 is with DATA_DIR"),
+        ({}, {}, [*POD, "--tfds_data_dir=tfds"], "Data is not copied"),
         ({}, {}, [], "There is no TPU pod"),
         ({"pod": existing()}, {}, ["--gin.TENSOR_SHARDS=16"], "devices, 8."),
         ({"pod": existing()}, {}, ONE_HOST, "exists as a v4-16"),
@@ -234,7 +235,7 @@ def test_a_mistake_is_found_before_billing(launch, cloud, cloud_has, scripts, fl
     ("flags", "message"),
     [
         ([*POD, "--gin.CORPUS=/shared/nope*"], "has nothing at /shared/nope*"),
-        ([*POD, "--gin.MODEL_DIR=/proc/self/cwd/out"], "do not share"),  # Each host's own home.
+        ([*POD, "--gin.MODEL_DIR=~/out"], "do not share ~/out"),
         ([*ONE_HOST, "--gin.MODEL_DIR=/dev/null/out"], "cannot write to /dev/null"),
         ([*ONE_HOST, "--spot"], "own disk, which a preemption erases"),
     ],

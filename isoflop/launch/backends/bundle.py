@@ -46,7 +46,7 @@ class Bundle:
     @classmethod
     def of(cls, work: Work, setup: str | None, pip: Sequence[str]) -> "Bundle":
         """`setup` is the path of a script, and `pip` has further requirements."""
-        paths = [str(work.folder), *work.paths_read()]
+        paths = [work.output, *work.paths_read()]
         named = [*paths, *(source.name for source in work.sources)]
         extras = [e for scheme, e in _EXTRAS.items() if any(n.startswith(scheme) for n in named)]
         ours = Requirement(f"isoflop[{','.join(['tpu', 'quickstart', *extras])}]")

@@ -85,13 +85,13 @@ def launch(
         delete = shlex.join(tpu.command("delete", tpu.name))
         terminal.say(f"A TPU is paid for until it is deleted: {delete}")
         if hosts.writes_to_own_disk:
-            terminal.say(f"That deletes {work.folder} too, so copy it first.")
+            terminal.say(f"That deletes {work.output} too, so copy it first.")
 
 
 def _mounted_paths(work: Work) -> list[str]:
     """The paths that are not in a bucket. Refuses relative ones, which the hosts would not find."""
-    folder, *read = paths = [str(work.folder), *work.paths_read()]
-    if "://" not in folder and not folder.startswith("/"):
+    folder, *read = paths = [work.output, *work.paths_read()]
+    if "://" not in folder and not folder.startswith(("/", "~/")):
         raise UserError(
             f"{folder} would be another folder on each host, and lost with the TPU. Name a "
             "gs:// path, or the absolute path of a file system that the hosts share."

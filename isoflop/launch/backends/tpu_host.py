@@ -78,7 +78,7 @@ def unmark(attempt: str) -> None:
 
 def _nearest() -> pathlib.Path:
     """The folder to write to or, before it is made, the folder that it will be made in."""
-    folder = pathlib.Path(_read(_BUNDLE / "plan.json")["writes"])
+    folder = pathlib.Path(_read(_BUNDLE / "plan.json")["writes"]).expanduser()
     return next(path for path in (folder, *folder.parents) if os.path.exists(path))
 
 

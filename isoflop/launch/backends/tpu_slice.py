@@ -149,11 +149,11 @@ class Slice:
         finally:
             self._ask("unmark", self._attempt)
         if not shared:
-            raise UserError(f"The hosts do not share {self._work.folder}. {advice}")
+            raise UserError(f"The hosts do not share {self._work.output}. {advice}")
         own_disk = any(check["own_disk"] for check in checks)
         if own_disk and node.preemptible:
             raise UserError(
-                f"{self._work.folder} is on the VM's own disk, which a preemption erases. {advice}"
+                f"{self._work.output} is on the VM's own disk, which a preemption erases. {advice}"
             )
         self.writes_to_own_disk = own_disk
 

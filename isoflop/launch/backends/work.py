@@ -26,14 +26,14 @@ PROGRAM = (sys.executable, "-m", "isoflop")
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """`folder` is where the command writes, and `sources` are all the gin that it reads.
+    """`output` is where the command writes, as the user named it. `sources` are all its gin.
 
     `parts` are the one job, or each arm's pretraining and read-out.
     """
 
     command: str
     flags: GinFlags
-    folder: epath.Path
+    output: str
     sources: tuple[gin_sources.Source, ...]
     parts: tuple[jobs.TrainingJob | jobs.Evaluation, ...]
 
@@ -49,15 +49,19 @@ class Work:
             parts = (*(arm.pretraining for arm in arms), *readouts)
             for arm, size in itertools.product(study.arms.values(), study.sizes or [()]):
                 sources += tuple(gin_sources.collect(flags, arm=(*arm, *size)))
-            return cls("compare", flags, storage.path_of(study.model_dir), sources, parts)
+            return cls("compare", flags, study.model_dir, sources, parts)
         base = ["runs/eval.gin"] if "EVAL_OUTPUT_DIR" in macros else []
         resolved = gin_config.resolve(gin_sources.collect(flags, base))
         gin_config.check_all_used([resolved])
         if isinstance(job := resolved.value, jobs.TrainingJob):
-            return cls("train", flags, storage.path_of(job.model_dir), sources, (job,))
+            return cls("train", flags, job.model_dir, sources, (job,))
         if isinstance(job, jobs.Evaluation):
-            return cls("eval", flags, storage.path_of(job.output_dir), sources, (job,))
+            return cls("eval", flags, job.output_dir, sources, (job,))
         raise UserError("Only training, evaluation and studies can be launched.")
+
+    @property
+    def folder(self) -> epath.Path:
+        return storage.path_of(self.output)
 
     @property
     def is_study(self) -> bool:
@@ -69,15 +73,19 @@ class Work:
             catalog, names = job.catalog, [*(job.task or ()), *(getattr(job, "corpus", ()) or ())]
             if not names:
                 catalog.named_or_corpus(None, None)  # Refuses, in the words that `train` would.
-            paths = [n for n in names if not (n in BUILT_IN or n in GROUPS or catalog.modules)]
-            yield from filter(None, [*paths, catalog.data_dir, catalog.vocabulary, job.checkpoint])
+            for name in names:
+                is_task = name in BUILT_IN or name in GROUPS or catalog.modules
+                if not is_task or name.startswith("/") or "://" in name:
+                    yield name
+            folders = [catalog.data_dir, catalog.tfds_data_dir, *catalog.cache_dirs]
+            yield from filter(None, [*folders, catalog.vocabulary, job.checkpoint])
 
     def needs_data_dir(self) -> str | None:
         """A built-in data set that is read from files, if DATA_DIR does not say where they are."""
         for job in self.parts:
             for name in [*(job.task or ()), *(getattr(job, "corpus", ()) or ())]:
                 published = name in GROUPS or issubclass(BUILT_IN.get(name, object), Published)
-                if published and not job.catalog.data_dir:
+                if published and not (job.catalog.data_dir or job.catalog.tfds_data_dir):
                     return name
         return None
 

@@ -37,8 +37,7 @@ def learner_of(model: str, objective: str, stacks: str | None = None) -> Learner
 
 def check(case: str) -> tuple[bool, list[str]]:
     learner = LEARNERS[case]
-    # The lone decoder reads one token less than inputs and targets, and cuDNN wants even rows.
-    window = learner.objective.window(511 if learner.model.prefix_attention else 512)
+    window = learner.objective.window(512)
     batch = {
         "tokens": np.random.default_rng(0).integers(*learner.ids.ordinary, (8, window), np.int32),
         "length": np.array([window, window, window - 1, 300, 129, 64, 5, 0], np.int32),

@@ -9,6 +9,16 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.interpreters import mlir
 
+from isoflop.evaluation import generation, scoring
+from isoflop.training import step, trainer
+
+_COMPILED = (
+    (step, "compiled"),
+    (trainer, "compiled"),
+    (scoring, "_compiled"),
+    (generation, "_compiled"),
+)
+
 
 @contextlib.contextmanager
 def device(backend, kind, **attributes):
@@ -16,6 +26,9 @@ def device(backend, kind, **attributes):
         patches.enter_context(mock.patch.object(jax, "default_backend", return_value=backend))
         for name, value in {"device_kind": kind, **attributes}.items():
             patches.enter_context(mock.patch.object(jax.Device, name, value, create=True))
+        for module, name in _COMPILED:  # A process keeps these, as its devices never change.
+            afresh = functools.lru_cache(getattr(module, name).__wrapped__)
+            patches.enter_context(mock.patch.object(module, name, afresh))
         yield
 
 

@@ -50,10 +50,13 @@ class View:
         """The same view as cuDNN takes it: a length or causality, or else a mask in the bias."""
         bias = None if self.bias is None else self.bias.astype(query.dtype)
         if self.owners is None and not (self.causal and self.length is not None):
+            bias = None if bias is None else _evened(bias, 2, 3)
             return View(self.length, self.causal, bias)
         visible = self.visible(query.shape[1], seen.key.shape[2])
         mask = jnp.where(visible, 0, _MASKED).astype(query.dtype)
-        return View(bias=mask if bias is None else bias + mask)
+        return View(
+            bias=_evened(_evened(mask if bias is None else bias + mask, 3, fill=_MASKED), 2)
+        )
 
 
 class KeysAndValues(NamedTuple):
@@ -89,7 +92,7 @@ class Attention(nn.Module):
         # Beams that share one row of the memory become that row's queries.
         query = self._split(self.query(x), len(seen.key))
         query = query if view.positions is None else rotated(query, view.positions, config)
-        if why_plain(config, query, seen):
+        if why_plain(config, query):
             scaled = query * config.attention_scale
             attended = plain(scaled, seen, view, config.attention_dropout_rate, random)
         else:
@@ -120,40 +123,47 @@ def fused(
     scale: float,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Heads:
-    """Never holds the attention weights."""
-    key, value = (part.swapaxes(1, 2) for part in seen)
+    """Never holds the attention weights. cuDNN wants rows of even length, so others are padded."""
+    key, value = (_evened(part.swapaxes(1, 2), 1) for part in seen)
     view = view.for_kernel(query, seen)
     length = None if view.length is None else jnp.maximum(view.length, 1).astype(jnp.int32)
-    return jax.nn.dot_product_attention(
-        query, key, value, view.bias, scale=scale, is_causal=view.causal,
+    attended = jax.nn.dot_product_attention(
+        _evened(query, 1), key, value, view.bias, scale=scale, is_causal=view.causal,
         key_value_seq_lengths=length, implementation=implementation,
     )  # fmt: skip
+    return attended[:, : query.shape[1]]
 
 
-def why_plain(config: TransformerConfig, query: Heads, seen: KeysAndValues) -> str | None:
+def _evened(x: Float[Array, "..."], *axes: int, fill: float = 0) -> Float[Array, "..."]:
+    """With one more place at the end of each of these axes whose length is odd."""
+    padding = [(0, size % 2 if axis in axes else 0) for axis, size in enumerate(x.shape)]
+    return jnp.pad(x, padding, constant_values=fill) if any(map(any, padding)) else x
+
+
+def why_plain(config: TransformerConfig, query: Heads) -> str | None:
     """The reason why this attention cannot use cuDNN's kernel, or None if it does use it."""
     if not config.fused_attention:
         return "TransformerConfig.fused_attention is off"
-    if not _can_fuse(query, seen):
-        return _unmet_limit(query, seen) or "cuDNN's kernel is not available"
+    if not _can_fuse(query):
+        return _unmet_limit(query) or "cuDNN's kernel is not available"
     if config.attention_dropout_rate:  # A resumed run could not repeat the masks of cuDNN's own.
         return "attention weights are dropped out (TransformerConfig.dropout_in_attention)"
     return None
 
 
-def _can_fuse(query: Heads, seen: KeysAndValues) -> bool:
-    return _unmet_limit(query, seen) is None
+def _can_fuse(query: Heads) -> bool:
+    return _unmet_limit(query) is None
 
 
-def _unmet_limit(query: Heads, seen: KeysAndValues) -> str | None:
+def _unmet_limit(query: Heads) -> str | None:
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    (_, queries, _, width), keys = query.shape, seen.key.shape[2]
+    _, queries, _, width = query.shape
     is_ampere_or_later = capability.replace(".", "").isdigit() and float(capability) >= 8
     limits = {
         "an NVIDIA GPU of compute capability 8 or more": is_ampere_or_later,
         "bfloat16": query.dtype == jnp.bfloat16,
         "a head size of up to 128, in multiples of 8": width <= 128 and width % 8 == 0,
-        "rows of even length": queries % 2 == 0 and keys % 2 == 0,
+        "more than one token to read": queries > 1,
     }
     return next((f"cuDNN's kernel needs {need}" for need, met in limits.items() if not met), None)
 

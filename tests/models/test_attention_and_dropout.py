@@ -11,14 +11,15 @@ from tests import pretend, tiny
 
 
 @pytest.mark.parametrize(("lengths", "causal"), [(True, False), (False, True), (True, True)])
-def test_the_fused_call_means_what_plain_attention_does(lengths, causal):
-    """Through XLA's implementation of the call. benchmarks/ checks cuDNN's on a GPU."""
+@pytest.mark.parametrize("width", [6, 5])
+def test_the_fused_call_means_what_plain_attention_does(lengths, causal, width):
+    """Through XLA's implementation of the call. `isoflop doctor` checks cuDNN's on a GPU."""
     chance = np.random.default_rng(0)
-    query, key, value = chance.normal(size=(3, 2, 6, 6, 8)).astype(np.float32)
-    bias = chance.normal(size=(1, 6, 6, 6)).astype(np.float32)
+    query, key, value = chance.normal(size=(3, 2, width, width, 8)).astype(np.float32)
+    bias = chance.normal(size=(1, width, width, width)).astype(np.float32)
     seen, view = (
         KeysAndValues(key, value),
-        View(jnp.array([6, 3]) if lengths else None, causal, bias),
+        View(jnp.array([width, 3]) if lengths else None, causal, bias),
     )
     np.testing.assert_allclose(
         attention.fused(query, seen, view, 0.5, "xla"),

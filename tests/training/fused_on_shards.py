@@ -35,10 +35,10 @@ def results(learner, params, batch, placement):
 
 def main(heads):
     learner = tiny.learner(
-        TextToText(input_length=8, target_length=4), num_layers=1, num_heads=heads, head_size=8,
+        TextToText(input_length=8, target_length=5), num_layers=1, num_heads=heads, head_size=8,
         activation="gelu", scale_attention=True,
     )  # fmt: skip
-    targets = tiny.text_batch([4, 2, 3, 4], 4, seed=1)
+    targets = tiny.text_batch([5, 2, 3, 4], 5, seed=1)
     batch = tiny.text_batch([8, 2, 3, 5], 8)
     batch |= {"targets": targets["tokens"], "target_length": targets["length"]}
     params, heads_seen = tiny.any_weights(learner.shapes(batch)), set()

@@ -83,7 +83,7 @@ class Target:
             learner = learner.with_model(recompute="all_but_projections", scan_layers=True)
         initialisers, steps = zip(
             *(
-                step.compiled.__wrapped__(learner, optimizer, turn, self.placement)
+                step.compiled(learner, optimizer, turn, self.placement)
                 for turn in range(len(learner.turns()))
             ),
             strict=True,
@@ -94,18 +94,16 @@ class Target:
         return state.params, [self.lowered(one.trace(state, batch, 0, 0, 0.1)) for one in steps]
 
     def scoring(self, learner, params, batch):
-        evaluate = scoring._compiled.__wrapped__(learner.with_model(dropout_rate=0), self.placement)
+        evaluate = scoring._compiled(learner.with_model(dropout_rate=0), self.placement)
         return self.lowered(evaluate.trace(params, batch | {"number": batch["length"]}))
 
     def decoding(self, learner, params, strategy):
-        run = generation._compiled.__wrapped__(
-            (learner.model,), learner.ids, strategy, 6, self.placement
-        )
+        run = generation._compiled((learner.model,), learner.ids, strategy, 6, self.placement)
         batch = rows(tokens=(32,), tokens_length=(), number=())
         return self.lowered(run.trace([params[BACKBONE]], batch, 0))
 
-    def check(self, program, backward=False, may_all_be_odd=False):
-        """On the GPU, plain attention is left only for rows of odd length, such as one token."""
+    def check(self, program, backward=False):
+        """On the GPU, plain attention is left only where decoding reads a single token."""
         assert any("xbf16>" in product for product in products(program))
         plain = [product for product in products(program) if "batching_dims = [0, 1]" in product]
         kernels = re.findall(r'custom_call @"?__cudnn\$fmha(\w+)', program)
@@ -113,12 +111,9 @@ class Target:
             assert plain
             assert not kernels
             return
-        for product in plain:
-            sizes = re.findall(r"(\d+)x(\d+)x(?:bf16|f32)>", product)
-            assert any(int(size) % 2 for size in itertools.chain(*sizes)), product
-        if not (may_all_be_odd and plain):
-            assert kernels
-            assert any(name.endswith("Backward") for name in kernels) == backward
+        assert all(re.search(r"-> tensor<\d+x\d+x1x", product) for product in plain)
+        assert kernels
+        assert any(name.endswith("Backward") for name in kernels) == backward
 
 
 def products(program):
@@ -167,8 +162,8 @@ def test_pretraining_and_decoding(objective, family, target, must_fit):
         pytest.skip("This objective cannot train this family.")
     with Target(target).pretended() as on:
         params, steps = on.training(learner, job.training.optimizer, job.blank_batch())
-        for program in steps:  # A lone decoder reads inputs and targets as one row.
-            on.check(program, backward=True, may_all_be_odd=not learner.model.has_encoder)
+        for program in steps:
+            on.check(program, backward=True)
         if learner.model.has_decoder:
             on.check(on.decoding(learner, params, BeamSearch() if on.is_sharded else Greedy()))
 
@@ -264,3 +259,19 @@ def test_flops_and_planned_memory_are_the_same_on_a_gpu():
     with pretend.h100():
         on_gpu = planned()
     assert on_gpu == planned()
+
+
+@pytest.mark.slow
+def test_a_default_run_trains_with_the_kernel_as_it_does_without(isoflop, corpus, tmp_path):
+    """The kernel is its stand-in. Span corruption makes 29 targets of 128 inputs."""
+    losses, calls = {}, set()
+    for fused in (True, False):
+        with pretend.h100(lambda name, array: calls.add((name, array.shape[-3])) or array):
+            isoflop(
+                *tiny.pretrain_flags(corpus, tmp_path / str(fused), "span_corruption", steps=3),
+                "--gin.TASK_FEATURE_LENGTHS={'inputs': 128}", "--gin.LOG_PERIOD=1",
+                f"--gin.TransformerConfig.fused_attention={fused}",
+            )  # fmt: skip
+        losses[fused] = [line["loss"] for line in tiny.logged(tmp_path / str(fused))]
+    assert {("query", 128), ("query", 30)} <= calls
+    assert losses[True] == pytest.approx(losses[False], rel=2e-3)

@@ -11,6 +11,7 @@ import jax
 
 from isoflop import storage
 from isoflop.launch import terminal
+from isoflop.tasks import tensorflow_devices
 from isoflop.training import hosts
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -21,6 +22,7 @@ def set_up() -> None:
     os.environ.setdefault("NO_GCE_CHECK", "true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # It logs having no GPU as an error.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    tensorflow_devices.hide_accelerators()
     os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")  # Or it closes every log handler.
     gc.set_threshold(20_000, 20, 20)  # At Python's own, collecting is a seventh of a short run.
     _log_to_terminal()

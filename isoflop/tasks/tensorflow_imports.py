@@ -11,6 +11,8 @@ import seqio
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-tf.config.set_visible_devices([], "GPU")
+from isoflop.tasks.tensorflow_devices import hide_accelerators
+
+hide_accelerators()
 
 __all__ = ["seqio", "tf", "tfds"]

@@ -31,7 +31,9 @@ def load_results(*paths: storage.PathLike, variables: Collection[str] = ()) -> p
         raise UserError("Name a study's folder, or its results.csv.")
     tables = [read_results(path) for path in paths]
     keys = [f"{name}_key" for name in variables]
-    telling = [*keys, *["protocol"] * ("protocol" in variables)]
+    if "protocol" not in variables:
+        _refuse_unlike_dtypes(tables)
+    telling = [*keys, *["protocol", "auto_dtype"] * ("protocol" in variables)]
     if len({frozenset(map(tuple, table[telling].to_numpy())) for table in tables}) > 1:
         tables = list(map(_told_apart, tables, _names(paths)))
     results = pd.concat(tables, keys=range(len(tables))).assign(**dict.fromkeys(keys, VARIES))
@@ -69,6 +71,16 @@ def refuse_unlike_rows(results: pd.DataFrame) -> None:
         raise UserError(
             f"{row['arm']} at {row['budget']:g} has two rows for {row['task']} with the same "
             "seeds, which would count twice. Keep one."
+        )
+
+
+def _refuse_unlike_dtypes(tables: Sequence[pd.DataFrame]) -> None:
+    """A CPU's job has the name of an accelerator's, so one would stand in for the other."""
+    if len(dtypes := {dtype for table in tables for dtype in table["auto_dtype"]} - {""}) > 1:
+        raise UserError(
+            f"These studies differ in what the dtype 'auto' meant ({'; '.join(sorted(dtypes))}), "
+            "as a CPU's and an accelerator's do. To compare them all the same, pass "
+            "--variables=protocol to `isoflop report`, or variables=['protocol'] to load_results."
         )
 
 

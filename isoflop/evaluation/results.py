@@ -48,6 +48,7 @@ OPTIONAL: dict[str, Any] = {
     "corpus_key": "",
     "vocabulary_key": "",
     "protocol_key": "",
+    "auto_dtype": "",
     "format_version": FORMAT_VERSION,
 }
 # These come from the files beside it, so that it stays readable, and the same on every rerun.

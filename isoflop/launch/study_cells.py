@@ -42,7 +42,7 @@ class Readout:
     @functools.cached_property
     def key(self) -> str:
         scored = self.exam.store.fingerprint, self.exam.examples, list(self.exam.metrics)
-        return settings.fingerprint([self.run.key, *scored, self.code])
+        return settings.fingerprint([self.run.config_key, *scored, self.code])
 
     def at(self, rate: float | None, after: Run | None = None) -> "Readout":
         """At another learning rate, or `after` another pretraining."""
@@ -150,8 +150,8 @@ def begins_like(longer: Run, shorter: Run) -> bool:
 
 
 def end_of(run: Run) -> dict[str, Any]:
-    """The identity that its last checkpoint will have."""
-    return {"run": run.key, "step": run.steps}
+    """Identifies its last checkpoint, before there is one."""
+    return {"run": run.config_key, "step": run.steps}
 
 
 def _at(run: Run, rate: float | None) -> Run:

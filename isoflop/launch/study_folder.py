@@ -14,6 +14,8 @@ from isoflop.evaluation.terms import flops_text
 from isoflop.launch.study_cells import Cell, Readout
 from isoflop.launch.study_plan import Plan
 from isoflop.launch.study_search import Outcome, Search
+from isoflop.models.config import auto_dtype
+from isoflop.training import run_folder
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.run import Run
 
@@ -39,6 +41,7 @@ class StudyFolder:
         }
         self._settled: dict[Cell, Cell] = {}
         self._scores: dict[str, dict[str, Any]] = {}
+        self._auto_dtypes: dict[epath.Path, str | None] = {}
 
     def jobs(self) -> Iterator[epath.Path]:
         """Those of earlier configs too."""
@@ -50,7 +53,7 @@ class StudyFolder:
         return self._place("pretrain", _label(cell), cell.key)
 
     def trunk(self, cell: Cell, stem: Run) -> epath.Path:
-        return self._place("trunk", _label(cell), stem.key)
+        return self._place("trunk", _label(cell), stem.config_key)
 
     def readout(self, cell: Cell, readout: Readout) -> epath.Path:
         label = f"{_label(cell)}-{readout.task[-40:]}-seed{readout.run.training.seed}"
@@ -100,6 +103,23 @@ class StudyFolder:
             return cell.run is not None, len(cell.readouts)
         unscored = len(self.unscored(settled))
         return bool(unscored) and not self.pretrained(settled), unscored
+
+    def auto_dtypes(self) -> list[str]:
+        """What the dtype "auto" meant to those of the plan's jobs that have begun."""
+        present = set(self.jobs())
+        for cell in (*self.plan.trials, *filter(None, map(self.settled, self.plan.cells))):
+            trunk = [self.trunk(cell, cell.stem)] if cell.stem else []
+            readouts = (self.readout(cell, readout) for readout in cell.readouts)
+            for job in present.intersection((*trunk, self.pretraining(cell), *readouts)):
+                if not self._auto_dtypes.get(job):
+                    self._auto_dtypes[job] = run_folder.auto_dtype_of(job)
+        return sorted(set(filter(None, self._auto_dtypes.values())))
+
+    def require_same_dtype(self) -> None:
+        """Refuses to add a CPU's jobs to those of an accelerator, or the reverse."""
+        begun, here = self.auto_dtypes(), auto_dtype()
+        if begun and here not in begun:
+            run_folder.refuse_other_dtype(self.path, begun[0], here)
 
     def _outcome_file(self, search: Search) -> epath.Path:
         return self._place("search", search.samples[0].arm[:40], search.key) / OUTCOME_NAME

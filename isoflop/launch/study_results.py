@@ -23,8 +23,9 @@ def write(folder: StudyFolder) -> pd.DataFrame:
     arms = list(dict.fromkeys(readout.arm for cell in cells for readout in cell.readouts))
     rows = [row for cell in cells for row in _rows(folder, cell)]
     rows.sort(key=lambda row: (arms.index(row["arm"]), row["budget"]))
-    table = pd.DataFrame(rows, columns=_COLUMNS)
-    _notes(folder).write(folder.path)
+    dtypes = folder.auto_dtypes()
+    table = pd.DataFrame(rows, columns=_COLUMNS).assign(auto_dtype=" and ".join(dtypes))
+    _notes(folder, dtypes).write(folder.path)
     _ledger(folder).write(folder.path)
     results.write_results(folder.path, table)
     return table
@@ -63,13 +64,18 @@ def _rows(folder: StudyFolder, planned: Cell) -> Iterator[dict[str, Any]]:
                 }  # fmt: skip
 
 
-def _notes(folder: StudyFolder) -> Notes:
+def _notes(folder: StudyFolder, auto_dtypes: list[str]) -> Notes:
     plan = folder.plan
     notes, warnings = list(plan.notes), []
     if left := sum(folder.left(cell)[1] for cell in plan.cells):
         planned = sum(len(cell.readouts) for cell in plan.cells)
         warnings.append(
             f"This study is unfinished: {left} of {planned} read-outs are still to run."
+        )
+    if len(auto_dtypes) > 1:  # They began at the same moment, or under version 0.1.0.
+        warnings.append(
+            "Some of this study's jobs ran in float32 on a CPU, and others in bfloat16 on an "
+            "accelerator. Each job's run.json names its devices."
         )
     for search in plan.searches.values():
         outcome, edges = folder.outcome(search), dict[str, list[str]]()

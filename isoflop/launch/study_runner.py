@@ -98,7 +98,7 @@ class StudyRunner:
             cell = chain[place]
             if stem := cell.stem:
                 yield Job(
-                    key := self._key(cell, stem.key),
+                    key := self._key(cell, stem.config_key),
                     f"trunk of {cell.title}",
                     run=functools.partial(self._grow, chain, place),
                     finished=functools.partial(self._is_grown, chain, place),

@@ -21,6 +21,11 @@ _NOT_ARCHITECTURE = frozenset({
 })  # fmt: skip
 
 
+def auto_dtype() -> str:
+    """What the dtype "auto" means on this process's devices."""
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TransformerConfig(Settings):
     """An architecture. The defaults are T5 1.0's block style.
@@ -190,9 +195,7 @@ class TransformerConfig(Settings):
 
     @property
     def compute_dtype(self) -> jnp.dtype:
-        if self.dtype == "auto":
-            return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
-        return jnp.dtype(self.dtype)
+        return jnp.dtype(auto_dtype() if self.dtype == "auto" else self.dtype)
 
     def matmul_precision(self) -> contextlib.AbstractContextManager[None]:
         """The context to trace in. Accelerators round a float32 product's inputs by default."""

@@ -155,7 +155,7 @@ class Run:
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
-        """Runs with equal identities give equal results."""
+        """Runs with equal identities give equal results on one kind of device."""
         return {
             "model": self.learner.model,
             "objective": self.learner.objective,
@@ -165,5 +165,22 @@ class Run:
         }
 
     @functools.cached_property
-    def key(self) -> str:
+    def config_key(self) -> str:
+        """The same on any device, so that a launcher can name the jobs that it sends elsewhere."""
         return settings.fingerprint(self.identity)
+
+    @property
+    def auto_dtype(self) -> str | None:
+        """What the dtype "auto" means on this device, or None if the model names its own."""
+        model = self.learner.model
+        return model.compute_dtype.name if model.dtype == "auto" else None
+
+    @property
+    def key(self) -> str:
+        """Runs with equal keys give equal results."""
+        return self.key_with(self.auto_dtype)
+
+    def key_with(self, auto_dtype: str | None) -> str:
+        if auto_dtype in (None, "float32"):
+            return self.config_key
+        return settings.fingerprint([self.config_key, auto_dtype])

@@ -5,7 +5,7 @@ import importlib.metadata
 import json
 import platform
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -52,6 +52,7 @@ def _record(run: Run) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "key": run.key,
         "config": settings.describe(run.identity),
+        "auto_dtype": run.auto_dtype,
         "step_flops": run.cost.total_flops,
         "train_flops": run.total_flops,
         "devices": [device.device_kind for device in jax.devices()],
@@ -60,14 +61,38 @@ def _record(run: Run) -> dict[str, Any]:
     }
 
 
-def _refuse_changes(folder: epath.Path, run: Run) -> None:
+def auto_dtype_of(folder: epath.Path) -> str | None:
+    """What the dtype "auto" meant to the run in this folder, if there is one and it used "auto"."""
+    return _read_record(folder)["auto_dtype"] if (folder / RECORD_NAME).exists() else None
+
+
+def refuse_other_dtype(folder: epath.Path, begun: str, here: str) -> NoReturn:
+    where = {"float32": "a CPU (JAX_PLATFORMS=cpu)", "bfloat16": "an accelerator"}[begun]
+    raise UserError(
+        f"{folder} was begun where the dtype 'auto' is {begun}, and here it is {here}. Go on with "
+        f"it on {where}, or choose another MODEL_DIR."
+    )
+
+
+def _read_record(folder: epath.Path) -> dict[str, Any]:
     record = storage.read_versioned(folder / RECORD_NAME, FORMAT_VERSION)
-    if record["key"] != run.key:
+    if "auto_dtype" not in record:  # Version 0.1.0 recorded only the devices.
+        meant = "float32" if record["devices"][0] == "cpu" else "bfloat16"
+        record["auto_dtype"] = meant if record["config"]["model"]["dtype"] == "auto" else None
+    return record
+
+
+def _refuse_changes(folder: epath.Path, run: Run) -> None:
+    record = _read_record(folder)
+    # Version 0.1.0 gave a run its `config_key` on every device.
+    if record["key"] not in (run.key_with(record["auto_dtype"]), run.config_key):
         changes = "\n".join(_differences(record["config"], settings.describe(run.identity)))
         raise UserError(
             f"{folder} holds a run with another config, and was left as it is.\n{changes}\n"
             "Restore these settings to resume it, or choose another MODEL_DIR."
         )
+    if run.auto_dtype and record["auto_dtype"] != run.auto_dtype:
+        refuse_other_dtype(folder, record["auto_dtype"], run.auto_dtype)
 
 
 def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:

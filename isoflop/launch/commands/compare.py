@@ -31,6 +31,8 @@ def run(
     study = planned(plan, quietly=bool(job or worker or report_only))
     if dry_run:
         return
+    if job or worker or (not report_only and study.graph.unfinished()):
+        hosts.on_first(study.folder.require_same_dtype)
     if job:
         _run_one(study.graph, job)
     elif worker:

@@ -33,7 +33,7 @@ def device(backend, kind, **attributes):
 
 
 def tpu():
-    return device("tpu", "TPU v5 lite")
+    return device("tpu", "TPU v5 lite", num_cores=1)
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ class Target:
         return state.params, [self.lowered(one.trace(state, batch, 0, 0, 0.1)) for one in steps]
 
     def scoring(self, learner, params, batch):
-        evaluate = scoring._compiled(learner.with_model(dropout_rate=0), self.placement)
+        evaluate = scoring._compiled(learner.with_model(dropout_rate=0), self.placement, True)
         return self.lowered(evaluate.trace(params, batch | {"number": batch["length"]}))
 
     def decoding(self, learner, params, strategy):

@@ -7,9 +7,9 @@ import pytest
 from tests.released import uses
 
 EXPECTED = uses.read_json(pathlib.Path(__file__).with_name("expected.json"))
-# Other instruction sets and compiler settings move these numbers by about 1e-6. A wrong batch or a
-# fresh optimiser moves a loss by more than 1e-3.
-TOLERANCE = 1e-4
+# Relative. Another instruction set, without the compiler's optimisations, moves these numbers by up
+# to 5e-7. A fresh optimiser or a wrong batch moves a loss by 1e-3 or more.
+TOLERANCE = 2e-5
 
 
 def differences(expected, found, place=""):

@@ -11,8 +11,11 @@ import pytest
 from tests.released import uses
 
 NAMES = uses.read_json(pathlib.Path(__file__).with_name("names.json"))
-# `isoflop tasks` reads these, and None is no value for them.
-MACRO_VALUES = {"STREAM": False, "VOCABULARY_SIZE": 1024, "VOCABULARY_KIND": "unigram"}
+# `isoflop tasks` looks at these, and None was never a value for them.
+MACRO_VALUES = {
+    "STREAM": False, "VOCABULARY_SIZE": 1024, "VOCABULARY_KIND": "unigram", "RANDOM_SEED": 0,
+    "TASK_FEATURE_LENGTHS": {"inputs": 128},
+}  # fmt: skip
 
 
 def test_python_names():

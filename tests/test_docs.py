@@ -50,7 +50,7 @@ def smaller(command):
     if "INITIAL_CHECKPOINT_PATH" in command:
         return [*words, "--gin.TRAIN_STEPS=2", "--gin.BATCH_SIZE=4"]
     pretrains = "--gin_file=runs/pretrain.gin" in words
-    return [*words, tiny.MODEL_GIN] if pretrains or words[0] == "show" else words
+    return [*words, tiny.MODEL_GIN] if pretrains or words[0] in ("show", "doctor") else words
 
 
 def with_commands():
@@ -58,7 +58,7 @@ def with_commands():
         downloads = any(
             re.search("isoflop import|benchmarks --only", text) for _, text in blocks(page)
         )
-        slow = page.stem in ("correction", "small_scale")
+        slow = page.stem in ("correction", "doctor", "small_scale")
         marks = [pytest.mark.peers] * downloads + [pytest.mark.slow] * slow
         yield pytest.param(page, id=page.name, marks=marks)
 

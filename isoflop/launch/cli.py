@@ -18,7 +18,7 @@ from isoflop.version import __version__
 _GIN_HELP = """\
 --gin.NAME=VALUE sets a macro or a binding; strings need no quotes. Gin files are looked for in
 the current folder, in --gin_search_paths, and among isoflop's own."""
-_ON_SEVERAL_HOSTS = ("train", "eval", "compare")
+_ON_SEVERAL_HOSTS = ("train", "eval", "compare", "doctor")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -99,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     launch = add("launch", "Send a run or a study to local GPUs, Slurm or a TPU.", gin=False)
     add_backends(launch, _add_gin)
 
+    add("doctor", "Check this hardware and MODEL_DIR, and measure a step's MFU.")
     add("train", "Pretrain, fine-tune or probe one model.")
     add("eval", "Score a checkpoint on a task, or on held-out text.")
 

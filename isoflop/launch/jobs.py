@@ -131,6 +131,14 @@ class Pretraining(TrainingJob):
         """Shaped like a batch of the corpus, which need not exist."""
         return blank_batch(self.training.batch_size, self.window, self.objective.columns)
 
+    def token_ids(self) -> TokenIds:
+        """Those of the run's vocabulary, which need not be trained yet."""
+        if self.start:
+            return vocabulary_of(self.start, self.catalog).ids
+        if self.catalog.vocabulary:
+            return Vocabulary.load(self.catalog.vocabulary).ids
+        return TokenIds.of_size(self.catalog.vocabulary_size)
+
     def learner(self, ids: TokenIds) -> Learner:
         return Learner(self.architecture, ids, self.objective)
 

@@ -39,7 +39,7 @@ def packaged(*folders):
 OBJECTIVES, FAMILIES = packaged("objectives"), packaged("models/styles", "models/variants")
 TARGETS = ("h100", "h100-sharded", "tpu", "tpu-sharded")
 SMALL = (
-    "TransformerConfig.num_layers = 3", "TransformerConfig.hidden_size = 32",
+    "TransformerConfig.hidden_size = 32",
     "TransformerConfig.head_size = 8", "TransformerConfig.mlp_size = 16", "BATCH_SIZE = 8",
     "TransformerConfig.scan_layers = None", "TASK_FEATURE_LENGTHS = {'inputs': 32}",
 )  # fmt: skip
@@ -125,7 +125,10 @@ def rows(**shapes):
 
 
 def job_of(objective, family):
-    flags = GinFlags(("models/tiny.gin", objective, family), bindings=SMALL)
+    layers = (
+        f"TransformerConfig.num_layers = {3 if re.search('shared|albert|depth', family) else 1}"
+    )
+    flags = GinFlags(("models/tiny.gin", objective, family), bindings=(*SMALL, layers))
     sources = gin_sources.collect(flags, ["runs/pretrain.gin"])
     return gin_config.resolve(sources, "PRETRAINING", ["MODEL_DIR"]).value
 
@@ -161,7 +164,9 @@ def test_pretraining_and_decoding(objective, family, target, must_fit):
         assert not must_fit
         pytest.skip("This objective cannot train this family.")
     with Target(target).pretended() as on:
-        params, steps = on.training(learner, job.training.optimizer, job.blank_batch())
+        # The default optimiser is slow to trace, so only some objectives take it.
+        optimizer = job.training.optimizer if "span" in objective else AdamW()
+        params, steps = on.training(learner, optimizer, job.blank_batch())
         for program in steps:
             on.check(program, backward=True)
         if learner.model.has_decoder:

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 
 import jax
 
-from isoflop.data.token_ids import TokenIds
-from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.launch import gin_config, gin_sources, hardware_plan, jobs, terminal
 from isoflop.launch.gin_flags import GinFlags
@@ -31,14 +29,7 @@ def run(
     gin_config.check_all_used([resolved])
     job: jobs.Pretraining = resolved.value
 
-    catalog, training = job.catalog, job.training
-    if job.start:
-        ids = jobs.vocabulary_of(job.start, catalog).ids
-    elif catalog.vocabulary:
-        ids = Vocabulary.load(catalog.vocabulary).ids
-    else:
-        ids = TokenIds.of_size(catalog.vocabulary_size)
-    learner = job.learner(ids)
+    learner, training = job.learner(job.token_ids()), job.training
     batch = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in job.blank_batch().items()}
     cost = step_cost(learner, training.optimizer, batch)
     steps, step_tokens = None, round(cost.tokens)

@@ -1,0 +1,1 @@
+"""Checks that this hardware trains rightly, and measures how fast."""

@@ -12,7 +12,10 @@ from types import ModuleType
 _PASSING_ERRNOS = (
     errno.EACCES, errno.EPERM, errno.ESTALE, errno.EMFILE, errno.ENOMEM, errno.ETIMEDOUT,
 )  # fmt: skip
-_PASSING_STATUSES = ("RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAVAILABLE", "DEADLINE_EXCEEDED")
+_PASSING_STATUSES = (
+    "RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE",
+    "DEADLINE_EXCEEDED", "ABORTED", "FailedError",
+)  # fmt: skip
 
 # As in pyproject.toml. Messages name these packages and never `isoflop[extra]`, which pip would
 # look for on an index, where isoflop is not.

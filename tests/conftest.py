@@ -93,6 +93,23 @@ def vocabulary(corpus):
     return catalog.vocabulary_for(catalog.mixture(None, (str(corpus),)))
 
 
+@pytest.fixture(scope="session")
+def bucket_servers():
+    from tests import buckets
+
+    with pytest.MonkeyPatch.context() as patch, buckets.running(patch) as servers:
+        yield servers
+
+
+@pytest.fixture(params=["gs", "s3"])
+def server(request, bucket_servers):
+    """A storage server on loopback. `server.folder()` is a new path in its bucket."""
+    running = bucket_servers[request.param]
+    running.requests.clear()
+    yield running
+    running.fault = lambda method, path: None
+
+
 class Ran(NamedTuple):
     status: int
     out: str

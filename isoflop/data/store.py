@@ -151,7 +151,8 @@ class TokenStore:
     @functools.cached_property
     def _fields(self) -> dict[str, Field]:
         shards = len(self._manifest["shards"])
-        return {name: Field.stored(self.folder, name, shards) for name in self._manifest["fields"]}
+        folder = storage.local_copy(self.folder)  # Only a local file can be mapped.
+        return {name: Field.stored(folder, name, shards) for name in self._manifest["fields"]}
 
 
 def write_shards(
@@ -177,14 +178,14 @@ def join_parts(
     """Makes `folder` the store of the records in the parts, which are left as they are."""
     fields: list[str] = []
     shards: list[dict[str, int]] = []
+    places = {}
     for part, layout in layouts.items():
         fields = fields or layout["fields"]
         for number, shard in enumerate(layout["shards"]):
             for kind in _kinds(fields):
-                storage.link_or_copy(
-                    part / _file_name(number, kind), folder / _file_name(len(shards), kind)
-                )
+                places[part / _file_name(number, kind)] = folder / _file_name(len(shards), kind)
             shards.append(shard)
+    storage.for_each_path(lambda file: storage.copy_file(file, places[file], link=True), [*places])
     content = hashlib.sha256()
     for name in fields:
         content.update(name.encode())

@@ -79,7 +79,7 @@ def read_tensors(folder: epath.Path) -> Iterator[Tensor]:
         if not file.exists():
             raise UserError(f"{folder / INDEX_NAME} lists {file.name}, which is not there.")
         try:
-            opened = safetensors.safe_open(str(file), "numpy")
+            opened = safetensors.safe_open(str(storage.local_copy(file)), "numpy")
         except (safetensors.SafetensorError, OSError) as error:
             raise UserError(f"{file} is cut short or damaged ({error}).") from error
         for name in opened.keys():  # noqa: SIM118  It is no dict.

@@ -19,6 +19,7 @@ _GIN_HELP = """\
 --gin.NAME=VALUE sets a macro or a binding; strings need no quotes. Gin files are looked for in
 the current folder, in --gin_search_paths, and among isoflop's own."""
 _ON_SEVERAL_HOSTS = ("train", "eval", "compare", "doctor")
+_OUTPUTS = ("output", "submission")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -48,6 +49,10 @@ def run(argv: Sequence[str]) -> int:
         runtime.set_up()
         if command in _ON_SEVERAL_HOSTS:
             runtime.join_hosts()
+        storage = importlib.import_module("isoflop.storage")
+        for name in _OUTPUTS:
+            if arguments.get(name):
+                storage.require_writable(storage.path_of(arguments[name]))
         module = command + "_" * keyword.iskeyword(command)
         importlib.import_module(f"isoflop.launch.commands.{module}").run(**arguments)
     except (UserError, FailedError) as error:

@@ -13,6 +13,7 @@ import numpy as np
 from etils import epath
 
 from isoflop import storage
+from isoflop.errors import FailedError
 from isoflop.launch.exams import Exam
 from isoflop.objectives.learner import Learner, example_keys
 from isoflop.training import flops, hosts
@@ -96,7 +97,8 @@ class Meter:
         try:
             yield spent, record
         except BaseException:
-            with contextlib.suppress(OSError):  # A full disk must not hide why the job ended.
+            # A full disk or a lost connection must not hide why the job ended.
+            with contextlib.suppress(OSError, FailedError):
                 record()
             raise
         record()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from isoflop import settings
+from isoflop import settings, storage
 from isoflop.data.batching import Table
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
@@ -31,7 +31,8 @@ from isoflop.launch.task_data import TaskData
 from isoflop.models import TransformerConfig
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.no_pretraining import NoPretraining
-from isoflop.training import conventions
+from isoflop.tasks import preparation
+from isoflop.training import bucket_checkpoints, conventions
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
 from isoflop.training.optimizers import Adafactor
@@ -87,8 +88,18 @@ class Plan:
         }
 
 
-def plan_study(flags: GinFlags) -> Plan:
+def plan_study(flags: GinFlags, dry_run: bool = False) -> Plan:
+    """Prepares the study's data, and lays out its jobs. A dry run leaves MODEL_DIR alone."""
     study, arms = resolve_study(flags)
+    model_dir = storage.path_of(study.model_dir)
+    if dry_run:
+        return _plan(study, arms)
+    bucket_checkpoints.require_writable(model_dir)
+    with preparation.shared_in(model_dir):
+        return _plan(study, arms)
+
+
+def _plan(study: Study, arms: Sequence[Arm]) -> Plan:
     planner = _Planner(study)
     vocabularies = [(arm.name, {"tokens": planner.corpus(arm)[1].fingerprint}) for arm in arms]
     require_alike(study, "vocabulary", vocabularies, "Set VOCABULARY to give them one")

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from etils import epath
 
-from isoflop import settings
+from isoflop import settings, storage
 from isoflop.errors import DivergedError
 from isoflop.evaluation import resamples
 from isoflop.evaluation.scoring import Answers
@@ -29,6 +30,7 @@ from isoflop.training.run import Run
 
 # Not counted, or added arms and seeds would change how a read-out rounds.
 _READOUTS_ALIKE = 10
+_SHARE_FOR_UPDATES = 0.05  # Of a study's time.
 
 
 class StudyRunner:
@@ -39,6 +41,7 @@ class StudyRunner:
 
     def __init__(self, plan: Plan, folder: StudyFolder) -> None:
         self._plan, self.folder, self._bars, self._meter = plan, folder, ProgressBars(), Meter()
+        self._next_update = -math.inf
         # Baselines first, as they try every task at no cost; then the longest, for even workers.
         chains = sorted(plan.chains, key=lambda c: (c[0].budget > 0, -c[-1].budget, c[0].seed))
         searching = (job for search in plan.searches.values() for job in self._search_jobs(search))
@@ -53,7 +56,7 @@ class StudyRunner:
         self.share_device_among(at_once)
         with self._bars, stopping.deferred():
             self._bars.expect(self._flops_left())
-            self.graph.run(self.graph.attempt, at_once, self.write_results)
+            self.graph.run(self.graph.attempt, at_once, self._update_results)
 
     def hand_out(
         self, attempt: Callable[[Job], str], at_once: int, halt: Callable[[], None]
@@ -67,13 +70,20 @@ class StudyRunner:
 
         with self._bars:
             self._bars.expect(self._flops_left())
-            self.graph.run(credited, at_once, self.write_results, halt)
+            self.graph.run(credited, at_once, self._update_results, halt)
 
     def share_device_among(self, jobs_at_once: int) -> None:
         self._meter = Meter(jobs_at_once)
 
     def write_results(self) -> None:
         study_results.write(self.folder)
+
+    def _update_results(self) -> None:
+        """After every job, but less often in a bucket, where reading each job's folder is slow."""
+        if (started := time.monotonic()) >= self._next_update:
+            self.write_results()
+            if storage.is_remote(self.folder.path):
+                self._next_update = started + (time.monotonic() - started) / _SHARE_FOR_UPDATES
 
     def _flops_left(self) -> float:
         return sum(job.flops for job in self.graph.unfinished())

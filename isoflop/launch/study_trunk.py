@@ -45,18 +45,7 @@ def graft(fork: Checkpoint, run: Run, folder: epath.Path) -> None:
         log = fork.folder.parent.parent / logs.METRICS_NAME
         storage.write_atomically(folder / logs.METRICS_NAME, log.read_bytes())
         target = folder / checkpoints.FOLDER_NAME / fork.folder.name
-        if storage.is_remote(target):
-            _link_tree(fork.folder, target)
-        else:
-            with storage.new_folder(target) as partial:
-                _link_tree(fork.folder, partial)
+        storage.copy_once(fork.folder, target, link=True)
 
     with run_folder.claim(folder, run):
         hosts.on_first(copy)
-
-
-def _link_tree(source: epath.Path, target: epath.Path) -> None:
-    """Orbax's mark of a whole checkpoint comes last, since a bucket cannot rename a folder."""
-    target.mkdir(parents=True, exist_ok=True)
-    for child in sorted(source.iterdir(), key=lambda file: file.name == "commit_success.txt"):
-        (_link_tree if child.is_dir() else storage.link_or_copy)(child, target / child.name)

@@ -12,7 +12,6 @@ from isoflop import storage
 from isoflop.errors import UserError
 
 STATS_NAME = "stats.json"
-UNFINISHED_NAME = ".unfinished"
 
 # The released C4 has names such as c4-train.00000-of-01024.json.gz.
 _SHARD_NAME = re.compile(r"c4-(train|validation)\.\d")
@@ -40,9 +39,9 @@ def write_shard(
 
 
 def require_finished(folder: epath.Path) -> None:
-    if (folder / UNFINISHED_NAME).exists():
+    if (folder / storage.UNFINISHED_NAME).exists():
         raise UserError(
-            f"`isoflop clean` has not finished writing {folder}. The same command resumes it."
+            f"isoflop has not finished writing {folder}. The command that began it resumes it."
         )
 
 

@@ -16,7 +16,7 @@ from isoflop.data.vocabulary import Vocabulary
 from isoflop.data.vocabulary_training import BYTE_VOCABULARY_SIZE, VocabularyKind, VocabularyRecipe
 from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
-from isoflop.tasks import movie_reviews, preparation, text_files
+from isoflop.tasks import movie_reviews, preparation
 from isoflop.tasks.benchmarks import (
     corpora,
     glue,
@@ -295,7 +295,7 @@ class Catalog(Settings):
 
     def _corpus_among(self, name: str, names: TaskNames) -> Corpus | None:
         is_task = name in BUILT_IN or Prepared.at(name) or TableFolder.is_at(storage.path_of(name))
-        is_text = len(names) > 1 and not is_task and text_files.matching(name)
+        is_text = len(names) > 1 and not is_task and storage.matching(name)
         return Corpus([name]) if is_text and name not in self.user_tasks() else None
 
     def _named(self, name: str, lengths: dict[str, int] | None = None) -> Source | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
+from isoflop import storage
 from isoflop.errors import UserError
 from isoflop.tasks import c4_format, documents, tables, text_files
 from isoflop.tasks.dataset import Dataset, Declaration, Example
@@ -40,7 +41,7 @@ class Corpus(FileDataset):
 
     def parts(self, split: str) -> Sequence[Dataset]:
         """Runs of files, large enough to be worth a process and a shard."""
-        sizes = {file: file.stat().length for file in self.files(split)}
+        sizes = dict(storage.for_each_path(lambda f: (f, f.stat().length), self.files(split)))
         least = max(_LEAST_BYTES_A_PART, sum(sizes.values()) // _MOST_PARTS)
         parts: list[Corpus] = []
         held = least

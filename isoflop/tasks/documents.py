@@ -2,14 +2,14 @@
 
 import json
 import logging
-import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
 
+from isoflop import storage
 from isoflop.errors import UserError
-from isoflop.tasks import c4_format, text_files
+from isoflop.tasks import c4_format
 from isoflop.tasks.text_files import Notes
 
 logger = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ def find_files(
     refused = {".xlsx", *(() if reads_tables else TABLE_SUFFIXES)}
     files = dict.fromkeys(file for one in patterns for file in _find(one, suffixes, refused))
     if outside:
-        prefix = os.path.join(os.path.abspath(outside), "")
-        return c4_format.finished([f for f in files if not os.path.abspath(f).startswith(prefix)])
+        left_out = outside.resolve()
+        return c4_format.finished([f for f in files if left_out not in f.resolve().parents])
     return c4_format.finished(list(files))
 
 
@@ -57,11 +57,12 @@ def from_lines(lines: Lines, file: epath.Path, notes: Notes) -> Iterator[Documen
 def _find(
     pattern: str, suffixes: Collection[str], refused: Collection[str]
 ) -> Iterator[epath.Path]:
-    matches = text_files.matching(pattern)
+    matches = storage.matching(pattern)
     if not matches:
         raise UserError(f"no file or folder matches {pattern!r}.")
-    for match in matches:
-        if match.is_dir():
+    are_folders = storage.for_each_path(lambda match: match.is_dir(), matches)
+    for match, is_folder in zip(matches, are_folders, strict=True):
+        if is_folder:
             yield from _files_in(match, suffixes)
         elif suffix(match) in refused:
             raise UserError(f"{match} is a table. Save its text as .txt or .jsonl.")
@@ -72,7 +73,7 @@ def _find(
 def _files_in(folder: epath.Path, suffixes: Collection[str]) -> list[epath.Path]:
     c4_format.require_finished(folder)
     files, others = [], Notes()
-    for file in text_files.files_under(folder):
+    for file in storage.files_under(folder):
         if suffix(file) in suffixes:
             files.append(file)
         else:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from isoflop import settings
-from isoflop.tasks import text_files
+from isoflop import settings, storage
 from isoflop.tasks.dataset import Dataset
 
 
@@ -19,5 +18,6 @@ class FileDataset(Dataset):
         """Raises a UserError that says how to get the data if it is not there."""
 
     def source_fingerprint(self, split: str) -> str:
-        contents = [(file.name, text_files.digest(file)) for file in self.files(split)]
+        files = self.files(split)
+        contents = storage.for_each_path(lambda file: (file.name, storage.digest(file)), files)
         return settings.fingerprint([type(self).__name__, self.revision, split, contents])

@@ -1,6 +1,7 @@
 """Tokenises data sets into the cache, once for each source and vocabulary."""
 
-import dataclasses
+import contextlib
+import contextvars
 import functools
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,32 +11,40 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.data import store
-from isoflop.data.store import Record, TokenStore
-from isoflop.data.vocabulary import Vocabulary
+from isoflop.data.store import TokenStore
+from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.data.vocabulary_training import VocabularyRecipe, train_vocabulary
 from isoflop.errors import EmptySplitError, UserError
 from isoflop.tasks.dataset import Dataset, Declaration
-from isoflop.tasks.records import records_of
+from isoflop.tasks.parts import Part, tokenise
 from isoflop.tasks.text_files import Notes
 from isoflop.tasks.workers import Workers
+from isoflop.training import hosts
 
 logger = logging.getLogger(__name__)
 
 # Raise this with any change that makes the same examples give other vocabularies or records.
 _REVISION = 3
-_PART_NAME = "part.json"
+_SHARED_NAME = ".prepared"
+
+_shared: contextvars.ContextVar[epath.Path | None] = contextvars.ContextVar("shared", default=None)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Part:
-    """A piece of a split that one worker tokenises. It is finished once it has its record."""
+@contextlib.contextmanager
+def shared_in(model_dir: epath.Path) -> Iterator[None]:
+    """Within this, hosts divide the tokenising among them, and meet in a folder of `model_dir`.
 
-    dataset: Dataset
-    folder: epath.Path
-
-    @property
-    def record(self) -> epath.Path:
-        return self.folder / _PART_NAME
+    In a bucket that folder stays, so a machine with an empty cache only downloads it. Every host
+    must open the same data in the same order.
+    """
+    folder, lasting = model_dir / _SHARED_NAME, storage.is_remote(model_dir)
+    token = _shared.set(folder if lasting or hosts.several() else None)
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+    if hosts.several() and not lasting:
+        hosts.on_first(lambda: folder.rmtree(missing_ok=True))
 
 
 def vocabulary_of(corpora: Sequence[tuple[Dataset, float]], recipe: VocabularyRecipe) -> Vocabulary:
@@ -47,7 +56,16 @@ def vocabulary_of(corpora: Sequence[tuple[Dataset, float]], recipe: VocabularyRe
 
     sources = [(corpus.source_fingerprint("train"), weight) for corpus, weight in corpora]
     key = settings.fingerprint([_REVISION, sources, recipe])
-    return Vocabulary.load(storage.build_once(storage.cache_dir() / "vocabularies" / key, build))
+    folder = storage.cache_dir() / "vocabularies" / key
+    if shared := _shared.get():
+        file = shared / key / FILE_NAME
+        # After a mistake the file is missing, and every host meets the mistake below.
+        with hosts.at_own_pace(), contextlib.suppress(UserError):
+            if hosts.is_first() and not file.exists():
+                Vocabulary.load(storage.build_once(folder, build)).save(file.parent)
+        if file.exists():
+            return Vocabulary.load(file)
+    return Vocabulary.load(storage.build_once(folder, build))
 
 
 def store_of(
@@ -60,20 +78,30 @@ def store_of(
     key = settings.fingerprint(
         [_REVISION, store.FORMAT_VERSION, declaration, split, source, vocabulary.fingerprint]
     )
-    stores = storage.cache_dir() / "stores"
+    folder, shared = storage.cache_dir() / "stores" / key, _shared.get()
     # Beam's workers may be on other machines, which do not see the cache.
-    scratch = storage.path_of(workers.option("temp_location") or stores) / f".{key}.parts"
+    own = storage.path_of(workers.option("temp_location") or folder.parent) / f".{key}.parts"
+    scratch = shared / key if shared else own
+
+    @functools.cache
+    def parts() -> dict[epath.Path, Part]:
+        made = (Part(part, scratch / str(n)) for n, part in enumerate(dataset.parts(split)))
+        return {part.record: part for part in made}
+
+    def tokenise_left(records: Sequence[epath.Path]) -> None:
+        finished = storage.for_each_path(lambda record: record.exists(), records)
+        left = [parts()[record] for record, done in zip(records, finished, strict=True) if not done]
+        if left:
+            logger.info("Tokenising %s (%s)", declaration.name, split)
+        if 0 < len(left) < len(records):
+            logger.info("Resuming: %d of %d parts are done", sum(finished), len(records))
+        workers.for_each("Tokenising", functools.partial(tokenise, split, vocabulary.model), left)
 
     def build(folder: epath.Path) -> None:
-        logger.info("Tokenising %s (%s)", declaration.name, split)
-        parts = [_Part(part, scratch / str(n)) for n, part in enumerate(dataset.parts(split))]
-        left = [part for part in parts if not part.record.exists()]
-        if len(left) < len(parts):
-            logger.info("Resuming: %d of %d parts are done", len(parts) - len(left), len(parts))
-        workers.for_each("Tokenising", functools.partial(_tokenise, split, vocabulary.model), left)
-        done = {p.folder: storage.read_versioned(p.record, store.FORMAT_VERSION) for p in parts}
+        tokenise_left(records := list(parts()))
+        done = dict(storage.for_each_path(_read_record, records))
         if not any(part["shards"] for part in done.values()):
-            scratch.rmtree(missing_ok=True)
+            own.rmtree(missing_ok=True)
         about = {
             "name": declaration.name,
             "split": split,
@@ -89,24 +117,18 @@ def store_of(
         store.join_parts(folder, done, about)
         vocabulary.save(folder)
 
-    folder = storage.build_once(stores / key, build)
-    scratch.rmtree(missing_ok=True)
+    if shared and hosts.any_host(not folder.exists()):
+        # After a mistake a part is missing, and every host meets the mistake in `build`.
+        with hosts.at_own_pace(), contextlib.suppress(UserError):
+            tokenise_left(hosts.share_of(list(parts())))
+    with hosts.at_own_pace() if shared else contextlib.nullcontext():
+        storage.build_once(folder, build)
+    own.rmtree(missing_ok=True)
     return TokenStore(folder)
 
 
-def _tokenise(split: str, model: bytes, part: _Part) -> None:
-    vocabulary, notes, counts = Vocabulary(model), Notes(), {"tokens": 0, "unknown": 0}
-
-    def counted(record: Record) -> Record:
-        text = record.get("tokens") or record.get("inputs", [])
-        counts["tokens"] += len(text)
-        counts["unknown"] += text.count(vocabulary.ids.unk)
-        return record
-
-    records = records_of(part.dataset.declaration, part.dataset.read(split, notes), vocabulary)
-    layout = store.write_shards(part.folder, map(counted, records))
-    version = {"format_version": store.FORMAT_VERSION}
-    storage.write_json(part.record, {**version, **layout, **counts, "notes": notes.causes})
+def _read_record(record: epath.Path) -> tuple[epath.Path, dict[str, Any]]:
+    return record.parent, storage.read_versioned(record, store.FORMAT_VERSION)
 
 
 def _notes_on(declaration: Declaration, split: str, parts: Sequence[dict[str, Any]]) -> list[str]:

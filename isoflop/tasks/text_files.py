@@ -1,12 +1,9 @@
-"""Finds text files and reads their lines, however they were saved."""
+"""Reads the lines of text files, however they were saved."""
 
 import codecs
-import glob
 import gzip
-import hashlib
 import io
 import itertools
-import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,7 +11,6 @@ from typing import Any, BinaryIO
 
 from etils import epath
 
-from isoflop import storage
 from isoflop.errors import UserError
 
 GZIP_MARK = b"\x1f\x8b"
@@ -32,8 +28,6 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _PLACES_NAMED = 3
-# Smaller files are hashed faster than a remembered digest can be trusted and looked up.
-_REMEMBER_DIGEST_FROM = 2**22
 
 
 class Notes:
@@ -63,22 +57,6 @@ class Notes:
         """The messages on what was left out, and not merely mended. Its cause says "skipped"."""
         paired = zip(self.causes, self.messages(), strict=True)
         return [message for cause, message in paired if "skipped" in cause]
-
-
-def matching(pattern: str) -> list[epath.Path]:
-    """The files and folders that a path or a glob names, in order."""
-    path = storage.path_of(pattern)
-    if path.exists():
-        return [path]
-    if "://" in pattern:
-        return sorted(path.parent.glob(path.name))
-    return [epath.Path(name) for name in sorted(glob.glob(str(path), recursive=True))]
-
-
-def files_under(folder: epath.Path) -> Iterator[epath.Path]:
-    for entry in sorted(folder.iterdir()):
-        if not entry.name.startswith((".", "__MACOSX")):
-            yield from files_under(entry) if entry.is_dir() else [entry]
 
 
 def read_lines(
@@ -117,23 +95,6 @@ def mended(line: str, file: epath.Path, number: int, notes: Notes) -> str:
         notes.add("lines that are not UTF-8, read as Windows-1252", file, number)
         line = line.translate(_WINDOWS_1252)
     return line.rstrip("\n").lstrip("\ufeff")
-
-
-def digest(file: epath.Path) -> str:
-    """A hash of the content. A large local file's is remembered until the file is touched."""
-    memo = None
-    if "://" not in str(file) and (stat := os.stat(file)).st_size >= _REMEMBER_DIGEST_FROM:
-        state = (os.path.realpath(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        memo = storage.cache_dir() / "digests" / hashlib.sha256(repr(state).encode()).hexdigest()
-        if memo.exists():
-            return memo.read_text()
-    content = hashlib.sha256()
-    with file.open("rb") as stored:
-        while block := stored.read(2**20):
-            content.update(block)
-    if memo:
-        storage.write_atomically(memo, content.hexdigest())
-    return content.hexdigest()
 
 
 def encoding_of(head: bytes, file: epath.Path) -> str:

@@ -23,7 +23,7 @@ from isoflop.errors import DamagedError, FailedError, UserError, is_the_machines
 from isoflop.models import TransformerConfig
 from isoflop.objectives.label_heads import LABEL_HEAD
 from isoflop.objectives.learner import BACKBONE, Learner, Params, chosen
-from isoflop.training import checksums, hosts
+from isoflop.training import bucket_checkpoints, checksums, hosts
 from isoflop.training.sharding import Placement
 from isoflop.training.step import State
 
@@ -45,12 +45,11 @@ class Checkpoint:
 
     @classmethod
     def all_in(cls, run_folder: epath.Path) -> list["Checkpoint"]:
-        # Orbax gives a folder its bare number only once it is whole, or in a bucket marks it then.
+        """Those that are whole, from the oldest."""
         parent = run_folder / FOLDER_NAME
         names = [folder.name for folder in parent.iterdir()] if parent.is_dir() else []
-        if storage.is_remote(parent):
-            names = [name for name in names if (parent / name / "commit_success.txt").exists()]
-        return [cls(parent / name) for name in sorted(filter(str.isdigit, names), key=int)]
+        numbered = (parent / name for name in sorted(filter(str.isdigit, names), key=int))
+        return [cls(folder) for folder in numbered if is_whole(folder)]
 
     @classmethod
     def newest(cls, run_folder: epath.Path) -> "Checkpoint | None":
@@ -69,7 +68,7 @@ class Checkpoint:
         Of a run that chose its best, it is the best for `task`, or for the run's only task.
         """
         folder = storage.path_of(path)
-        if (folder / "about").is_dir():
+        if (folder / "about").is_dir() and is_whole(folder):
             return cls(folder)
         best = cls.best_in(folder)
         if choice := best.get(task or "") or (len(best) == 1 and next(iter(best.values()))):
@@ -181,6 +180,7 @@ class Checkpoint:
     def _reading(self) -> Iterator[Any]:
         """Each host reads its own shards, and all raise if one cannot."""
         fault = None
+        bucket_checkpoints.teach_orbax_s3()
         try:
             with ORBAX, contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
                 yield reader
@@ -199,6 +199,11 @@ class Checkpoint:
 
     def _damaged(self, reason: str) -> DamagedError:
         return DamagedError(f"The checkpoint {self.folder} cannot be read: {reason}.")
+
+
+def is_whole(step_folder: epath.Path) -> bool:
+    """On a disk, Orbax gives a folder its name only once it is whole. In a bucket it marks it."""
+    return not storage.is_remote(step_folder) or (step_folder / storage.COMMIT_NAME).exists()
 
 
 def sealed(about: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ DETECTED = "auto"
 
 _LOOPBACK = ("localhost:", "127.", "[::1]:")
 _SECONDS_TO_PART = 30
+_SECONDS_BETWEEN_EXCHANGES = 5
 
 
 def environment(index: int, count: int, coordinator: str) -> dict[str, str]:
@@ -78,6 +80,43 @@ def total(numbers: Sequence[int] | np.ndarray) -> UInt32[Array, " n"] | UInt32[n
 
 def meet() -> None:
     np.asarray(total([0]))
+
+
+def any_host(holds: bool) -> bool:
+    """Whether it holds on at least one host."""
+    return bool(np.asarray(total([holds])).any())
+
+
+def share_of(items: Sequence[T]) -> Sequence[T]:
+    """This host's part of work that all hosts list alike."""
+    return items[jax.process_index() :: jax.process_count()] if several() else items
+
+
+@contextlib.contextmanager
+def at_own_pace() -> Iterator[None]:
+    """For work without exchanges that may take hours. Hosts leave the block together.
+
+    An exchange has a time limit, so a thread keeps up short ones until every host is done.
+    """
+    if not several():
+        yield
+        return
+    done = threading.Event()
+
+    def keep_in_touch() -> None:
+        while any_host(not done.wait(_SECONDS_BETWEEN_EXCHANGES)):
+            pass
+
+    thread = threading.Thread(target=keep_in_touch, daemon=True)
+    thread.start()
+    try:
+        yield
+    except Exception:  # But a signal to stop waits for no one.
+        done.set()
+        thread.join()
+        raise
+    done.set()
+    thread.join()
 
 
 @functools.cache

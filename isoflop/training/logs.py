@@ -1,7 +1,9 @@
 """A run's metrics.jsonl and its TensorBoard events. Only the first host writes them."""
 
+import collections
 import contextlib
 import json
+import math
 import struct
 import sys
 import time
@@ -32,6 +34,8 @@ with _without("torch"):  # Where it is installed, tensorboardX spends seconds im
 
 METRICS_NAME = "metrics.jsonl"
 
+_SECONDS_BETWEEN_UPLOADS = 30  # A bucket cannot append, so each upload is of the whole file.
+
 
 class Logs:
     """Opened at `step`, it forgets whatever a killed run logged after that step.
@@ -43,15 +47,28 @@ class Logs:
         self._file, self._peak_flops = folder / METRICS_NAME, peak_flops
         self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
         self._previous: tuple[float, Mapping[str, float]] | None = None
+        self._unwritten: dict[epath.Path, bytes] = collections.defaultdict(bytes)
+        self._delay = _SECONDS_BETWEEN_UPLOADS if storage.is_remote(folder) else 0
+        self._flushed = -math.inf
         hosts.on_first(lambda: self._go_back_to(step))
 
     def write(self, step: int, figures: Mapping[str, float]) -> None:
         if not hosts.is_first():
             return
-        storage.append(self._file, (json.dumps({"step": step, **figures}) + "\n").encode())
+        self._unwritten[self._file] += (json.dumps({"step": step, **figures}) + "\n").encode()
         scalars = {**figures, **self._speeds(figures)}
         values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
         self._record(step=step, summary=Summary(value=values))
+        if time.monotonic() - self._flushed >= self._delay:
+            self.flush()
+
+    def flush(self) -> None:
+        """Writes what was held back. A checkpoint must not be ahead of the log."""
+        if self._unwritten:
+            storage.require_sole_writer()
+        for file in list(self._unwritten):
+            storage.append(file, self._unwritten.pop(file))
+        self._flushed = time.monotonic()
 
     def _go_back_to(self, step: int) -> None:
         # A kill can leave the last line without its end.
@@ -61,6 +78,7 @@ class Logs:
         self._events.parent.mkdir(exist_ok=True)
         self._record(file_version="brain.Event:2")
         self._record(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+        self.flush()
 
     def _step_of(self, line: str) -> int:
         try:
@@ -87,6 +105,5 @@ class Logs:
         """tensorboardX's own writer is a thread, which a full disk ends, and then it blocks."""
         event = Event(wall_time=time.time(), **fields).SerializeToString()
         parts = struct.pack("<Q", len(event)), event
-        storage.append(
-            self._events, b"".join(p + struct.pack("<I", masked_crc32c(p)) for p in parts)
-        )
+        for part in parts:
+            self._unwritten[self._events] += part + struct.pack("<I", masked_crc32c(part))

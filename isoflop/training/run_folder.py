@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import jax
-import numpy as np
 from etils import epath
 
 from isoflop import settings, storage
@@ -38,7 +37,7 @@ def claim(folder: epath.Path, run: Run, gin_text: str | None = None) -> Iterator
         if gin_text is not None:
             storage.write_atomically(folder / GIN_NAME, gin_text)
 
-    if np.asarray(hosts.total([hosts.on_first(lambda: run.key) != run.key])).any():
+    if hosts.any_host(hosts.on_first(lambda: run.key) != run.key):
         raise UserError(
             "The hosts do not have the same run. Give each the same gin, data and vocabulary."
         )

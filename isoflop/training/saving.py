@@ -15,9 +15,9 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import DamagedError, DivergedError, UserError
+from isoflop.errors import DamagedError, DivergedError, FailedError, UserError
 from isoflop.objectives.learner import Learner
-from isoflop.training import checkpoints, checksums, hosts
+from isoflop.training import bucket_checkpoints, checkpoints, checksums, hosts
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.sharding import Placement
 from isoflop.training.step import State
@@ -83,7 +83,7 @@ class Saver:
         if not finite:
             raise DivergedError(f"The weights are not finite after step {step}.")
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(trees)) + len(self._about["vocabulary"])
-        hosts.on_first(lambda: storage.require_room(self._run_folder, size))
+        hosts.on_first(lambda: self._require_place(size))
         own = {"step": step, "lasting": self._retention.lasts(step), "checksums": sums}
         about = checkpoints.sealed({**own, **progress, **self._about})
         items = ocp.args.Composite(
@@ -105,25 +105,40 @@ class Saver:
         if writing:
             writing.result()
 
+    def _require_place(self, size: int) -> None:
+        storage.require_sole_writer()
+        storage.require_room(self._run_folder, size)
+
     def _write(self, step: int, items: Any, copied: threading.Event) -> None:
         folder = (self._run_folder / checkpoints.FOLDER_NAME / str(step)).resolve()
         options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-        handler = ocp.CompositeCheckpointHandler()
+        atomicity = bucket_checkpoints.atomicity(folder)
+        handler = ocp.CompositeCheckpointHandler(
+            composite_options=ocp.CompositeOptions(atomicity_options=atomicity)
+        )
+        bucket_checkpoints.teach_orbax_s3()
         try:
-            with checkpoints.ORBAX, ocp.AsyncCheckpointer(handler, async_options=options) as writer:
+            with (
+                checkpoints.ORBAX,
+                ocp.AsyncCheckpointer(
+                    handler, async_options=options, atomicity_options=atomicity
+                ) as writer,
+            ):
                 writer.save(folder, args=items, force=True)
                 copied.set()
         finally:
             if hosts.is_first():
                 # After a failure Orbax's threads may still be writing. The next start tidies too.
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError, FailedError):
                     self._tidy()
 
     def _tidy(self) -> None:
         """Deletes what a kill or a failure left half written, and then what is not kept."""
+        storage.require_sole_writer()
         parent = self._run_folder / checkpoints.FOLDER_NAME
         for folder in list(parent.iterdir()) if parent.is_dir() else ():
-            if any(mark in folder.name for mark in _UNFINISHED):
+            unmarked = folder.name.isdigit() and not checkpoints.is_whole(folder)
+            if unmarked or any(mark in folder.name for mark in _UNFINISHED):
                 folder.rmtree(missing_ok=True)
         saved = {int(one.folder.name): one for one in Checkpoint.all_in(self._run_folder)}
         for step in saved.keys() - self._retention.kept(list(saved)):
@@ -167,6 +182,4 @@ def resume(
 
 def _set_aside(folders: Sequence[epath.Path]) -> None:
     for folder in folders:
-        aside = folder.with_name(folder.name + _DAMAGED_SUFFIX)
-        aside.rmtree(missing_ok=True)
-        folder.rename(aside)
+        storage.move_folder(folder, folder.with_name(folder.name + _DAMAGED_SUFFIX))

@@ -47,7 +47,7 @@ def deferred() -> Iterator[None]:
 
 def check() -> None:
     """Raises on every host if any was asked to stop."""
-    if np.asarray(hosts.total([_requested.is_set()])).any():
+    if hosts.any_host(_requested.is_set()):
         raise Stopped
 
 

@@ -168,6 +168,7 @@ class _Books:
     def settle(self) -> None:
         while self._in_flight:
             self._enter(*self._in_flight.popleft())
+        self._logs.flush()
 
     def carried(self) -> dict[str, object]:
         """Where a checkpoint comes from, and what lets the log go on as if unbroken."""
@@ -191,6 +192,7 @@ class _Books:
         self._tally.add(sums)
         figures = self._tally.figures()
         if not math.isfinite(figures["loss"] + figures["gradient_norm"]):
+            self._logs.flush()
             raise DivergedError(f"The loss or its gradient is not finite at step {self.step}.")
         flops = run.flops_until(self.step)
         self._on_step(Progress(self.step, self._tokens, flops, figures["loss"]))

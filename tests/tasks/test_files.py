@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from etils import epath
 
+from isoflop import storage
 from isoflop.errors import UserError
 from isoflop.tasks import preparation, text_files
 from isoflop.tasks.benchmarks.glue import Sst2
@@ -156,7 +157,7 @@ def test_a_stale_store_is_never_read(tmp_path, vocabulary, monkeypatch):
     write(file, "the city")
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert vocabulary.decode(stored()["tokens"][0]) == "the city"
-    assert text_files.digest(epath.Path(file)) != text_files.digest(epath.Path(__file__))
+    assert storage.digest(epath.Path(file)) != storage.digest(epath.Path(__file__))
 
 
 def test_missing_benchmarks_say_how_to_get_them(tmp_path):

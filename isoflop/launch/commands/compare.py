@@ -27,7 +27,7 @@ def run(
     """`worker` makes this a launcher's worker, and says how many of those share its device."""
     if report_only:
         jax.config.update("jax_platforms", "cpu")  # A cluster gives this job no accelerator.
-    plan = plan_study(flags)
+    plan = plan_study(flags, dry_run)
     study = planned(plan, quietly=bool(job or worker or report_only))
     if dry_run:
         return

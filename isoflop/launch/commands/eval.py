@@ -39,6 +39,8 @@ def run(flags: GinFlags) -> None:
     if not isinstance(job, jobs.Evaluation):
         raise UserError("This config does not evaluate. Use --gin_file=runs/eval.gin alone.")
     gin_config.check_all_used([resolved])
+    output = storage.path_of(job.output_dir)
+    storage.require_writable(output)
     if job.task:
         sources = [member.source for member in job.catalog.members(job.task, job.feature_lengths)]
     else:
@@ -46,7 +48,6 @@ def run(flags: GinFlags) -> None:
 
     # Whatever can be refused is refused before anything is scored.
     sittings = [_prepare(job, source) for source in sources]
-    output = storage.path_of(job.output_dir)
     file = output / "metrics.json"
     scores: dict[str, Figures] = json.loads(file.read_bytes()) if file.exists() else {}
     fresh = {}

@@ -49,22 +49,17 @@ def _prepare(
             if split == "train":
                 raise
             terminal.say(str(error))
-    if output:
-        stores = _copy(stores, storage.path_of(output))
+    folders = _copy(stores, storage.path_of(output)) if output else {}
     for split, store in stores.items():
         tokens = store["tokens" if "tokens" in store else "inputs"].total
-        terminal.say(f"{split}: {len(store):,} examples, {tokens:,} tokens, in {store.folder}")
+        folder = folders.get(split, store.folder)
+        terminal.say(f"{split}: {len(store):,} examples, {tokens:,} tokens, in {folder}")
 
 
-def _copy(stores: Mapping[str, TokenStore], output: epath.Path) -> dict[str, TokenStore]:
+def _copy(stores: Mapping[str, TokenStore], output: epath.Path) -> dict[str, epath.Path]:
     copies = {}
     for split, store in stores.items():
-
-        def fill(folder: epath.Path, store: TokenStore = store) -> None:
-            for file in store.folder.iterdir():
-                file.copy(folder / file.name)
-
-        folder = storage.build_once(output / split, fill)
+        folder = storage.copy_once(store.folder, output / split)
         if (
             not (folder / MANIFEST_NAME).exists()
             or TokenStore(folder).fingerprint != store.fingerprint
@@ -72,5 +67,5 @@ def _copy(stores: Mapping[str, TokenStore], output: epath.Path) -> dict[str, Tok
             raise UserError(
                 f"{folder} holds other data, and was left as it is. Choose another --output."
             )
-        copies[split] = TokenStore(folder)
+        copies[split] = folder
     return copies

@@ -13,7 +13,8 @@ from isoflop.launch.gin_flags import GinFlags
 from isoflop.launch.progress import ProgressBars
 from isoflop.launch.task_data import TaskData
 from isoflop.objectives.learner import BACKBONE
-from isoflop.training import stopping, trainer
+from isoflop.tasks import preparation
+from isoflop.training import bucket_checkpoints, stopping, trainer
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.run import Run
 
@@ -27,14 +28,16 @@ def run(flags: GinFlags) -> None:
     if not isinstance(job, jobs.TrainingJob):
         raise UserError("This config does not train one model. Use `isoflop compare` or `eval`.")
     gin_config.check_all_used([resolved])
-    if isinstance(job, jobs.Pretraining):
-        tuning = Tuning(job.plan(*job.open_corpus()), choosers={})
-    else:
-        assert isinstance(job, FineTuning)
-        tuning = _tuning(job)
+    folder = storage.path_of(job.model_dir)
+    bucket_checkpoints.require_writable(folder)
+    with preparation.shared_in(folder):
+        if isinstance(job, jobs.Pretraining):
+            tuning = Tuning(job.plan(*job.open_corpus()), choosers={})
+        else:
+            assert isinstance(job, FineTuning)
+            tuning = _tuning(job)
     planned = tuning.run
 
-    folder = storage.path_of(job.model_dir)
     title = type(planned.learner.objective).__name__
     terminal.say(
         f"{title} on the {planned.learner.model.summary()} ({planned.cost.total_parameters:,} "

@@ -85,9 +85,8 @@ class Published(FileDataset):
             from isoflop.tasks import tfds_folders
 
             name = self.tfds_split(split)
-            rows: Iterator[Row] = (
-                r for file in files for r in tfds_folders.rows(file.parent, name)
-            )
+            folders = (storage.local_copy(file.parent) for file in files)
+            rows: Iterator[Row] = (row for one in folders for row in tfds_folders.rows(one, name))
         else:
             rows = self.rows(files, split, notes)
         for row in rows:

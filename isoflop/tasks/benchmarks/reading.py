@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
+from isoflop import storage
 from isoflop.errors import UserError
 from isoflop.tasks import text_files
 from isoflop.tasks.benchmarks.published import Published, Row, sizes
@@ -91,7 +92,7 @@ class Race(Published):
 
     def own_files(self, split: str) -> list[epath.Path]:
         found = super().own_files(split)
-        return [file for f in found for file in (text_files.files_under(f) if f.is_dir() else [f])]
+        return [file for f in found for file in (storage.files_under(f) if f.is_dir() else [f])]
 
     def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
         for file in files:

@@ -8,7 +8,7 @@ import msgpack
 from etils import epath
 
 from isoflop import storage
-from isoflop.tasks import beam_pipeline, c4_format
+from isoflop.tasks import beam_pipeline
 from isoflop.tasks.cleaning import stages
 from isoflop.tasks.cleaning.job import Cleaning, Source
 from isoflop.tasks.workers import Workers
@@ -19,7 +19,7 @@ def run(
 ) -> list[bytes]:
     """Writes the shards, and returns the tallies."""
     rules = cleaning.rules
-    report = output / c4_format.UNFINISHED_NAME / "tallies"  # A pipeline can return nothing.
+    report = output / storage.UNFINISHED_NAME / "tallies"  # A pipeline can return nothing.
 
     def expand(pipeline: Any) -> None:
         pages, read = (

@@ -25,8 +25,8 @@ def clean(
     """Returns the content of stats.json. The same call resumes, or finds the work done."""
     sources = job.find_sources(patterns, cleaning.rules, output)
     identity = {"format_version": FORMAT_VERSION, "key": job.key_of(cleaning, sources)}
-    unfinished, stats_file = output / c4_format.UNFINISHED_NAME, output / c4_format.STATS_NAME
-    remote = "://" in str(output)
+    unfinished, stats_file = output / storage.UNFINISHED_NAME, output / c4_format.STATS_NAME
+    remote = storage.is_remote(output)
     scratch = storage.cache_dir() / "cleaning" / str(identity["key"]) if remote else unfinished
 
     with storage.sole_writer(output):
@@ -59,7 +59,7 @@ def damage_in(stats: dict[str, Any]) -> list[str]:
 
 def _take(output: epath.Path, identity: dict[str, Any]) -> None:
     """Marks the folder as this job's, unless it holds another's work."""
-    mark = output / c4_format.UNFINISHED_NAME / "job.json"
+    mark = output / storage.UNFINISHED_NAME / "job.json"
     record = next((f for f in (output / c4_format.STATS_NAME, mark) if f.exists()), None)
     if record and storage.read_versioned(record, FORMAT_VERSION).get("key") == identity["key"]:
         logger.info("Resuming %s" if record == mark else "%s is finished already.", output)

@@ -9,7 +9,7 @@ from etils import epath
 from isoflop import settings, storage
 from isoflop.errors import UserError
 from isoflop.settings import Settings
-from isoflop.tasks import documents, text_files
+from isoflop.tasks import documents
 from isoflop.tasks.cleaning.rules import Rules
 
 # Raise this with any change that makes the same job spill or write something else.
@@ -52,11 +52,11 @@ def find_sources(patterns: Sequence[str], rules: Rules, output: epath.Path) -> l
 def key_of(cleaning: Cleaning, sources: Sequence[Source]) -> str:
     """Whether a folder holds this job's work. A crawl is too large to hash, so sizes stand in."""
     rules = cleaning.rules
-    lists = [text_files.digest(storage.path_of(p)) for p in (rules.domains, rules.bad_words) if p]
+    lists = [storage.digest(storage.path_of(p)) for p in (rules.domains, rules.bad_words) if p]
     files = [(source.file.name, _size_and_time(source.file)) for source in sources]
     return settings.fingerprint([_REVISION, cleaning, lists, files])
 
 
 def _size_and_time(file: epath.Path) -> tuple[int, int]:
     stat = file.stat()
-    return stat.length, stat.mtime if "://" in str(file) else os.stat(file).st_mtime_ns
+    return stat.length, stat.mtime if storage.is_remote(file) else os.stat(file).st_mtime_ns

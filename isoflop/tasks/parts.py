@@ -1,0 +1,41 @@
+"""The piece of a split that one worker tokenises. Workers import this, so it needs no JAX."""
+
+import dataclasses
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.data import store
+from isoflop.data.store import Record
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.tasks.dataset import Dataset
+from isoflop.tasks.records import records_of
+from isoflop.tasks.text_files import Notes
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """It is finished once `folder` has its `record`."""
+
+    dataset: Dataset
+    folder: epath.Path
+
+    @property
+    def record(self) -> epath.Path:
+        return self.folder / "part.json"
+
+
+def tokenise(split: str, model: bytes, part: Part) -> None:
+    """Writes the part's shards, by the vocabulary whose bytes are `model`, and then its record."""
+    vocabulary, notes, counts = Vocabulary(model), Notes(), {"tokens": 0, "unknown": 0}
+
+    def counted(record: Record) -> Record:
+        text = record.get("tokens") or record.get("inputs", [])
+        counts["tokens"] += len(text)
+        counts["unknown"] += text.count(vocabulary.ids.unk)
+        return record
+
+    records = records_of(part.dataset.declaration, part.dataset.read(split, notes), vocabulary)
+    layout = store.write_shards(part.folder, map(counted, records))
+    version = {"format_version": store.FORMAT_VERSION}
+    storage.write_json(part.record, {**version, **layout, **counts, "notes": notes.causes})

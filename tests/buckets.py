@@ -9,6 +9,7 @@ import functools
 import http.server
 import logging
 import os
+import re
 import sys
 import threading
 import urllib.parse
@@ -35,10 +36,18 @@ class Server:
     """`requests` has each request's method and path. `fault` may answer one with a status."""
 
     def __init__(self, scheme):
-        self.scheme, self.requests, self.fault = scheme, [], lambda method, path: None
+        self.scheme = scheme
+        self.reset()
+
+    def reset(self):
+        self.requests, self.uploads, self.fault = [], [], lambda method, path: None
 
     def folder(self):
         return storage.path_of(f"{self.scheme}://{BUCKET}/{uuid.uuid4().hex[:8]}")
+
+    def written(self, pattern):
+        """The names of the objects uploaded so far that `pattern` is found in, with repeats."""
+        return [name for name in list(self.uploads) if re.search(pattern, name)]
 
     def status_for(self, method, path):
         self.requests.append((method, path))
@@ -91,6 +100,7 @@ def _s3(seen):
             respond(f"{status} {code}", [("Content-Type", "application/xml")])
             return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
         with one_at_a_time:
+            seen.uploads += [environ["PATH_INFO"]] * (environ["REQUEST_METHOD"] == "PUT")
             return list(moto(environ, respond))
 
     return serving.make_server("127.0.0.1", 0, app, threaded=True)
@@ -102,6 +112,13 @@ def _gcs(seen):
 
     objects = storage.Storage(use_memory_fs=True)
     buckets.create_bucket(BUCKET, objects)
+    create = objects.create_file
+
+    def create_and_note(bucket, name, *arguments, **options):
+        create(bucket, name, *arguments, **options)
+        seen.uploads.append(name)
+
+    objects.create_file = create_and_note
 
     class Handler(server.RequestHandler):
         """With objects' generations, which TensorStore needs and the emulator leaves out."""

@@ -105,9 +105,9 @@ def bucket_servers():
 def server(request, bucket_servers):
     """A storage server on loopback. `server.folder()` is a new path in its bucket."""
     running = bucket_servers[request.param]
-    running.requests.clear()
+    running.reset()
     yield running
-    running.fault = lambda method, path: None
+    running.reset()
 
 
 class Ran(NamedTuple):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,6 +14,11 @@ import psutil
 def start(flags, stderr=None, **environment):
     command = [sys.executable, "-m", "isoflop", *flags]
     return subprocess.Popen(command, stderr=stderr, env=os.environ | environment)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
 
 
 def kill_when(flags, moment, delay=0.0):

@@ -31,6 +31,7 @@ SERVICES = {
 }
 REQUESTS_AT_ONCE = 16
 
+_PRODUCT_NAME = pathlib.Path("/sys/class/dmi/id/product_name")
 # Each client has its own exceptions for a refusal, and some have only words.
 _REFUSAL = re.compile(
     r"PermissionError|PERMISSION_DENIED|UNAUTHENTICATED|Forbidden|, 40[13]$|ProfileNotFound"
@@ -43,8 +44,7 @@ def avoid_metadata_server() -> None:
 
     There the address is the machine's own, and the source of its credentials.
     """
-    product = pathlib.Path("/sys/class/dmi/id/product_name")
-    if not (os.access(product, os.R_OK) and product.read_text().startswith("Google")):
+    if not (os.access(_PRODUCT_NAME, os.R_OK) and _PRODUCT_NAME.read_text().startswith("Google")):
         os.environ.setdefault("NO_GCE_CHECK", "true")
 
 

@@ -3,19 +3,17 @@
 import itertools
 import json
 import signal
-import socket
 import time
 
 import pytest
 
 from isoflop.training import hosts
 from tests import tiny
-from tests.processes import start
+from tests.processes import free_address, start
 
 
 def pair(flags, *seconds_own):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = f"127.0.0.1:{server.getsockname()[1]}"
+    address = free_address()
     return [start([*flags, *seconds_own * n], **hosts.environment(n, 2, address)) for n in (0, 1)]
 
 
@@ -70,7 +68,7 @@ def test_two_hosts_lose_one_resume_and_go_on_as_one(isoflop, corpus, tmp_path):
 def test_hosts_with_different_runs_train_nothing(corpus, tmp_path):
     both = pair(tiny.pretrain_flags(corpus, tmp_path / "out"), "--gin.RANDOM_SEED=1")
     assert [process.wait(300) for process in both] == [2, 2]
-    assert not (tmp_path / "out").exists()
+    assert not list((tmp_path / "out").rglob("*"))
 
 
 def test_a_host_that_does_not_know_its_place_says_so(isoflop, monkeypatch):

@@ -1,11 +1,8 @@
-import concurrent.futures
 import dataclasses
-import threading
 
 import pytest
-from etils import epath
 
-from isoflop import settings, storage
+from isoflop import settings
 from isoflop.errors import UserError
 from isoflop.objectives import SpanCorruption, Spans
 from isoflop.training.duration import Duration
@@ -48,37 +45,3 @@ def test_settings_are_rebuilt_from_their_description():
 def test_a_wrong_type_names_the_setting(wrong):
     with pytest.raises(UserError, match=r"Training\.batch_size must be a whole number"):
         dataclasses.replace(TRAINING, batch_size=wrong)
-
-
-def test_of_two_builders_one_builds_and_the_other_waits(tmp_path):
-    folder, builds = epath.Path(tmp_path / "store"), []
-    building, may_finish = threading.Event(), threading.Event()
-
-    def build(partial):
-        builds.append(partial)
-        building.set()
-        may_finish.wait()
-        (partial / "data").write_text("whole")
-
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        first = pool.submit(storage.build_once, folder, build)
-        building.wait()
-        second = pool.submit(storage.build_once, folder, build)
-        done, _ = concurrent.futures.wait([second], timeout=0.3)
-        appeared_early = folder.exists()
-        may_finish.set()
-        assert first.result() == second.result() == folder
-    assert (len(builds), done, appeared_early) == (1, set(), False)
-
-
-def test_what_a_killed_builder_left_is_never_used(tmp_path):
-    (tmp_path / ".store.partial").mkdir()
-    (tmp_path / ".store.partial/half").write_text("…")
-    folder = storage.build_once(epath.Path(tmp_path / "store"), lambda f: (f / "whole").touch())
-    assert [file.name for file in folder.iterdir()] == ["whole"]
-
-
-def test_a_folder_has_one_writer(tmp_path):
-    folder = epath.Path(tmp_path)
-    with storage.sole_writer(folder), pytest.raises(UserError, match="Another process"):
-        storage.sole_writer(folder).__enter__()

@@ -98,7 +98,8 @@ def _s3(seen):
         if status := seen.status_for(environ["REQUEST_METHOD"], environ["RAW_URI"]):
             code = "AccessDenied" if status == 403 else "InvalidRequest"
             respond(f"{status} {code}", [("Content-Type", "application/xml")])
-            return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
+            body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
         with one_at_a_time:
             seen.uploads += [environ["PATH_INFO"]] * (environ["REQUEST_METHOD"] == "PUT")
             return list(moto(environ, respond))

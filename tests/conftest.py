@@ -48,6 +48,10 @@ def no_network(monkeypatch, request):
         return connect(self, address)
 
     monkeypatch.setattr(socket.socket, "connect", loopback_only)
+    if "bucket_servers" not in request.fixturenames:
+        monkeypatch.setattr(
+            "isoflop.storage.buckets.file_system", lambda _: pytest.fail("Use the server fixture.")
+        )
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ import tensorstore
 from etils import epath
 from flax import serialization, traverse_util
 
+from isoflop import storage
 from isoflop.errors import UserError
 from isoflop.interop.tensor_names import Tensor
 
@@ -50,6 +51,7 @@ def find_step(path: epath.Path) -> epath.Path | None:
 
 def read_tensors(step: epath.Path) -> dict[str, Tensor]:
     """The model's weights by T5X's names, without the optimiser's state."""
+    step = storage.local_copy(step)
     if not step.is_dir():
         return _read_index(step)
     folder = step / "state" if (step / "state").is_dir() else step
@@ -147,6 +149,4 @@ def _read_orbax(state: epath.Path) -> dict[str, Tensor]:
 
 
 def _location(folder: epath.Path) -> dict[str, Any]:
-    if "://" in str(folder):
-        return {"kvstore": f"{folder}/"}
     return {"kvstore": {"driver": "file", "path": f"{folder.resolve()}/"}}

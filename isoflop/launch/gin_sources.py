@@ -62,7 +62,7 @@ def collect(flags: GinFlags, base: Sequence[str] = (), arm: Sequence[str] = ()) 
     sources += [source for name in flags.files for source in _read(name, folders, Rank.FILE)]
     sources += _inline("the command line", flags.bindings, folders, Rank.FLAG)
 
-    folders += [epath.Path(source.folder) for source in sources if source.folder]
+    folders += [storage.path_of(source.folder) for source in sources if source.folder]
     files = [item for item in arm if item.endswith(".gin")]
     own = [source for name in files for source in _read(name, folders, Rank.ARM)]
     sources += [*_models_on_top(own, sources), *own]

@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 def set_up() -> None:
     # A user's module may import TensorFlow before isoflop does.
-    os.environ.setdefault("NO_GCE_CHECK", "true")
+    storage.avoid_metadata_server()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # It logs having no GPU as an error.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     tensorflow_devices.hide_accelerators()

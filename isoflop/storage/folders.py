@@ -17,7 +17,7 @@ from etils import epath
 from isoflop.errors import UserError
 from isoflop.storage import buckets, files
 from isoflop.storage.locks import LOCK_NAME
-from isoflop.storage.paths import cache_dir, is_remote
+from isoflop.storage.paths import cache_dir, for_each_path, is_remote
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +60,8 @@ def copy_once(source: epath.Path, target: epath.Path, link: bool = False) -> epa
     """Copies a folder between any two places, unless `target` exists. `link` allows hard links."""
     if not is_remote(target):
         return build_once(target, lambda partial: _copy_files(source, partial, link))
-    if _is_free(target):
-        (target / _UPLOADING).write_bytes(b"")
-        for stale in target.objects().keys() - {target / _UPLOADING}:
-            stale.unlink()
+    if not is_written(target):
+        _clear(target)
         _copy_files(source, target)
         (target / _UPLOADING).unlink()
     return target
@@ -90,13 +88,13 @@ def local_copy(path: epath.Path) -> epath.Path:
 def new_folder(folder: epath.Path) -> Iterator[epath.Path]:
     """Gives a local place to write, which becomes `folder` if all goes well."""
     taken = UserError(f"{folder} exists, and was left as it is. Choose another --output.")
-    if not _is_free(folder):
+    if is_written(folder):
         raise taken
     if is_remote(folder):
         cache_dir().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(files.PARTIAL_SUFFIX, ".", cache_dir()) as staged:
             yield epath.Path(staged)
-            if not _is_free(folder):
+            if is_written(folder):
                 raise taken
             copy_once(epath.Path(staged), folder)
         return
@@ -125,18 +123,26 @@ def move_folder(source: epath.Path, target: epath.Path) -> None:
 def remove_atomically(folder: epath.Path) -> None:
     """After a kill, readers find the folder whole or not at all. Some of its files may be left."""
     if is_remote(folder):
-        for name in _WRITTEN_LAST:
-            (folder / name).unlink(missing_ok=True)
-        folder.rmtree(missing_ok=True)
+        _clear(folder)
+        folder.rmtree()
     else:
         folder.rename(files.partial_name(folder)).rmtree()
 
 
-def _is_free(folder: epath.Path) -> bool:
-    """Whether writing there loses nothing: it is absent, empty, or an upload that was cut off."""
+def is_written(folder: epath.Path) -> bool:
+    """False if it is absent, empty, or an upload that was cut off."""
     if is_remote(folder) and (folder / _UPLOADING).exists():
-        return True
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+        return False
+    return folder.exists() and not (folder.is_dir() and not any(folder.iterdir()))
+
+
+def _clear(folder: epath.Path) -> None:
+    """Marks a folder in a bucket as unfinished, and deletes all else in it."""
+    (folder / _UPLOADING).write_bytes(b"")
+    stale = folder.objects().keys() - {folder / _UPLOADING}
+    marks = {file for file in stale if file.name in _WRITTEN_LAST}
+    for group in (marks, stale - marks):
+        for_each_path(lambda file: file.unlink(missing_ok=True), list(group))
 
 
 def _copy_files(source: epath.Path, target: epath.Path, link: bool = False) -> None:

@@ -307,6 +307,8 @@ class Catalog(Settings):
             cached = seqio_registry.reads_cache(name, self.use_cached, self.cache_dirs)
             return seqio_tasks.SeqioDataset(name, lengths, self.stream, cached)
         if name in BUILT_IN:
+            if self.data_dir:  # A bucket that cannot be read says so now, before any work.
+                storage.path_of(self.data_dir).exists()
             corrects = issubclass(BUILT_IN[name], correction.CorrectionTask)
             dataset = BUILT_IN[name](self.data_dir, *[self.corrections] * corrects)
             dataset.tfds_data_dir = self.tfds_data_dir

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from isoflop import storage
 from isoflop.data.batching import HostBatch, Stream
 from isoflop.tasks import seqio_registry
 from isoflop.tasks.tensorflow_imports import seqio, tf
@@ -43,8 +44,8 @@ class SeqioStream(Stream):
         """The iterator runs ahead of the trainer, so it saves itself at each checkpoint's step."""
         iterator = iter(self._dataset(batch_size, seed))
         state, places = tf.train.Checkpoint(iterator=iterator), folder / _FOLDER_NAME
-        if (places / str(start)).exists():
-            state.read(str(places / str(start) / "iterator")).assert_consumed()
+        if storage.is_written(saved := places / str(start)):
+            state.read(str(storage.local_copy(saved) / "iterator")).assert_consumed()
         elif start:
             logger.info("Reading past the %s batches that were trained on", f"{start:,}")
             for _ in range(start):
@@ -86,16 +87,16 @@ class SeqioStream(Stream):
 
 
 def _save(state: Any, places: epath.Path, number: int, period: int) -> bool:
-    partial = places / "partial"
-    partial.rmtree(missing_ok=True)
+    if storage.is_written(places / str(number)):  # By a run that was killed before this step.
+        return True
     try:
-        state.write(str(partial / "iterator"))
+        with storage.new_folder(places / str(number)) as partial:
+            state.write(str(partial / "iterator"))
     except tf.errors.OpError as error:
         logger.info("The Task's iterator cannot be saved, so resuming will read past it: %s", error)
         return False
-    (places / str(number)).rmtree(missing_ok=True)
-    partial.rename(places / str(number))
-    for old in places.iterdir():
-        if int(old.name) < number - 2 * max(period, 32):  # The trainer is at most this far behind.
-            old.rmtree()
+    oldest = number - 2 * max(period, 32)  # The trainer is at most this far behind.
+    for old in list(places.iterdir()):
+        if not old.name.isdigit() or int(old.name) < oldest:
+            storage.remove_atomically(old)
     return True

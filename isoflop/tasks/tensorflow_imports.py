@@ -3,9 +3,10 @@
 They take ten seconds to import, so modules that use this one are imported only when needed.
 """
 
-import os
+# ruff: noqa: E402
+from isoflop import storage
 
-os.environ.setdefault("NO_GCE_CHECK", "true")  # Or TensorFlow asks the cloud's metadata address.
+storage.avoid_metadata_server()
 
 import seqio
 import tensorflow as tf

@@ -230,9 +230,7 @@ def test_a_killed_study_resumes_with_an_empty_cache(
 
 
 @pytest.mark.slow
-def test_two_hosts_tokenise_a_half_each_and_save_their_shards(
-    isoflop, server, tmp_path, empty_cache
-):
+def test_two_hosts_share_the_tokenising_and_the_saving(isoflop, server, tmp_path, empty_cache):
     # A part is 4 MiB of files or more.
     (corpus := tmp_path / "corpus").mkdir()
     for n in range(2):

@@ -13,7 +13,6 @@ import sys
 
 import pytest
 
-from isoflop import storage
 from isoflop.launch.backends import tpu, tpu_host, tpu_slice
 from tests import tiny
 
@@ -116,12 +115,8 @@ def launch(isoflop, cloud, corpus, tmp_path):
 
 
 @pytest.fixture
-def in_bucket(monkeypatch):
-    from etils import epath
-
-    real = storage.path_of
-    monkeypatch.setattr(storage, "path_of", lambda n: epath.Path("/") if n == "gs://b" else real(n))
-    return "--gin.MODEL_DIR=gs://b/out"
+def in_bucket(bucket_servers):
+    return f"--gin.MODEL_DIR={bucket_servers['gs'].folder()}"
 
 
 def write(files):

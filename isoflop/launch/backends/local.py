@@ -166,7 +166,7 @@ def _ending(status: int) -> str:
 
 
 def _spread(work: Work, processes: Sequence[_Process], dry_run: bool) -> None:
-    study = work.study()
+    study = work.study(dry_run)
     if dry_run:
         terminal.say("\n".join(map(str, processes)))
         terminal.say("\nThese workers take the jobs in this order, each after those it needs:")

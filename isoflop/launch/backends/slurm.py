@@ -87,7 +87,7 @@ def launch(
     if gpus:
         work.require_fit(hosts * gpus)
     if work.is_study:
-        submissions = list(_of_study(work, work.study().graph.unfinished()))
+        submissions = list(_of_study(work, work.study(dry_run).graph.unfinished()))
     else:
         submissions = [_Submission({"run": work.arguments()})]
 

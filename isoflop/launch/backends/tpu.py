@@ -15,7 +15,6 @@ from isoflop.launch.backends.bundle import Bundle
 from isoflop.launch.backends.gcloud import Node, Tpu
 from isoflop.launch.backends.tpu_slice import Slice
 from isoflop.launch.backends.work import Work
-from isoflop.tasks import text_files
 
 logger = logging.getLogger(__name__)
 
@@ -138,12 +137,9 @@ def _check_before_billing(work: Work, tpu: Tpu, node: Node | None, order: _Order
     paths = list(work.paths_read())
     if all("://" in path for path in paths):
         work.require_data()
-    elif path := next((p for p in paths if "://" in p and not text_files.matching(p)), None):
+    elif path := next((p for p in paths if "://" in p and not storage.matching(p)), None):
         raise UserError(f"There is nothing at {path}.")
-    if storage.is_remote(work.folder):
-        bucket = "/".join(str(work.folder).split("/")[:3])
-        if not storage.path_of(bucket).exists():
-            raise UserError(f"There is no bucket {bucket}, or this account may not see it.")
+    storage.require_writable(work.folder)
 
 
 def _require_usable(tpu: Tpu, node: Node | None, order: _Order | None) -> None:

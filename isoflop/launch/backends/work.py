@@ -110,6 +110,6 @@ class Work:
     def arguments(self, *more: str) -> list[str]:
         return [self.command, *self.flags.arguments(), *more]
 
-    def study(self) -> StudyRunner:
+    def study(self, dry_run: bool) -> StudyRunner:
         """Prints the plan, with the data prepared."""
-        return compare.planned(plan_study(self.flags))
+        return compare.planned(plan_study(self.flags, dry_run))

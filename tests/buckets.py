@@ -111,6 +111,7 @@ def _gcs(seen):
     from gcp_storage_emulator import exceptions, server, storage
     from gcp_storage_emulator.handlers import buckets
 
+    logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)
     objects = storage.Storage(use_memory_fs=True)
     buckets.create_bucket(BUCKET, objects)
     create = objects.create_file

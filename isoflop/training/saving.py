@@ -3,6 +3,7 @@
 import base64
 import concurrent.futures
 import contextlib
+import copy
 import dataclasses
 import logging
 import threading
@@ -85,7 +86,8 @@ class Saver:
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(trees)) + len(self._about["vocabulary"])
         hosts.on_first(lambda: self._require_place(size))
         own = {"step": step, "lasting": self._retention.lasts(step), "checksums": sums}
-        about = checkpoints.sealed({**own, **progress, **self._about})
+        # A copy, since training goes on changing `progress` while this is written.
+        about = checkpoints.sealed({**own, **copy.deepcopy(dict(progress)), **self._about})
         items = ocp.args.Composite(
             **{name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()},
             about=ocp.args.JsonSave(about),

@@ -2,6 +2,7 @@
 
 import gzip
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
@@ -36,6 +37,12 @@ def nothing_lands_here(monkeypatch, tmp_path):
     assert not os.listdir(here)
 
 
+def in_ci(scheme):
+    """Runs a long test on one service. `make test-exhaustive` adds the other."""
+    other = pytest.param({"gs": "s3", "s3": "gs"}[scheme], marks=pytest.mark.exhaustive)
+    return pytest.mark.parametrize("server", [scheme, other], indirect=True)
+
+
 def steps_in(run):
     return {folder.name for folder in (run / "checkpoints").iterdir()}
 
@@ -49,6 +56,7 @@ def _is_download(method, path, name):
     return method == "GET" and is_content and path.partition("?")[0].endswith(name)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_past_a_broken_and_a_half_written_checkpoint(
     isoflop, server, corpus, tmp_path
 ):
@@ -129,6 +137,7 @@ def test_without_credentials_s3_says_how_to_sign_in(isoflop, bucket_servers, cor
 
 
 @pytest.mark.slow
+@in_ci("gs")
 def test_every_command_reads_and_writes_a_bucket(isoflop, server, data_dir, tmp_path, empty_cache):
     given = tmp_path / "given"
     made_up_crawl.write_crawl(given / "crawl")
@@ -164,7 +173,14 @@ def test_every_command_reads_and_writes_a_bucket(isoflop, server, data_dir, tmp_
 
     def results(folder):
         # The others hold times, paths, or names that Orbax draws.
-        varying = ("checkpoints/", "tensorboard/", ".prepared/", "config.gin", "stats.json")
+        varying = (
+            "checkpoints/",
+            "tensorboard/",
+            ".prepared/",
+            "config.gin",
+            "stats.json",
+            ".lock",
+        )
         found = tiny.contents(folder)
         return {name: found[name] for name in found if not any(v in name for v in varying)}
 
@@ -199,6 +215,7 @@ def test_a_killed_run_resumes_with_an_empty_cache(isoflop, server, corpus, tmp_p
 
 
 @pytest.mark.slow
+@in_ci("gs")
 def test_a_killed_study_resumes_with_an_empty_cache(
     isoflop, server, corpus, data_dir, tmp_path, empty_cache
 ):
@@ -230,6 +247,7 @@ def test_a_killed_study_resumes_with_an_empty_cache(
 
 
 @pytest.mark.slow
+@in_ci("s3")
 def test_two_hosts_share_the_tokenising_and_the_saving(isoflop, server, tmp_path, empty_cache):
     # A part is 4 MiB of files or more.
     (corpus := tmp_path / "corpus").mkdir()
@@ -257,3 +275,33 @@ def test_two_hosts_share_the_tokenising_and_the_saving(isoflop, server, tmp_path
     found = buckets.download(run, tmp_path / "bucket")
     assert tiny.logged(found)[0] == pytest.approx(tiny.logged(tmp_path / "disk")[0], rel=1e-4)
     assert f"Found the checkpoint {run}/checkpoints/6" in isoflop(*flags).err
+
+
+@pytest.mark.slow
+@in_ci("s3")
+def test_a_t5x_checkpoint_and_a_stream_go_through_a_bucket(isoflop, server, corpus, tmp_path):
+    from isoflop.tasks.seqio_stream import SeqioStream
+    from isoflop.tasks.tensorflow_imports import seqio, tf
+
+    isoflop(*tiny.pretrain_flags(corpus, tmp_path / "run", "span_corruption"))
+    out = server.folder()
+    isoflop("export", tmp_path / "run", "--format=t5x", f"--output={out}/t5x")
+    isoflop("import", out / "t5x", f"--vocabulary={tmp_path}/run", f"--output={tmp_path}/back")
+    before, after = (tiny.saved_weights(tmp_path / name) for name in ("run", "back"))
+    table = "backbone/embeddings/tokens/embedding"
+    assert (after[table] == before[table]).all()
+
+    def rows(split, shuffle_files, seed=None):
+        return tf.data.Dataset.range(3, 99).map(lambda n: {"targets": tf.cast([n], tf.int32)})
+
+    features = {"targets": seqio.Feature(seqio.PassThroughVocabulary(100, eos_id=1))}
+    seqio.TaskRegistry.add("in_bucket", seqio.FunctionDataSource(rows, ["train"]), features)
+    try:
+        stream = SeqioStream("in_bucket", {"inputs": 4, "targets": 4}, packed=False)
+        unbroken = list(itertools.islice(stream.batches(2, 0, 0, out, 3), 5))
+        server.reset()
+        resumed = next(stream.batches(2, 0, 3, out, 3))
+    finally:
+        seqio.TaskRegistry.remove("in_bucket")
+    assert downloads(server, "iterator.index")
+    assert resumed["targets"].tolist() == unbroken[3]["targets"].tolist()

@@ -195,6 +195,13 @@ def test_the_hosts_get_what_the_config_uses_and_nothing_else(
     } <= set(required)
 
 
+def test_the_doctor_is_sent_with_no_data_or_model(isoflop, cloud, tmp_path):
+    place = "--name=pod", "--zone=z", *ONE_HOST
+    isoflop("launch", "tpu", *place, "--doctor", f"--gin.MODEL_DIR={tmp_path}")
+    started = cloud.lines("pod-w-0/started")
+    assert started[-2:] == ["doctor", f"--gin_bindings=MODEL_DIR = '{tmp_path}'"]
+
+
 @pytest.mark.parametrize(
     ("cloud_has", "scripts", "flags", "message"),
     [

@@ -13,6 +13,7 @@ def add_backends(
         backend = backends.add_parser(name, help=summary, description=summary)
         add_gin(backend)
         backend.add_argument("--dry_run", action="store_true", help="print what would be run")
+        backend.add_argument("--doctor", action="store_true", help="run `isoflop doctor` there")
         return backend.add_argument
 
     flag = add("local", "This machine's free GPUs, or its CPU.")

@@ -12,7 +12,7 @@ from isoflop import storage
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.launch import gin_config, gin_sources, jobs
-from isoflop.launch.commands import compare
+from isoflop.launch.commands import compare, doctor
 from isoflop.launch.gin_flags import GinFlags
 from isoflop.launch.study_arms import resolve_study
 from isoflop.launch.study_plan import plan_study
@@ -28,7 +28,7 @@ PROGRAM = (sys.executable, "-m", "isoflop")
 class Work:
     """`output` is where the command writes, as the user named it. `sources` are all its gin.
 
-    `parts` are the one job, or each arm's pretraining and read-out.
+    `parts` are the one job, or each arm's pretraining and read-out. `doctor` has none.
     """
 
     command: str
@@ -38,10 +38,12 @@ class Work:
     parts: tuple[jobs.TrainingJob | jobs.Evaluation, ...]
 
     @classmethod
-    def of(cls, flags: GinFlags) -> "Work":
+    def of(cls, flags: GinFlags, as_doctor: bool) -> "Work":
         """Mistakes in gin are found here, before anything waits in a queue."""
         jax.config.update("jax_platforms", "cpu")  # The accelerators are for what is launched.
         sources = tuple(gin_sources.collect(flags))
+        if as_doctor:
+            return cls("doctor", flags, doctor.job_of(flags).model_dir, sources, ())
         macros = {macro for source in sources for macro in source.macros}
         if "ARMS" in macros:
             study, arms = resolve_study(flags)

@@ -11,7 +11,7 @@ from isoflop.training.doctor import checkup
 
 @stopping.on_sigterm()
 def run(flags: GinFlags) -> None:
-    job = _job(flags)
+    job = job_of(flags)
     learner = job.learner(job.token_ids())
     findings = checkup.examine(learner, job.training, job.blank_batch(), job.model_dir, _print)
     if failed := [finding.subject for finding in findings if finding.failed]:
@@ -19,7 +19,7 @@ def run(flags: GinFlags) -> None:
     terminal.say("All checks passed.")
 
 
-def _job(flags: GinFlags) -> jobs.Pretraining:
+def job_of(flags: GinFlags) -> jobs.Pretraining:
     """The user's pretraining, or where they name no model one that suits the devices."""
     sources = gin_sources.collect(flags)
     if {source.name for source in sources} & {"runs/study.gin", "runs/finetune.gin"}:

@@ -9,6 +9,6 @@ from isoflop.training import stopping
 
 
 @stopping.on_sigterm()
-def run(flags: GinFlags, backend: str, **options: Any) -> None:
+def run(flags: GinFlags, backend: str, doctor: bool, **options: Any) -> None:
     module = importlib.import_module(f"isoflop.launch.backends.{backend}")
-    module.launch(Work.of(flags), **options)
+    module.launch(Work.of(flags, doctor), **options)

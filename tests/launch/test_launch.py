@@ -136,6 +136,20 @@ def test_slurms_arrays_wait_for_the_jobs_they_need(isoflop, programs, study_flag
     assert not (tmp_path / "out").exists()
 
 
+def test_slurms_logs_of_a_run_in_a_bucket_are_under_the_current_folder(
+    isoflop, programs, bucket_servers, corpus, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    folder = bucket_servers["gs"].folder()
+    flags = [*tiny.pretrain_flags(corpus, folder)[1:], "--sbatch=cpus-per-task=3"]
+    script = isoflop("launch", "slurm", "--dry_run", *flags).out
+    assert f"#SBATCH --output={tmp_path}/slurm/bucket/{folder.name}/%j_0_log.out" in script
+    assert re.search("(?m)^srun .* --cpus-per-task=3 ", script)
+    programs("sbatch", "raise SystemExit('It must not come to this.')")
+    absent = "--gin.MODEL_DIR=s3://absent/out"
+    assert "no bucket" in isoflop("launch", "slurm", *flags, absent, status=2).err
+
+
 def test_a_failed_job_is_listed_after_the_others_are_done(isoflop, study_flags, results, tmp_path):
     flags = ["compare", *study_flags(tmp_path)]
     listed = isoflop("launch", "local", "--dry_run", *flags[1:]).out

@@ -14,7 +14,7 @@ import sys
 import pytest
 
 from isoflop.launch.backends import tpu, tpu_host, tpu_slice
-from tests import tiny
+from tests import buckets, tiny
 
 NASTY = 'it\'s a $(touch hacked) `dir`; "x"  y'
 POD = "--create=v4-16", "--runtime=tpu-ubuntu2204-base"
@@ -195,6 +195,7 @@ def test_the_hosts_get_what_the_config_uses_and_nothing_else(
     } <= set(required)
 
 
+@pytest.mark.slow
 def test_the_doctor_is_sent_with_no_data_or_model(isoflop, cloud, tmp_path):
     place = "--name=pod", "--zone=z", *ONE_HOST
     isoflop("launch", "tpu", *place, "--doctor", f"--gin.MODEL_DIR={tmp_path}")
@@ -242,12 +243,30 @@ def test_a_mistake_is_found_before_billing(launch, cloud, cloud_has, scripts, fl
         ([*ONE_HOST, "--spot"], "own disk, which a preemption erases"),
     ],
 )
+@pytest.mark.slow
 def test_the_hosts_check_their_paths_before_they_install(launch, cloud, tmp_path, flags, message):
     refused = launch(*flags, status=2)
     assert message in refused.err
     assert "paid for until it is deleted" in refused.out
     assert not cloud.lines("installs")
     assert not list(tmp_path.rglob(".isoflop-*"))
+
+
+@pytest.mark.slow
+def test_buckets_are_checked_before_billing_and_their_clients_installed(
+    launch, cloud, bucket_servers, in_bucket, corpus
+):
+    data = bucket_servers["s3"].folder()
+    flags = [*ONE_HOST, "--spot", in_bucket, f"--gin.CORPUS={data}"]
+    assert str(data) in launch(*flags, status=2).err
+    assert str(data) in launch(*flags, "--gin.DATA_DIR=/shared", status=2).err
+    buckets.upload(corpus, data)
+    assert "no bucket" in launch(*flags, "--gin.MODEL_DIR=s3://absent/out", status=2).err
+    assert not cloud.changes()
+    launch(*flags)
+    required = (sent(cloud) / "requirements.txt").read_text().split()
+    for client in ("gcsfs", "s3fs"):
+        assert f"{client}=={importlib.metadata.version(client)}" in required
 
 
 def test_it_ends_with_the_status_of_the_host_that_died(launch, cloud):
@@ -304,6 +323,7 @@ def test_a_preempted_tpu_is_created_again_and_the_run_resumes(launch, cloud, in_
         ([["state", "TERMINATED"]], "status 255", ["create"]),
     ],
 )
+@pytest.mark.slow
 def test_only_a_preemption_restarts_and_not_for_ever(
     launch, cloud, in_bucket, mishaps, message, changes
 ):

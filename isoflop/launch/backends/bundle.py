@@ -26,9 +26,9 @@ from isoflop.errors import UserError
 from isoflop.launch import user_code
 from isoflop.launch.backends import tpu_host
 from isoflop.launch.backends.work import Work
+from isoflop.storage.buckets import SERVICES
 from isoflop.training import hosts
 
-_EXTRAS = {"gs://": "gcs", "s3://": "s3"}
 _ON_A_HOST = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 # Unless the platform is named, JAX falls back on the CPU where it cannot open the TPU.
 _VARIABLES = {hosts.COUNT: hosts.DETECTED, "JAX_PLATFORMS": "tpu,cpu"}
@@ -48,9 +48,11 @@ class Bundle:
         """`setup` is the path of a script, and `pip` has further requirements."""
         paths = [work.output, *work.paths_read()]
         named = [*paths, *(source.name for source in work.sources)]
-        extras = [e for scheme, e in _EXTRAS.items() if any(n.startswith(scheme) for n in named)]
-        ours = Requirement(f"isoflop[{','.join(['tpu', 'quickstart', *extras])}]")
-        required = list(_required(ours))
+        used = [SERVICES[s] for s in SERVICES if any(name.startswith(f"{s}://") for name in named)]
+        extras = ["tpu", "quickstart", *(service.extra for service in used)]
+        required = list(_required(Requirement(f"isoflop[{','.join(extras)}]")))
+        # A checkout's installed metadata may be older than its code, and lack these extras.
+        required += [Requirement(service.module) for service in used]
         more = [_requirement(text) for text in pip]
         users = dict(_gin_files(work)) | _modules(work, _installed_with([*required, *more]))
         if setup:
@@ -67,7 +69,7 @@ class Bundle:
         files = dict(_package()) | users | {
             "tpu_host.py": pathlib.Path(tpu_host.__file__).read_bytes(),
             "plan.json": json.dumps(plan).encode(),
-            "requirements.txt": "".join(f"{_pinned(r)}\n" for r in [*required, *more]).encode(),
+            "requirements.txt": "\n".join(sorted(set(map(_pinned, [*required, *more])))).encode(),
             "work/.keep": b"",
         }  # fmt: skip
         names = tuple(sorted(name.removeprefix("work/") for name in users))

@@ -84,6 +84,8 @@ def launch(
     if not dry_run and not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Launch from the cluster's login node.")
     work.require_data()
+    if not dry_run:
+        storage.require_writable(work.folder)
     if gpus:
         work.require_fit(hosts * gpus)
     if work.is_study:

@@ -65,7 +65,7 @@ def wheel_of(source):
 def git_url_of(source):
     for step in ("init -q", "add .", "-c user.name=a -c user.email=a@example.invalid commit -m a"):
         run("git", *step.split(), cwd=source)
-    return f"git+{source.as_uri()}"
+    return f"git+file://localhost{source}"  # Older pips want a host.
 
 
 def install_newest(python, url):

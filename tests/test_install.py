@@ -26,7 +26,7 @@ import importlib, pkgutil, isoflop
 for module in pkgutil.walk_packages(isoflop.__path__, "isoflop."):
     if module.name != "isoflop.__main__":
         importlib.import_module(module.name)
-import langdetect
+import gcsfs, langdetect, s3fs
 """
 # Quick tests of the libraries that the commands below do not reach, with their expected values.
 LIBRARY_TESTS = [

@@ -28,6 +28,7 @@ def as_first_release_left_it(folder, key):
     (folder / "run.json").write_text(json.dumps(old))
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_only_on_its_kind_of_device(isoflop, corpus, tmp_path):
     cpu, tpu = tmp_path / "cpu", tmp_path / "tpu"
     isoflop(*tiny.pretrain_flags(corpus, cpu))

@@ -97,6 +97,20 @@ def test_a_run_that_does_not_resume_is_caught(tmp_path, monkeypatch):
         resuming.train_and_resume(tiny.T5, Layout(), storage.path_of(tmp_path))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "server", ["gs", pytest.param("s3", marks=pytest.mark.exhaustive)], indirect=True
+)
+def test_it_resumes_in_a_bucket_and_leaves_nothing_there(isoflop, server, monkeypatch):
+    monkeypatch.setattr(speed, "of_step", lambda *_: "not timed")
+    folder = server.folder()
+    (folder / "run.json").write_text("mine")
+    assert f"Resuming: in {folder}, a tiny" in isoflop(*doctor(folder)).out
+    assert [file.name for file in folder.objects()] == ["run.json"]
+    absent = isoflop(*doctor(f"{server.scheme}://absent/out"), status=2)
+    assert ("no bucket" in absent.err, absent.out) == (True, "")
+
+
 def test_bad_input_gets_one_line(isoflop, tmp_path):
     (tmp_path / "file").write_text("mine")
     for flags, said in (

@@ -126,7 +126,7 @@ def rows(**shapes):
 
 def job_of(objective, family):
     layers = (
-        f"TransformerConfig.num_layers = {3 if re.search('shared|albert|depth', family) else 1}"
+        f"TransformerConfig.num_layers = {3 if re.search('shared|albert|depth', family) else 2}"
     )
     flags = GinFlags(("models/tiny.gin", objective, family), bindings=(*SMALL, layers))
     sources = gin_sources.collect(flags, ["runs/pretrain.gin"])

@@ -15,7 +15,7 @@ from isoflop.errors import FailedError, UserError
 from isoflop.models import TransformerConfig
 from isoflop.objectives import SpanCorruption
 from isoflop.objectives.learner import Learner
-from isoflop.training import hosts, trainer
+from isoflop.training import bucket_checkpoints, hosts, trainer
 from isoflop.training.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
 from isoflop.training.layout import Layout
@@ -30,6 +30,7 @@ _TOLERANCE = 0.02  # An accelerator may add in another order each time.
 @contextlib.contextmanager
 def scratch_folder(model_dir: epath.Path) -> Iterator[epath.Path]:
     """A new folder in `model_dir`. It is deleted afterwards, with any parents made for it."""
+    bucket_checkpoints.require_writable(model_dir)
     folder = model_dir / hosts.on_first(lambda: f"doctor-{uuid.uuid4().hex[:8]}")
     made: list[epath.Path] = []
 
@@ -39,14 +40,13 @@ def scratch_folder(model_dir: epath.Path) -> Iterator[epath.Path]:
             made.append(parent)
             parent = parent.parent
         folder.mkdir(parents=True)
-        storage.write_atomically(folder / "about.txt", "Left by isoflop doctor. Safe to delete.\n")
 
     hosts.on_first(make)
     try:
         yield folder
     finally:
         if hosts.is_first():
-            folder.rmtree()
+            folder.rmtree(missing_ok=True)
             for parent in made:
                 if not any(parent.iterdir()):
                     parent.rmdir()

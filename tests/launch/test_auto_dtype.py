@@ -8,8 +8,9 @@ import pytest
 import isoflop as package
 from isoflop.errors import UserError
 from isoflop.launch import cli
-from isoflop.launch.backends.work import Work
+from isoflop.launch.commands import compare
 from isoflop.launch.gin_flags import GinFlags, split_off_bindings
+from isoflop.launch.study_plan import plan_study
 from tests import pretend, tiny
 
 ONE_CELL = (
@@ -59,8 +60,8 @@ def studies(corpus, data_dir, tmp_path_factory):
 
     assert cli.run(flags("cpu")) == 0
     bindings, _ = split_off_bindings(flags("tpu"))
-    work = Work.of(GinFlags((tiny.STUDY_GIN.partition("=")[2],), bindings=tuple(bindings)))
-    jobs = work.study().graph.unfinished()
+    plan = plan_study(GinFlags((tiny.STUDY_GIN.partition("=")[2],), bindings=tuple(bindings)))
+    jobs = compare.planned(plan).graph.unfinished()
     with pretend.tpu():
         assert [cli.run([*flags("tpu"), f"--job={job.key}"]) for job in jobs] == [0] * 4
     assert cli.run([*flags("tpu"), "--report_only"]) == 0

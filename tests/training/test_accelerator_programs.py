@@ -125,9 +125,8 @@ def rows(**shapes):
 
 
 def job_of(objective, family):
-    layers = (
-        f"TransformerConfig.num_layers = {3 if re.search('shared|albert|depth', family) else 2}"
-    )
+    # With one layer, a vmap over the layers could not go wrong.
+    layers = f"TransformerConfig.num_layers = {3 if re.search('_in_|half', family) else 2}"
     flags = GinFlags(("models/tiny.gin", objective, family), bindings=(*SMALL, layers))
     sources = gin_sources.collect(flags, ["runs/pretrain.gin"])
     return gin_config.resolve(sources, "PRETRAINING", ["MODEL_DIR"]).value
@@ -275,6 +274,7 @@ def test_a_default_run_trains_with_the_kernel_as_it_does_without(isoflop, corpus
             isoflop(
                 *tiny.pretrain_flags(corpus, tmp_path / str(fused), "span_corruption", steps=3),
                 "--gin.TASK_FEATURE_LENGTHS={'inputs': 128}", "--gin.LOG_PERIOD=1",
+                "--gin.TransformerConfig.num_layers=2",
                 f"--gin.TransformerConfig.fused_attention={fused}",
             )  # fmt: skip
         losses[fused] = [line["loss"] for line in tiny.logged(tmp_path / str(fused))]

@@ -6,8 +6,8 @@ import os
 import sys
 
 from benchmarks.options import Options, on_cpu
-from isoflop.launch import runtime
-from isoflop.launch.gin_flags import split_off_bindings
+from isoflop.cli import runtime
+from isoflop.config.gin_flags import split_off_bindings
 
 PARTS = ("pretraining", "glue", "translation", "waiting", "growth", "profile")
 NEED_DATA = {"glue", "translation"}

@@ -27,17 +27,18 @@ from typing import Any
 import psutil
 from etils import epath
 
+from isoflop.corpus.cleaning import crawl, lists, reading
+from isoflop.corpus.cleaning.job import Cleaning
+from isoflop.corpus.cleaning.page import Page
+from isoflop.corpus.cleaning.rules import Rules, judge_text
+from isoflop.data.readers import documents
+from isoflop.data.readers.documents import Document
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.sentences import split_sentences
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.tasks import documents, preparation
-from isoflop.tasks.cleaning import crawl, lists, reading
-from isoflop.tasks.cleaning.job import Cleaning
-from isoflop.tasks.cleaning.page import Page
-from isoflop.tasks.cleaning.rules import Rules, judge_text
-from isoflop.tasks.corpus import Corpus
-from isoflop.tasks.documents import Document
-from isoflop.tasks.text_files import Notes
-from isoflop.tasks.workers import Workers
+from isoflop.data.workers import Workers
+from isoflop.tasks import preparation
+from isoflop.tasks.text_corpus import Corpus
 
 os.environ |= {"NO_GCE_CHECK": "true", "HF_HUB_OFFLINE": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
 
@@ -73,7 +74,7 @@ def race(contenders: dict[str, Callable[[], int]], amount: int, unit: str, round
 
 def read_all(pattern: str) -> list[Document]:
     files = documents.find_files([pattern], documents.SUFFIXES | reading.WET_SUFFIXES)
-    return [page for file in files for page in reading.read_documents(file, Notes(), 2**24)]
+    return [page for file in files for page in reading.read_documents(file, ReadWarnings(), 2**24)]
 
 
 def sentences_of(text: str) -> list[str]:

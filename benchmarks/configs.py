@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from isoflop.launch import gin_config, gin_sources
-from isoflop.launch.gin_flags import GinFlags
+from isoflop.config import gin_config, gin_sources
+from isoflop.config.gin_flags import GinFlags
 
 
 def job_from(*files: str, lines: Iterable[str] = ()) -> Any:

@@ -11,19 +11,20 @@ import time
 
 from etils import epath
 
+from isoflop.cli import main as cli
+from isoflop.cli import terminal
 from isoflop.data.edit_rows import tag_counts
 from isoflop.data.edits.tag_vocabulary import commonest_tags, coverage
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.evaluation.correction import Corrector, taggers_of
-from isoflop.launch import cli, terminal
-from isoflop.launch.correcting import correct_with
 from isoflop.metrics.corrections import METRICS, Target, edit_scores
 from isoflop.metrics.maxmatch import Words
 from isoflop.objectives.edit_tagging import Tweaks
 from isoflop.tasks.catalog import Catalog, open_store
 from isoflop.tasks.correction.annotated import changes_in, read_annotated
 from isoflop.tasks.correction.datasets import Corrections
-from isoflop.tasks.text_files import Notes
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.workflows.correcting import correct_with
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 # The vocabulary is uncased, so the model could not see an error of case.
@@ -71,7 +72,7 @@ def train(data: pathlib.Path, output: pathlib.Path, clean_text: list[str]) -> No
 
 
 def read(file: pathlib.Path) -> tuple[list[Words], list[Target]]:
-    sentences = list(read_annotated(epath.Path(file), Notes()))
+    sentences = list(read_annotated(epath.Path(file), ReadWarnings()))
     return [one.source for one in sentences], [one.as_target() for one in sentences]
 
 
@@ -109,7 +110,7 @@ def cover(data: pathlib.Path, output: pathlib.Path, clean_text: list[str]) -> No
         tag_counts(open_store(catalog.task(name), "train", vocabulary)["changes"])
         for name in ("gec_synthetic", "gec_conll14")
     ]
-    needed = changes_in(read_annotated(epath.Path(data / CONLL), Notes()))
+    needed = changes_in(read_annotated(epath.Path(data / CONLL), ReadWarnings()))
     chosen = (commonest_tags(seen, size) for size in (100, 1000, 5000))
     rows = [(f"{len(tags):,}", f"{coverage(tags, needed):.1f}%") for tags in chosen]
     terminal.print_table("The share of CoNLL-2014's changes", ("tags", "covered"), rows)

@@ -8,7 +8,8 @@ import json
 import pathlib
 import statistics
 
-from isoflop.launch import cli, terminal
+from isoflop.cli import main as cli
+from isoflop.cli import terminal
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 STEPS, RATE = 300, 3e-4

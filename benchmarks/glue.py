@@ -12,13 +12,14 @@ from benchmarks import timing
 from benchmarks.configs import job_from
 from benchmarks.options import Options
 from benchmarks.timing import OURS, Work
+from isoflop.cli import main as cli
+from isoflop.cli import runtime, terminal
 from isoflop.data.batching import HostBatch, ordered_batches, training_batches
-from isoflop.launch import cli, runtime, terminal
-from isoflop.launch.exams import Exam
-from isoflop.launch.task_data import TaskData
+from isoflop.evaluation.evaluator import Evaluator
 from isoflop.tasks.catalog import open_store
+from isoflop.tasks.training_data import TaskData
 from isoflop.training import step
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.run import Run
 
 VOCABULARY_FROM = "google/bert_uncased_L-2_H-128_A-2"
@@ -36,13 +37,13 @@ class Task:
             f"INITIAL_CHECKPOINT_PATH = {imported!r}",
         )  # fmt: skip
 
-    def open(self) -> tuple[Run, Exam]:
+    def open(self) -> tuple[Run, Evaluator]:
         job = job_from("runs/finetune.gin", lines=self._lines)
         start = Checkpoint.find(self._imported)
         data = TaskData.open(job.catalog, job.members(), start.vocabulary)
         run, source = job.plan(data, self._model, start.vocabulary, None).run, data.parts[0].source
         store = open_store(source, "validation", start.vocabulary)
-        return run, Exam.of(run.learner, source, store, None)
+        return run, Evaluator.of(run.learner, source, store, None)
 
 
 def batches_of(run: Run) -> Iterator[HostBatch]:
@@ -56,7 +57,7 @@ def ours(task: Task, scoring: bool) -> Work:
     initialise, train_step = step.compiled(run.learner, run.training.optimizer, 0, placement)
     state = initialise(0, next(batches_of(run)))
     if scoring:
-        return lambda _: exam.sit(state.params, run.vocabulary, ROWS_SCORED_AT_ONCE)
+        return lambda _: exam.predict(state.params, run.vocabulary, ROWS_SCORED_AT_ONCE)
 
     def steps(count: int) -> object:
         nonlocal state

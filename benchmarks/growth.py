@@ -6,7 +6,7 @@ import statistics
 from benchmarks import timing
 from benchmarks.options import Options
 from benchmarks.pretraining import Steps, ours
-from isoflop.launch import runtime, terminal
+from isoflop.cli import runtime, terminal
 
 
 def working_memory(steps: Steps) -> int:

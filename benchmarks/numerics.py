@@ -14,8 +14,8 @@ import numpy as np
 import optax
 
 from benchmarks.configs import job_from
+from isoflop.cli import terminal
 from isoflop.data.token_ids import TokenIds
-from isoflop.launch import terminal
 from isoflop.objectives.learner import Learner, Params, example_keys
 
 CASES = {

@@ -21,16 +21,19 @@ from etils import epath
 from scipy import stats
 
 from benchmarks.configs import job_from
+from isoflop.cli import main as cli
+from isoflop.cli import runtime, terminal
+from isoflop.config import gin_sources
 from isoflop.data.batching import Rows, ordered_batches
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
-from isoflop.launch import cli, gin_sources, jobs, runtime, terminal
 from isoflop.objectives import ObjectiveSchedule
 from isoflop.objectives.learner import Learner, Params, example_keys
 from isoflop.tasks.catalog import open_store
 from isoflop.training import trainer
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
+from isoflop.workflows import jobs
 
 MARGIN, ROWS_SCORED, ROWS_AT_ONCE = 0.01, 1024, 64
 SETTINGS = (

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 
 from benchmarks.configs import job_from
-from isoflop.launch.jobs import Pretraining
+from isoflop.workflows.jobs import Pretraining
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,15 +11,16 @@ from benchmarks import timing
 from benchmarks.options import Options, on_cpu
 from benchmarks.timing import OURS, Contender, Work
 from isoflop import storage
+from isoflop.cli import runtime, terminal
 from isoflop.data.batching import HostBatch, training_batches
+from isoflop.data.rows.windows import Windows
 from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
-from isoflop.data.windows import Windows
-from isoflop.launch import runtime, terminal
-from isoflop.launch.jobs import Pretraining
 from isoflop.objectives import SpanCorruption
-from isoflop.training import flops, step
-from isoflop.training.sharding import Placement
+from isoflop.training import step
+from isoflop.training.cost import flops
+from isoflop.training.distributed.sharding import Placement
+from isoflop.workflows.jobs import Pretraining
 
 
 class Steps:

@@ -11,7 +11,7 @@ import jax
 from benchmarks import timing
 from benchmarks.options import Options
 from benchmarks.pretraining import Steps
-from isoflop.launch import runtime, terminal
+from isoflop.cli import runtime, terminal
 
 _INSTRUCTION = re.compile(r"(?m)^\s*(?:ROOT )?%(\S+) = (?:\(.*?\)|\S+) (\S+?)\((.*)")
 KINDS = PROJECTIONS, ATTENTION, SUMS, COPIES, REST = (

@@ -17,12 +17,13 @@ from typing import NamedTuple
 from etils import epath
 
 from benchmarks.configs import job_from
+from isoflop.cli import runtime, terminal
+from isoflop.config.gin_flags import split_off_bindings
 from isoflop.errors import DivergedError
 from isoflop.evaluation import scoring
-from isoflop.launch import jobs, runtime, terminal
-from isoflop.launch.gin_flags import split_off_bindings
 from isoflop.tasks.catalog import open_store
 from isoflop.training import trainer
+from isoflop.workflows import jobs
 
 ROWS_SCORED, MOST_RATES, SEARCH_SEED, FRESH_SEEDS = 2048, 6, 0, (1, 2)
 TIE = 0.002  # On a plateau, the search goes on.

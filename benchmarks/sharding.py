@@ -16,14 +16,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from benchmarks.configs import job_from
+from isoflop.cli import runtime
 from isoflop.data.token_ids import TokenIds
-from isoflop.launch import runtime
-from isoflop.launch.jobs import Pretraining
 from isoflop.objectives.learner import Learner
-from isoflop.training import memory, step
-from isoflop.training.layout import Layout
-from isoflop.training.sharding import Placement
-from isoflop.training.tally import Tally
+from isoflop.training import step
+from isoflop.training.cost import memory
+from isoflop.training.distributed.layout import Layout
+from isoflop.training.distributed.sharding import Placement
+from isoflop.training.running_means import RunningMeans
+from isoflop.workflows.jobs import Pretraining
 
 LAYOUTS = {
     "data": Layout(),
@@ -69,7 +70,7 @@ def losses(objective: str, *layouts: str) -> dict[str, Any]:
         state, figures = initialise(0, batches[0]), []
         for number, batch in enumerate(batches):
             state, sums = train_step(state, placement.put(batch), 0, number, 0.01)
-            (tally := Tally()).add(sums)
+            (tally := RunningMeans()).add(sums)
             figures += [tally.figures()["loss"], tally.figures()["gradient_norm"]]
         up = state.params["backbone"]["encoder"]["layers"]["mlp"]["up"]["kernel"]
         found[name] = {"figures": figures, "share": up.addressable_shards[0].data.size / up.size}

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 import transformers
 
+from isoflop.data.dataset import Declaration, Example
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.metrics import metrics_named
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.dataset import Declaration, Example
-from isoflop.tasks.text_files import Notes
 
 Row = dict[str, Any]
 
@@ -44,7 +44,7 @@ def score(
         kept = [{key: value for key, value in row.items() if key != "extra"} for row in rows]
         return dict(tokenizer.pad(kept, return_tensors="pt"))
 
-    rows = list(_rows(tokenizer, declared, list(dataset.read("train", Notes())), length))
+    rows = list(_rows(tokenizer, declared, list(dataset.read("train", ReadWarnings())), length))
     chance = np.random.default_rng(seed)
     order = itertools.chain.from_iterable(chance.permutation(len(rows)) for _ in itertools.count())
     optimizer = torch.optim.AdamW(model.parameters(), rate, eps=1e-6, weight_decay=0, fused=True)
@@ -59,7 +59,7 @@ def score(
         schedule.step()
         optimizer.zero_grad()
 
-    examples = list(itertools.islice(dataset.read("validation", Notes()), count))
+    examples = list(itertools.islice(dataset.read("validation", ReadWarnings()), count))
     rows, best = list(_rows(tokenizer, declared, examples, length)), {}
     model.eval().requires_grad_(False)
     for first in range(0, len(rows), 64):

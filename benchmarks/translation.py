@@ -8,13 +8,14 @@ import numpy as np
 from benchmarks import timing
 from benchmarks.options import Options
 from benchmarks.timing import OURS, Work
+from isoflop.cli import main as cli
+from isoflop.cli import runtime, terminal
 from isoflop.evaluation.generation import Ensemble
-from isoflop.launch import cli, runtime, terminal
 from isoflop.models.decoding import Greedy
+from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import BACKBONE, Learner
-from isoflop.objectives.text_to_text import TextToText
 from isoflop.tasks.catalog import Catalog, open_store
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.checkpointing.checkpoints import Checkpoint
 
 MODEL = "google-t5/t5-small"
 LINES, BATCH_SIZE, MOST_TOKENS = 128, 32, 128

@@ -13,10 +13,10 @@ from etils import epath
 
 from benchmarks.configs import job_from
 from benchmarks.options import Options
+from isoflop.cli import terminal
 from isoflop.data.batching import prefetch
-from isoflop.launch import terminal
-from isoflop.launch.jobs import Pretraining
 from isoflop.training import trainer
+from isoflop.workflows.jobs import Pretraining
 
 
 def seconds_to_first_step(recipe: str, lines: tuple[str, ...], compiled: str) -> float:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from isoflop.version import __version__
 
 if TYPE_CHECKING:
-    from isoflop.evaluation.figure import plot
-    from isoflop.evaluation.merging import load_results
+    from isoflop.analysis.figures.scores import plot
+    from isoflop.analysis.merging import load_results
 
 __all__ = ["__version__", "load_results", "plot"]
 
-_HOMES = {"load_results": "isoflop.evaluation.merging", "plot": "isoflop.evaluation.figure"}
+_HOMES = {"load_results": "isoflop.analysis.merging", "plot": "isoflop.analysis.figures.scores"}
 
 
 def __getattr__(name: str) -> Any:

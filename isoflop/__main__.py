@@ -1,3 +1,3 @@
-from isoflop.launch.cli import main
+from isoflop.cli.main import main
 
 main()

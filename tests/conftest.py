@@ -31,7 +31,7 @@ def shared_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ["ISOFLOP_CACHE_DIR"] = str(folder)
-    from isoflop.launch import runtime
+    from isoflop.cli import runtime
 
     runtime.set_up()
     return folder
@@ -123,7 +123,7 @@ class Ran(NamedTuple):
 @pytest.fixture
 def isoflop(capsys):
     """Runs the command line in this process. It must end with `status`."""
-    from isoflop.launch import cli
+    from isoflop.cli import main as cli
 
     def run(*arguments, status=0):
         capsys.readouterr()

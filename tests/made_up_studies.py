@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from isoflop.evaluation import resamples
+from isoflop.analysis.statistics import resamples
 
 BUDGETS = (1e12, 4e12, 1.6e13, 6.4e13)
 

@@ -20,7 +20,7 @@ from collections.abc import Callable
 import psutil
 
 from isoflop import storage
-from isoflop.launch import cli
+from isoflop.cli import main as cli
 from tests import made_up, tiny
 
 _MOST_KILLS_A_TRIAL = 3
@@ -28,7 +28,7 @@ _MOST_KILLS_A_TRIAL = 3
 # Starting from a process that has done the imports saves most of each attempt's time.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["tests.tiny", *(f"isoflop.launch.commands.{c}" for c in ("train", "prepare", "compare"))]
+    ["tests.tiny", "isoflop.cli.train", "isoflop.cli.data.prepare", "isoflop.cli.compare"]
 )
 
 

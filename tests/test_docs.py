@@ -13,8 +13,8 @@ import nbformat
 import pytest
 
 import isoflop as package
-from isoflop.launch.gin_flags import GinFlags
-from isoflop.launch.study_arms import resolve_study
+from isoflop.config.gin_flags import GinFlags
+from isoflop.study.arms import resolve_study
 from tests import made_up_crawl, tiny
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]

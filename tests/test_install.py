@@ -32,7 +32,7 @@ import gcsfs, langdetect, s3fs
 LIBRARY_TESTS = [
     "tests/data/test_edits.py::test_each_kind_of_tag",
     "tests/interop/test_files_in_and_out.py::test_large_exports_are_sharded",
-    "tests/launch/test_clean.py::test_every_page_and_line_is_accounted_for",
+    "tests/corpus/test_clean.py::test_every_page_and_line_is_accounted_for",
     "tests/metrics/test_metrics.py",
     "tests/tasks/test_tables.py",
     "tests/training/test_flops.py::test_mlm_by_hand",

@@ -82,7 +82,7 @@ class Stream(abc.ABC):
         return {name: np.zeros((len(indices), *s), np.int32) for name, s in self.shapes.items()}
 
 
-class Table:
+class ArrayRows:
     """Rows held in memory."""
 
     def __init__(self, columns: Mapping[str, np.ndarray]) -> None:

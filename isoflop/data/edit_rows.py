@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 from isoflop.data.batching import HostBatch
 from isoflop.data.edits.alignment import Changes
 from isoflop.data.edits.tags import KEEP, UNKNOWN
-from isoflop.data.examples import UNLABELLED, Fields, Framing, padded, width_for, word_cuts
+from isoflop.data.rows.examples import UNLABELLED, Fields, Framing, padded, width_for, word_cuts
 from isoflop.data.store import Field
 
 

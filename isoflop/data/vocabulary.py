@@ -9,8 +9,8 @@ from typing import Protocol
 from etils import epath
 
 from isoflop import storage
-from isoflop.data.sentence_pieces import SentencePieces, without_sentinels
 from isoflop.data.token_ids import TokenIds, sentinel_name
+from isoflop.data.tokenizers.sentence_pieces import SentencePieces, without_sentinels
 from isoflop.errors import UserError
 
 FILE_NAME = "vocabulary.model"
@@ -46,7 +46,7 @@ class Vocabulary:
         self.fingerprint = hashlib.sha256(model).hexdigest()[:16]
         self.pieces: Pieces
         if model.startswith(b"{"):
-            from isoflop.data.imported_pieces import ImportedPieces
+            from isoflop.data.tokenizers.imported_pieces import ImportedPieces
 
             self.pieces = ImportedPieces(model)
         else:

@@ -1,1 +1,1 @@
-"""Scoring, statistics, the figure and the report."""
+"""A checkpoint and a task in, scores out."""

@@ -13,18 +13,18 @@ from jaxtyping import Array, Float, Int
 
 from isoflop.data.edit_rows import start_place
 from isoflop.data.edits.tags import KEEP, apply_tags
-from isoflop.data.examples import Framing, padded
+from isoflop.data.rows.examples import Framing, padded
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.metrics.corrections import METRICS, Target
 from isoflop.metrics.maxmatch import Words
 from isoflop.objectives.base import Batch
-from isoflop.objectives.downstream import framing_of
+from isoflop.objectives.downstream.base import framing_of
 from isoflop.objectives.edit_tagging import EditTagging, Tweaks
 from isoflop.objectives.learner import Learner, Params, example_keys
-from isoflop.training import stopping
-from isoflop.training.checkpoints import Checkpoint
-from isoflop.training.sharding import Placement
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.distributed import stopping
+from isoflop.training.distributed.sharding import Placement
 
 # Each width costs a compilation, so widths double.
 _NARROWEST = 16

@@ -15,7 +15,7 @@ from isoflop.models import KeyStream, Transformer, TransformerConfig, decoding
 from isoflop.models.decoding import Strategy
 from isoflop.objectives.base import Batch, real_positions
 from isoflop.objectives.learner import Params, example_keys
-from isoflop.training.sharding import Placement
+from isoflop.training.distributed.sharding import Placement
 
 Ids = Sequence[int]
 

@@ -15,18 +15,18 @@ from jaxtyping import Int
 
 from isoflop import storage
 from isoflop.data.batching import HostBatch, Rows, ordered_batches
-from isoflop.data.examples import ExampleRows, Fields, reference_of
+from isoflop.data.rows.examples import ExampleRows, Fields, reference_of
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.metrics.labels import Grouped
 from isoflop.objectives.base import Batch
-from isoflop.objectives.downstream import DownstreamObjective
+from isoflop.objectives.downstream.base import DownstreamObjective
+from isoflop.objectives.downstream.text_to_text import TextToText
+from isoflop.objectives.downstream.written_answers import answer_of, target_of
 from isoflop.objectives.learner import BACKBONE, Learner, Params, example_keys
-from isoflop.objectives.text_to_text import TextToText
-from isoflop.objectives.written_answers import answer_of, target_of
-from isoflop.training import stopping
-from isoflop.training.narrowing import narrowed, widths_for
-from isoflop.training.sharding import Placement
-from isoflop.training.tally import Sums, Tally
+from isoflop.training.distributed import stopping
+from isoflop.training.distributed.sharding import Placement
+from isoflop.training.length_buckets import narrowed, widths_for
+from isoflop.training.running_means import RunningMeans, Sums
 
 Numbers = Int[np.ndarray, " rows"]
 
@@ -62,7 +62,7 @@ def answer(
     batch_size: int,
 ) -> Answers:
     """Predicts the examples of `store` that `rows` has. `about` has its kind and labels."""
-    objective, answers, tally = learner.objective, Answers(), Tally()
+    objective, answers, tally = learner.objective, Answers(), RunningMeans()
     assert isinstance(objective, DownstreamObjective)
 
     order, widths = _by_length(learner, params, rows, batch_size)
@@ -97,7 +97,7 @@ def held_out_figures(
 
     Unless it `stops`, a request to stop is left to the caller, who may have work to save.
     """
-    tally = Tally()
+    tally = RunningMeans()
     for *_, (sums, _) in _evaluated(learner, params, rows, batch_size, np.arange(count)):
         if stops:
             stopping.check()

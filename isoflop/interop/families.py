@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from isoflop.interop.family import Family, Head
+from isoflop.interop.family import Family, HeadLayout
 from isoflop.interop.t5_family import T5
 from isoflop.interop.tensor_names import within
 
@@ -105,10 +105,10 @@ BERT = Family(
     dropouts=("hidden_dropout_prob", "attention_probs_dropout_prob"),
     modules=_encoder("bert") | {"pooler/transform": "bert.pooler.dense"},
     heads={
-        "sequence": Head("BertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
-        "token": Head("BertForTokenClassification", _CLASSIFIER),
-        "span": Head("BertForQuestionAnswering", _POINTERS),
-        "mlm": Head(
+        "sequence": HeadLayout("BertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
+        "token": HeadLayout("BertForTokenClassification", _CLASSIFIER),
+        "span": HeadLayout("BertForQuestionAnswering", _POINTERS),
+        "mlm": HeadLayout(
             "BertForMaskedLM",
             _mlm_head(
                 "cls.predictions.transform.dense",
@@ -116,7 +116,7 @@ BERT = Family(
                 "cls.predictions.bias",
             ),
         ),
-        None: Head("BertModel"),
+        None: HeadLayout("BertModel"),
     },
     aliases=_aliases("bert", "cls.predictions.decoder", "cls.predictions.bias"),
     unused=r"\.(position|token_type)_ids$",
@@ -137,19 +137,19 @@ ELECTRA = dataclasses.replace(
     modules=_encoder("electra")
     | {"backbone/encoder/input_projection": "electra.embeddings_project"},
     heads={
-        "sequence": Head(
+        "sequence": HeadLayout(
             "ElectraForSequenceClassification", _TWO_LAYER_CLASSIFIER, {"pooler": "gelu"}
         ),
-        "token": Head("ElectraForTokenClassification", _CLASSIFIER),
-        "span": Head("ElectraForQuestionAnswering", _POINTERS),
-        "rtd": Head(
+        "token": HeadLayout("ElectraForTokenClassification", _CLASSIFIER),
+        "span": HeadLayout("ElectraForQuestionAnswering", _POINTERS),
+        "rtd": HeadLayout(
             "ElectraForPreTraining",
             {
                 "discriminator_head/transform": "discriminator_predictions.dense",
                 "discriminator_head/logit": "discriminator_predictions.dense_prediction",
             },
         ),
-        "mlm": Head(
+        "mlm": HeadLayout(
             "ElectraForMaskedLM",
             _mlm_head(
                 "generator_predictions.dense",
@@ -158,7 +158,7 @@ ELECTRA = dataclasses.replace(
             ),
             {"activation": "gelu"},
         ),
-        None: Head("ElectraModel"),
+        None: HeadLayout("ElectraModel"),
     },
     aliases=_aliases("electra", "generator_lm_head", "generator_lm_head.bias"),
     # The released files hold a projection even where the widths are equal.
@@ -170,17 +170,17 @@ ROBERTA = dataclasses.replace(
     model_type="roberta",
     modules=_encoder("roberta"),
     heads={
-        "sequence": Head(
+        "sequence": HeadLayout(
             "RobertaForSequenceClassification", _TWO_LAYER_CLASSIFIER, {"pooler": "tanh"}
         ),
-        "token": Head("RobertaForTokenClassification", _CLASSIFIER),
-        "span": Head("RobertaForQuestionAnswering", _POINTERS),
-        "mlm": Head(
+        "token": HeadLayout("RobertaForTokenClassification", _CLASSIFIER),
+        "span": HeadLayout("RobertaForQuestionAnswering", _POINTERS),
+        "mlm": HeadLayout(
             "RobertaForMaskedLM",
             _mlm_head("lm_head.dense", "lm_head.layer_norm", "lm_head.bias"),
             {"activation": "gelu"},
         ),
-        None: Head("RobertaModel"),
+        None: HeadLayout("RobertaModel"),
     },
     aliases=_aliases("roberta", "lm_head.decoder", "lm_head.bias"),
     unused=rf"{BERT.unused}|\.pooler\.",
@@ -209,14 +209,14 @@ ALBERT = dataclasses.replace(
         "pooler/transform": "albert.pooler",
     },
     heads={
-        "sequence": Head("AlbertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
-        "token": Head("AlbertForTokenClassification", _CLASSIFIER),
-        "span": Head("AlbertForQuestionAnswering", _POINTERS),
-        "mlm": Head(
+        "sequence": HeadLayout("AlbertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
+        "token": HeadLayout("AlbertForTokenClassification", _CLASSIFIER),
+        "span": HeadLayout("AlbertForQuestionAnswering", _POINTERS),
+        "mlm": HeadLayout(
             "AlbertForMaskedLM",
             _mlm_head("predictions.dense", "predictions.LayerNorm", "predictions.bias"),
         ),
-        None: Head("AlbertModel"),
+        None: HeadLayout("AlbertModel"),
     },
     aliases=_aliases("albert", "predictions.decoder", "predictions.bias"),
     tokenizer="sentencepiece",
@@ -258,9 +258,9 @@ GPT2 = Family(
     }
     | within("backbone/decoder/layers/", "transformer.h.{n}.", _GPT2_LAYER),
     heads={
-        "token": Head("GPT2ForTokenClassification", _CLASSIFIER),
-        "text": Head("GPT2LMHeadModel"),
-        None: Head("GPT2Model"),
+        "token": HeadLayout("GPT2ForTokenClassification", _CLASSIFIER),
+        "text": HeadLayout("GPT2LMHeadModel"),
+        None: HeadLayout("GPT2Model"),
     },
     transposed="(output|logits)/kernel$",
     aliases={r"^(?=(h|wte|wpe|ln_f)\.)": "transformer."},

@@ -22,7 +22,7 @@ _TORCH_LEAVES = {"kernel": ".weight", "scale": ".weight", "embedding": ".weight"
 
 
 @dataclasses.dataclass(frozen=True)
-class Head:
+class HeadLayout:
     """One of a family's classes. `needs` are settings that its head has built in."""
 
     architecture: str
@@ -57,7 +57,7 @@ class Family:
     dropouts: tuple[str, ...]
     modules: Mapping[str, str]
     gated_modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    heads: Mapping[HeadKind, Head]
+    heads: Mapping[HeadKind, HeadLayout]
     transposed: str = "kernel$"
     aliases: Mapping[str, str]
     unused: str

@@ -17,8 +17,8 @@ from isoflop.models import TransformerConfig
 from isoflop.objectives import Objective, PretrainingObjective
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
-from isoflop.training.checkpoints import Checkpoint
-from isoflop.training.saving import Retention, Saver
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.checkpointing.saving import Retention, Saver
 
 # The files do not say what a model was trained on. This is the length at which it is scored.
 USUAL_LENGTH = 512

@@ -1,6 +1,6 @@
 """T5 1.0, T5 1.1 and Flan-T5, in Transformers' names."""
 
-from isoflop.interop.family import Family, Head
+from isoflop.interop.family import Family, HeadLayout
 from isoflop.interop.tensor_names import within
 
 
@@ -82,9 +82,9 @@ T5 = Family(
     | _stacks(up="wi"),
     gated_modules=_stacks(gate="wi_0", up="wi_1"),
     heads={
-        "text": Head("T5ForConditionalGeneration"),
-        "token": Head("T5ForTokenClassification", {"label_head/logits": "classifier"}),
-        None: Head("T5EncoderModel"),
+        "text": HeadLayout("T5ForConditionalGeneration"),
+        "token": HeadLayout("T5ForTokenClassification", {"label_head/logits": "classifier"}),
+        None: HeadLayout("T5EncoderModel"),
     },
     transposed="kernel$|relative_bias",
     aliases={r"^transformer\.": "", r"^(en|de)coder\.embed_tokens": "shared"},

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from etils import epath
 
-from isoflop.data.imported_pieces import plain_ids
+from isoflop.data.tokenizers.imported_pieces import plain_ids
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.errors import UserError
 from isoflop.interop import portable, t5x_files

@@ -7,7 +7,7 @@ import tokenizers
 from etils import epath
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from isoflop.data import imported_pieces
+from isoflop.data.tokenizers import imported_pieces
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.errors import UserError
 from isoflop.interop.family import Family

@@ -15,7 +15,7 @@ from isoflop.interop.portable import Portable
 from isoflop.interop.transformers_import import GENERATOR_FOLDER
 from isoflop.models import TransformerConfig
 from isoflop.objectives import Generator, MaskedLanguageModel
-from isoflop.objectives.label_heads import Head
+from isoflop.objectives.downstream.label_heads import Head
 from isoflop.objectives.learner import BACKBONE
 from isoflop.objectives.no_pretraining import NoPretraining
 

@@ -26,10 +26,10 @@ from isoflop.objectives import (
     ReplacedTokenDetection,
     SpanCorruption,
 )
-from isoflop.objectives.label_heads import Classification, Regression, Tagging
+from isoflop.objectives.downstream.label_heads import Classification, Regression, Tagging
+from isoflop.objectives.downstream.span_extraction import SpanExtraction
 from isoflop.objectives.learner import BACKBONE, Params
 from isoflop.objectives.no_pretraining import NoPretraining
-from isoflop.objectives.span_extraction import SpanExtraction
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The command line, gin, and studies."""
+"""Launchers, which send a run or a study to this machine, to Slurm or to a Cloud TPU."""

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from isoflop.metrics import maxmatch
-from isoflop.metrics.maxmatch import Counts, Edit
+from isoflop.metrics.maxmatch import Edit, EditCounts
 from isoflop.metrics.metric import Metric, Units
 
 Target = Mapping[str, Any]
@@ -24,7 +24,7 @@ _GLEU_DRAWS = 500
 
 def edit_counts(
     targets: Sequence[Target], predictions: Sequence[str], official: bool = False
-) -> list[Counts]:
+) -> list[EditCounts]:
     annotations = [
         tuple(tuple(Edit(a, b, tuple(c)) for a, b, c in edits) for edits in target["edits"])
         for target in targets
@@ -37,12 +37,12 @@ def edit_counts(
 def edit_scores(
     targets: Sequence[Target], predictions: Sequence[str], official: bool = False
 ) -> dict[str, float]:
-    total = functools.reduce(Counts.plus, edit_counts(targets, predictions, official))
+    total = functools.reduce(EditCounts.plus, edit_counts(targets, predictions, official))
     return {name: getattr(total, name) for name in ("precision", "recall", "f05")}
 
 
 def _of_edits(name: str) -> Metric:
-    return Metric(edit_counts, lambda counts: getattr(Counts(*counts.sum(axis=0)), name))
+    return Metric(edit_counts, lambda counts: getattr(EditCounts(*counts.sum(axis=0)), name))
 
 
 def _gleu_counts(targets: Sequence[Target], predictions: Sequence[str]) -> list[list[list[int]]]:

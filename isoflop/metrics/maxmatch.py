@@ -35,15 +35,15 @@ class Edit(NamedTuple):
 Annotation = tuple[Edit, ...]
 
 
-class Counts(NamedTuple):
+class EditCounts(NamedTuple):
     """Of edits. Where there is none to divide by, nothing was wrong or missed."""
 
     right: int = 0
     proposed: int = 0
     gold: int = 0
 
-    def plus(self, other: "Counts") -> "Counts":
-        return Counts(*map(sum, zip(self, other, strict=True)))
+    def plus(self, other: "EditCounts") -> "EditCounts":
+        return EditCounts(*map(sum, zip(self, other, strict=True)))
 
     @property
     def precision(self) -> float:
@@ -85,9 +85,9 @@ def counts_by_sentence(
     annotations: Sequence[tuple[Annotation, ...]],
     hypotheses: Sequence[Words],
     official: bool = False,
-) -> Iterator[Counts]:
+) -> Iterator[EditCounts]:
     """Each sentence is held against the annotator who gives the best F0.5 so far."""
-    total = Counts()
+    total = EditCounts()
     for sentence in zip(sources, annotations, hypotheses, strict=True):
         ranked = [(total.plus(counts), counts) for counts in _against_each(*sentence, official)]
         total, chosen = max(ranked, key=lambda pair: (pair[0].f05, pair[0].right, -pair[0].weight))
@@ -97,15 +97,15 @@ def counts_by_sentence(
 @functools.lru_cache(maxsize=2**16)
 def _against_each(
     source: Words, annotations: tuple[Annotation, ...], hypothesis: Words, official: bool
-) -> list[Counts]:
+) -> list[EditCounts]:
     if source == hypothesis:
-        return [Counts(0, 0, len(gold)) for gold in annotations]
+        return [EditCounts(0, 0, len(gold)) for gold in annotations]
     lattice: Lattice = collections.defaultdict(set)
     for replacing in (1, 2):
         for node, step in _shortest_steps(source, hypothesis, replacing):
             lattice[node].add(step)
     return [
-        Counts(made := len(_compatible(gold)), made, len(gold))
+        EditCounts(made := len(_compatible(gold)), made, len(gold))
         if not official and hypothesis == corrected(source, gold)
         else _best_reading(source, hypothesis, lattice, gold)
         for gold in annotations
@@ -134,7 +134,9 @@ def _shortest_steps(
                 seen.add((a, b))
 
 
-def _best_reading(source: Words, hypothesis: Words, lattice: Lattice, gold: Annotation) -> Counts:
+def _best_reading(
+    source: Words, hypothesis: Words, lattice: Lattice, gold: Annotation
+) -> EditCounts:
     """The most gold edits; then the fewest other steps; then the fewest edits.
 
     A state is the number of words that the open edit has kept, and the last gold insertion that
@@ -164,7 +166,7 @@ def _best_reading(source: Words, hypothesis: Words, lattice: Lattice, gold: Anno
                     more = kept + 1 if _CLOSED < kept < _MOST_UNCHANGED else _CLOSED
                     offer(after, (more, still), (missed, steps + 1, edits))
     missed, _, edits = min(best[end].values())
-    return Counts(-missed, edits, len(gold))
+    return EditCounts(-missed, edits, len(gold))
 
 
 def _matches(

@@ -24,7 +24,7 @@ _MASKED = -(2.0**41)  # As JAX masks for cuDNN, which miscomputes with much larg
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class View:
+class AttentionMask:
     """Which keys a query sees: its row's first `length`, and if `causal` those up to its own.
 
     An encoder gives a length, a decoder is causal, and a prefix language model does both. In a
@@ -46,15 +46,15 @@ class View:
             visible &= self.owners[0][:, None, :, None] == self.owners[1][:, None, None, :]
         return jnp.asarray(visible)
 
-    def for_kernel(self, query: Heads, seen: "KeysAndValues") -> "View":
+    def for_kernel(self, query: Heads, seen: "KeysAndValues") -> "AttentionMask":
         """The same view as cuDNN takes it: a length or causality, or else a mask in the bias."""
         bias = None if self.bias is None else self.bias.astype(query.dtype)
         if self.owners is None and not (self.causal and self.length is not None):
             bias = None if bias is None else _evened(bias, 2, 3)
-            return View(self.length, self.causal, bias)
+            return AttentionMask(self.length, self.causal, bias)
         visible = self.visible(query.shape[1], seen.key.shape[2])
         mask = jnp.where(visible, 0, _MASKED).astype(query.dtype)
-        return View(
+        return AttentionMask(
             bias=_evened(_evened(mask if bias is None else bias + mask, 3, fill=_MASKED), 2)
         )
 
@@ -87,7 +87,9 @@ class Attention(nn.Module):
         key = key if positions is None else rotated(key, positions, self.config)
         return KeysAndValues(key.swapaxes(1, 2), value.swapaxes(1, 2))
 
-    def __call__(self, x: States, seen: KeysAndValues, view: View, random: KeyStream) -> States:
+    def __call__(
+        self, x: States, seen: KeysAndValues, view: AttentionMask, random: KeyStream
+    ) -> States:
         config = self.config
         # Beams that share one row of the memory become that row's queries.
         query = self._split(self.query(x), len(seen.key))
@@ -99,7 +101,7 @@ class Attention(nn.Module):
             attended = self.fuse(query, seen, view)
         return self.out(attended.reshape(*x.shape[:2], -1))
 
-    def fuse(self, query: Heads, seen: KeysAndValues, view: View) -> Heads:
+    def fuse(self, query: Heads, seen: KeysAndValues, view: AttentionMask) -> Heads:
         """Calls the kernel. As a method, it can be intercepted and run on each device's share."""
         return fused(query, seen, view, self.config.attention_scale)
 
@@ -107,7 +109,9 @@ class Attention(nn.Module):
         return x.reshape(rows, -1, self.config.num_heads, self.config.head_width)
 
 
-def plain(query: Heads, seen: KeysAndValues, view: View, rate: float, random: KeyStream) -> Heads:
+def plain(
+    query: Heads, seen: KeysAndValues, view: AttentionMask, rate: float, random: KeyStream
+) -> Heads:
     logits = jnp.matmul(query.swapaxes(1, 2), seen.key.mT, preferred_element_type=jnp.float32)
     if view.bias is not None:
         logits += view.bias
@@ -119,7 +123,7 @@ def plain(query: Heads, seen: KeysAndValues, view: View, rate: float, random: Ke
 def fused(
     query: Heads,
     seen: KeysAndValues,
-    view: View,
+    view: AttentionMask,
     scale: float,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Heads:

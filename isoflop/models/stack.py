@@ -12,11 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from isoflop.models.attention import (
     Attention,
+    AttentionMask,
     Bias,
     KeysAndValues,
     Lengths,
     Owners,
-    View,
     is_under_vmap,
 )
 from isoflop.models.config import TransformerConfig
@@ -46,7 +46,7 @@ class Memory(NamedTuple):
     owners: tuple[Owners, Owners] | None = None  # Of the decoder's tokens, and of these.
 
 
-class Seen(NamedTuple):
+class LayerCache(NamedTuple):
     """What a layer attended to."""
 
     own: KeysAndValues
@@ -56,7 +56,7 @@ class Seen(NamedTuple):
 class StackOutput(NamedTuple):
     final: States
     by_layer: Float[Array, "layers+1 batch length hidden"]  # The input first.
-    seen: Seen  # With the layers on the first axis.
+    seen: LayerCache  # With the layers on the first axis.
 
 
 class Layer(nn.Module):
@@ -66,11 +66,11 @@ class Layer(nn.Module):
     def __call__(
         self,
         x: States,
-        view: View,
+        view: AttentionMask,
         memory: Memory | None,
         random: KeyStream,
         past: KeysAndValues | None = None,
-    ) -> tuple[States, Seen]:
+    ) -> tuple[States, LayerCache]:
         """With a `past`, x is one token in each row: the last of those that `view` shows."""
         config, entering = self.config, x
 
@@ -94,12 +94,14 @@ class Layer(nn.Module):
             attention, theirs = Attention(config, name="cross_attention"), memory.states
             theirs = theirs if isinstance(theirs, KeysAndValues) else attention.remember(theirs)
             memory = memory._replace(states=theirs)
-            x = rejoin(attention(read, theirs, View(memory.length, owners=memory.owners), random))
+            x = rejoin(
+                attention(read, theirs, AttentionMask(memory.length, owners=memory.owners), random)
+            )
 
         read, rejoin = sublayer("mlp", x)
         x = FeedForward(config, name="mlp")(read, random)
         x = Adapter(config, name="adapter")(x) if config.adapter_size else x
-        return rejoin(x), Seen(own, memory)
+        return rejoin(x), LayerCache(own, memory)
 
 
 class Stack(nn.Module):
@@ -130,7 +132,7 @@ class Stack(nn.Module):
     ) -> StackOutput:
         """Every token sees the first `length` of its row. A causal stack needs no length."""
         x = self._enter(embedded)
-        view = View(
+        view = AttentionMask(
             length,
             self.causal,
             self._bias(x.shape[1]),
@@ -159,7 +161,7 @@ class Stack(nn.Module):
         layer = plain if is_under_vmap(x, view, memory, stored) else Layer(self.config, parent=None)
         unshared = {n: w for n, w in stored.items() if self._sets_used(n).max() + 1 == self.depth}
 
-        def apply(x: States, numbered: tuple[Any, Any]) -> tuple[States, tuple[States, Seen]]:
+        def apply(x: States, numbered: tuple[Any, Any]) -> tuple[States, tuple[States, LayerCache]]:
             number, weights = numbered
             shared = {n: self._set_of(number, n, w) for n, w in stored.items() if n not in weights}
             params = {"params": weights | shared}
@@ -194,11 +196,11 @@ class Stack(nn.Module):
         return layers
 
     def extend(
-        self, embedded: States, position: Lengths, weights: list[Any], past: list[Seen]
-    ) -> tuple[States, list[Seen]]:
+        self, embedded: States, position: Lengths, weights: list[Any], past: list[LayerCache]
+    ) -> tuple[States, list[LayerCache]]:
         """Reads one more token in each row, without reading the earlier ones again."""
         x = self._enter(embedded)
-        view = View(
+        view = AttentionMask(
             position + 1,
             bias=self._bias(past[0].own.key.shape[2], position),
             positions=self._rotary(position[:, None]),

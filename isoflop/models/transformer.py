@@ -13,7 +13,7 @@ from isoflop.models.attention import Lengths, Owners
 from isoflop.models.config import TransformerConfig
 from isoflop.models.embeddings import Embeddings, Logits, Tokens
 from isoflop.models.randomness import KeyStream
-from isoflop.models.stack import Memory, Seen, Stack, StackOutput
+from isoflop.models.stack import LayerCache, Memory, Stack, StackOutput
 
 NextLogits = Float[Array, "batch vocabulary"]
 
@@ -115,7 +115,7 @@ class Transformer(nn.Module):
     ) -> tuple[NextLogits, Cache]:
         """Reads one more target. A context's row may serve several neighbouring rows of a cache."""
         embedded = self.embeddings(token[:, None], positions=cache.length[:, None])
-        past = list(map(Seen, cache.layers, context.memories))
+        past = list(map(LayerCache, cache.layers, context.memories))
         states, present = self.decoder.extend(embedded, cache.length, context.weights, past)
         logits = self.embeddings.logits(states)[:, 0]
         return logits, Cache(cache.length + 1, [own for own, _ in present])

@@ -12,14 +12,14 @@ from isoflop.objectives.base import (
 )
 from isoflop.objectives.causal_lm import CausalLanguageModel
 from isoflop.objectives.denoising import Denoising
-from isoflop.objectives.generators import Generator, UnigramGenerator
+from isoflop.objectives.electra.generators import Generator, UnigramGenerator
+from isoflop.objectives.electra.replace_mlm import AllTokensMlm, ReplaceMlm
+from isoflop.objectives.electra.rtd import ReplacedTokenDetection
 from isoflop.objectives.losses import accuracy, binary_cross_entropy, cross_entropy, mean
+from isoflop.objectives.mixtures import ObjectiveMixture, ObjectiveSchedule
 from isoflop.objectives.mlm import MaskedLanguageModel
 from isoflop.objectives.patterns import Independent, Pattern, Scattered, Spans, Suffix, WholeWords
-from isoflop.objectives.replace_mlm import AllTokensMlm, ReplaceMlm
-from isoflop.objectives.rtd import ReplacedTokenDetection
 from isoflop.objectives.span_corruption import SpanCorruption
-from isoflop.objectives.turns import ObjectiveMixture, ObjectiveSchedule
 
 __all__ = [
     "AllTokensMlm", "Batch", "CausalLanguageModel", "Denoising", "Generator", "Independent",

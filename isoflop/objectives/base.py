@@ -134,7 +134,7 @@ class PretrainingObjective(Objective):
 
     @property
     def columns(self) -> frozenset[str]:
-        """What else it wants in a batch, of what data/annotated_windows.py offers."""
+        """What else it wants in a batch, of what data/rows/annotated_windows.py offers."""
         return frozenset()
 
     def window(self, input_length: int) -> int:

@@ -8,15 +8,15 @@ from jaxtyping import Array, Float
 
 from isoflop.data.edit_rows import EditRows
 from isoflop.data.edits.tags import KEEP, UNKNOWN
-from isoflop.data.examples import UNLABELLED, Fields
+from isoflop.data.rows.examples import UNLABELLED, Fields
 from isoflop.data.token_ids import TokenIds
 from isoflop.models import KeyStream, Transformer, TransformerConfig
 from isoflop.models.heads import LabelHead
 from isoflop.models.layers import States
 from isoflop.models.randomness import dropout
 from isoflop.objectives.base import Batch, Outcome
-from isoflop.objectives.downstream import framing_of
-from isoflop.objectives.label_heads import LABEL_HEAD, Tagging
+from isoflop.objectives.downstream.base import framing_of
+from isoflop.objectives.downstream.label_heads import LABEL_HEAD, Tagging
 from isoflop.objectives.losses import accuracy, binary_cross_entropy, cross_entropy
 from isoflop.settings import Settings
 

@@ -1,1 +1,1 @@
-"""Data sets: their declarations, their seqio Tasks, and their way into token stores."""
+"""Benchmarks, users' tables and seqio Tasks, and their way into token stores."""

@@ -11,27 +11,32 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from isoflop import storage
+from isoflop.data.dataset import Dataset
 from isoflop.data.store import MANIFEST_NAME, TokenStore
+from isoflop.data.tokenizers.vocabulary_training import (
+    BYTE_VOCABULARY_SIZE,
+    VocabularyKind,
+    VocabularyRecipe,
+)
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.data.vocabulary_training import BYTE_VOCABULARY_SIZE, VocabularyKind, VocabularyRecipe
+from isoflop.data.workers import Workers
 from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
-from isoflop.tasks import movie_reviews, preparation
+from isoflop.tasks import preparation
 from isoflop.tasks.benchmarks import (
     corpora,
     glue,
+    movie_reviews,
     reading,
     star,
     super_glue,
     universal_dependencies,
     writing,
 )
-from isoflop.tasks.corpus import Corpus
 from isoflop.tasks.correction import datasets as correction
 from isoflop.tasks.correction.datasets import CorrectionFolder, Corrections
-from isoflop.tasks.dataset import Dataset
 from isoflop.tasks.table_folder import Columns, TableFolder
-from isoflop.tasks.workers import Workers
+from isoflop.tasks.text_corpus import Corpus
 
 logger = logging.getLogger(__name__)
 
@@ -259,7 +264,7 @@ class Catalog(Settings):
                 ) from error
         if sys.modules.get("seqio") is None:
             return []
-        from isoflop.tasks import seqio_registry
+        from isoflop.tasks.seqio import registry as seqio_registry
 
         seqio_registry.set_folders(self.tfds_data_dir, self.cache_dirs)
         return seqio_registry.names()
@@ -274,7 +279,7 @@ class Catalog(Settings):
 
     def _inner_rates(self, name: str) -> dict[str, float | None]:
         if self._is_users(name):
-            from isoflop.tasks import seqio_registry
+            from isoflop.tasks.seqio import registry as seqio_registry
 
             return {**(seqio_registry.members(name) or {})} or {name: None}
         return dict.fromkeys(GROUPS.get(name, [name]))
@@ -283,7 +288,7 @@ class Catalog(Settings):
         """Whether it names a seqio Task or Mixture of the user's. Raises if it is ambiguous."""
         if name not in self.user_tasks():
             return False
-        from isoflop.tasks import seqio_registry
+        from isoflop.tasks.seqio import registry as seqio_registry
 
         built_in = name in BUILT_IN or name in GROUPS
         if built_in and not seqio_registry.is_bridged(name):
@@ -300,12 +305,13 @@ class Catalog(Settings):
 
     def _named(self, name: str, lengths: dict[str, int] | None = None) -> Source | None:
         if self._is_users(name):
-            from isoflop.tasks import seqio_registry, seqio_tasks
+            from isoflop.tasks.seqio import datasets as seqio_datasets
+            from isoflop.tasks.seqio import registry as seqio_registry
 
             if seqio_registry.members(name) is not None:
                 return None
             cached = seqio_registry.reads_cache(name, self.use_cached, self.cache_dirs)
-            return seqio_tasks.SeqioDataset(name, lengths, self.stream, cached)
+            return seqio_datasets.SeqioDataset(name, lengths, self.stream, cached)
         if name in BUILT_IN:
             if self.data_dir:  # A bucket that cannot be read says so now, before any work.
                 storage.path_of(self.data_dir).exists()

@@ -6,11 +6,11 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.data import store
+from isoflop.data.dataset import Dataset
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.store import Record
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.tasks.dataset import Dataset
 from isoflop.tasks.records import records_of
-from isoflop.tasks.text_files import Notes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Part:
 
 def tokenise(split: str, model: bytes, part: Part) -> None:
     """Writes the part's shards, by the vocabulary whose bytes are `model`, and then its record."""
-    vocabulary, notes, counts = Vocabulary(model), Notes(), {"tokens": 0, "unknown": 0}
+    vocabulary, notes, counts = Vocabulary(model), ReadWarnings(), {"tokens": 0, "unknown": 0}
 
     def counted(record: Record) -> Record:
         text = record.get("tokens") or record.get("inputs", [])

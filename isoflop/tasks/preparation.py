@@ -11,15 +11,15 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.data import store
+from isoflop.data.dataset import Dataset, Declaration
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.store import TokenStore
+from isoflop.data.tokenizers.vocabulary_training import VocabularyRecipe, train_vocabulary
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
-from isoflop.data.vocabulary_training import VocabularyRecipe, train_vocabulary
+from isoflop.data.workers import Workers
 from isoflop.errors import EmptySplitError, UserError
-from isoflop.tasks.dataset import Dataset, Declaration
 from isoflop.tasks.parts import Part, tokenise
-from isoflop.tasks.text_files import Notes
-from isoflop.tasks.workers import Workers
-from isoflop.training import hosts
+from isoflop.training.distributed import hosts
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ def _read_record(record: epath.Path) -> tuple[epath.Path, dict[str, Any]]:
 
 def _notes_on(declaration: Declaration, split: str, parts: Sequence[dict[str, Any]]) -> list[str]:
     """What a user must know of a split. One without text is refused."""
-    notes = Notes()
+    notes = ReadWarnings()
     for part in parts:
         notes.update(part["notes"])
     if not any(part["shards"] for part in parts):
@@ -149,7 +149,7 @@ def _notes_on(declaration: Declaration, split: str, parts: Sequence[dict[str, An
 
 
 def _training_texts(dataset: Dataset) -> Iterator[str]:
-    notes, empty = Notes(), True
+    notes, empty = ReadWarnings(), True
     for example in dataset.read("train", notes):
         empty = False
         yield from example.texts
@@ -158,7 +158,7 @@ def _training_texts(dataset: Dataset) -> Iterator[str]:
         raise _empty(dataset.declaration, "train", notes)
 
 
-def _empty(declaration: Declaration, split: str, notes: Notes) -> EmptySplitError:
+def _empty(declaration: Declaration, split: str, notes: ReadWarnings) -> EmptySplitError:
     empty = f"The {split} split of {declaration.name} is empty"
     if declaration.kind == "corpus" and split != "train":
         empty += ": it gets one document in a hundred, or from `isoflop clean` one in a thousand."

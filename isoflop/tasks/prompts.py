@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from isoflop.data.dataset import Example
 from isoflop.errors import UserError
-from isoflop.tasks.dataset import Example
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # The results go under these keys, beside the record's own.

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from isoflop.data import edit_rows
+from isoflop.data.dataset import Declaration, Example
 from isoflop.data.edits.alignment import changes_between
-from isoflop.data.examples import UNLABELLED
+from isoflop.data.rows.examples import UNLABELLED
 from isoflop.data.store import Field, Record
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.metrics.text import answer_words
-from isoflop.tasks.dataset import Declaration, Example
 
 _CHARACTERS_AT_ONCE = 2**22
 

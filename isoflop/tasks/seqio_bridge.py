@@ -5,18 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from isoflop import storage
-from isoflop.data.sentence_pieces import SentencePieces
+from isoflop.corpus.cleaning.page import Page
+from isoflop.corpus.cleaning.rules import Rules, clean_page
+from isoflop.data.dataset import Dataset, Example
+from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.tokenizers.sentence_pieces import SentencePieces
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.errors import UserError
 from isoflop.metrics import metrics_named
-from isoflop.objectives.written_answers import answer_of, target_of
-from isoflop.tasks.cleaning.page import Page
-from isoflop.tasks.cleaning.rules import Rules, clean_page
-from isoflop.tasks.dataset import Dataset, Example
+from isoflop.objectives.downstream.written_answers import answer_of, target_of
 from isoflop.tasks.mixing import Mixing
-from isoflop.tasks.seqio_registry import BridgedSource
-from isoflop.tasks.tensorflow_imports import seqio, tf
-from isoflop.tasks.text_files import Notes
+from isoflop.tasks.seqio.registry import BridgedSource
+from isoflop.tasks.seqio.tensorflow_imports import seqio, tf
 
 
 class SeqioVocabulary(seqio.SentencePieceVocabulary):
@@ -51,7 +51,7 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
         return tf.data.Dataset.from_generator(
             lambda: (
                 features(example)
-                for example in dataset.read(split, Notes())
+                for example in dataset.read(split, ReadWarnings())
                 if example.teaches_text or split != "train"
             ),
             output_signature=dict.fromkeys(
@@ -91,7 +91,7 @@ def add_mixture(
     rates = [
         (
             add_task(dataset, vocabulary).name,
-            mixing.rate_of(sum(1 for _ in dataset.read("train", Notes()))),
+            mixing.rate_of(sum(1 for _ in dataset.read("train", ReadWarnings()))),
         )
         for dataset in kept
     ]

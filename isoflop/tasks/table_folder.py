@@ -12,15 +12,15 @@ from typing import Literal
 from etils import epath
 
 from isoflop import settings
+from isoflop.data.dataset import Declaration, Example
+from isoflop.data.file_dataset import FileDataset
+from isoflop.data.readers import documents, parallel_files, tables
+from isoflop.data.readers.split_files import SPLITS, files_named_for, split_files, stem_of
+from isoflop.data.readers.tables import normal
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError, suggest
 from isoflop.metrics import metrics_named
 from isoflop.settings import Settings
-from isoflop.tasks import documents, parallel_files, tables
-from isoflop.tasks.dataset import Declaration, Example
-from isoflop.tasks.file_dataset import FileDataset
-from isoflop.tasks.split_files import SPLITS, files_named_for, split_files, stem_of
-from isoflop.tasks.tables import normal
-from isoflop.tasks.text_files import Notes
 
 MOST_LABELS = 100
 
@@ -140,13 +140,13 @@ class TableFolder(FileDataset):
         if prefix is None and self._parallel:
             names = [_LANGUAGES.get(documents.suffix(file)[1:]) for file in self.files("train")[:2]]
             prefix = f"translate {names[0]} to {names[1]}:" if all(names) else None
-        pair = len(next(self._rows("train", Notes()))[2]) == 2
+        pair = len(next(self._rows("train", ReadWarnings()))[2]) == 2
         fields = ("sentence1", "sentence2") if pair else ()
         name = self._folder.resolve().name
         remark = f"{name} is scored on its test split." * self._test_stands_in
         return Declaration(name, kind, labels, prefix or "", fields, metrics, remark)  # type: ignore[arg-type]
 
-    def read(self, split: str, notes: Notes) -> Iterator[Example]:
+    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
         declaration, stored = self.declaration, self._stored(split)
         used = split_files(self._folder, stored)
         if stored != split:
@@ -177,7 +177,7 @@ class TableFolder(FileDataset):
         return documents.suffix(self.files("train")[0]) not in tables.SUFFIXES
 
     def _rows(
-        self, split: str, notes: Notes
+        self, split: str, notes: ReadWarnings
     ) -> Iterator[tuple[epath.Path, int, tuple[str, ...], str | None]]:
         files = self.files(split)
         if documents.suffix(files[0]) not in tables.SUFFIXES:
@@ -211,7 +211,7 @@ class TableFolder(FileDataset):
     @functools.cached_property
     def _training_labels(self) -> tuple[Mapping[str, int], int]:
         """Their counts, for up to more than a classifier has, and how many rows were read."""
-        notes, found = Notes(), collections.Counter[str]()
+        notes, found = ReadWarnings(), collections.Counter[str]()
         for *_, label in self._rows("train", notes):
             found[str(label)] += 1
             if len(found) > 100 * MOST_LABELS and self._columns.kind != "classification":

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Key
 
 from isoflop.objectives.base import Batch, Mean, Outcome
 from isoflop.objectives.learner import Params
-from isoflop.training.narrowing import narrowed
-from isoflop.training.sharding import Placement
-from isoflop.training.tally import Sums
+from isoflop.training.distributed.sharding import Placement
+from isoflop.training.length_buckets import narrowed
+from isoflop.training.running_means import Sums
 
 Examples = tuple[Batch, Key[Array, " batch"]]
 OutcomeOf = Callable[[Params, Examples], Outcome]

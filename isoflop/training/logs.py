@@ -14,7 +14,7 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.errors import UserError
-from isoflop.training import hosts
+from isoflop.training.distributed import hosts
 
 
 @contextlib.contextmanager

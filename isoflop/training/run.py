@@ -17,14 +17,14 @@ from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.objectives.learner import Learner, Params
 from isoflop.settings import Settings, incidental
-from isoflop.training import accelerators, flops
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.cost import accelerators, flops
+from isoflop.training.distributed.layout import Layout
+from isoflop.training.distributed.sharding import Placement
 from isoflop.training.duration import Duration
-from isoflop.training.layout import Layout
-from isoflop.training.narrowing import widths_for
+from isoflop.training.length_buckets import widths_for
 from isoflop.training.optimizers import Optimizer
 from isoflop.training.schedules import Schedule
-from isoflop.training.sharding import Placement
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,9 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.errors import UserError
-from isoflop.training import checkpoints, hosts, logs
+from isoflop.training import logs
+from isoflop.training.checkpointing import checkpoints
+from isoflop.training.distributed import hosts
 from isoflop.training.run import Run
 from isoflop.version import __version__
 

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from isoflop.objectives.base import Batch, Mean, Outcome
 from isoflop.objectives.learner import Learner, Params, chosen, example_keys, overlaid
+from isoflop.training.distributed.sharding import Placement
 from isoflop.training.gradients import accumulated, at_once
 from isoflop.training.optimizers import Optimizer
-from isoflop.training.sharding import Placement
-from isoflop.training.tally import Sums
+from isoflop.training.running_means import Sums
 
 Scalar = Int[Array, ""] | Any
 

@@ -17,12 +17,14 @@ from isoflop.data.batching import HostBatch, Stream, prefetch, training_batches
 from isoflop.errors import DivergedError, Stopped
 from isoflop.objectives.base import Batch
 from isoflop.objectives.learner import Params, overlaid
-from isoflop.training import hosts, run_folder, saving, stopping
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.training import run_folder
+from isoflop.training.checkpointing import saving
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.distributed import hosts, stopping
 from isoflop.training.logs import Logs
 from isoflop.training.run import Run
+from isoflop.training.running_means import RunningMeans, Sums
 from isoflop.training.step import State, compiled
-from isoflop.training.tally import Sums, Tally
 
 logger = logging.getLogger(__name__)
 
@@ -153,7 +155,7 @@ class _Books:
     ) -> None:
         self.step = resumed.step if resumed else 0
         self._tokens = resumed.about["tokens"] if resumed else 0
-        self._tally = Tally(resumed.about["unlogged"] if resumed else None)
+        self._tally = RunningMeans(resumed.about["unlogged"] if resumed else None)
         self._run, self._folder, self._on_step = run, folder, on_step
         self._logs = Logs(folder, self.step, run.peak_flops)
         self._in_flight: collections.deque[tuple[Sums, Any, float, Figures]] = collections.deque()
@@ -199,7 +201,7 @@ class _Books:
         if held_out or self.step % run.training.log_period == 0 or self.step == run.steps:
             totals = {"flops": flops, "tokens": self._tokens, "learning_rate": rate}
             self._logs.write(self.step, figures | held_out | totals)
-            self._tally = Tally()
+            self._tally = RunningMeans()
             self._diagnose(figures)
 
     def _diagnose(self, figures: dict[str, float]) -> None:

@@ -9,9 +9,9 @@ from isoflop.data.edits import plain_text
 from isoflop.data.edits.alignment import changes_between, tags_between
 from isoflop.data.edits.tag_vocabulary import commonest_tags, coverage
 from isoflop.data.edits.tags import KEEP, apply_tags
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.tasks.correction.annotated import read_annotated
 from isoflop.tasks.correction.lines import corrected_lines
-from isoflop.tasks.text_files import Notes
 
 WORDS = (
     "a A the go goes went year years old ten-year-old ten-years ten in to into - . $KEEP ő".split()
@@ -92,7 +92,7 @@ def test_two_long_sentences_with_nothing_in_common_are_aligned():
     [("conll14/conll14-test.m2", 1312), ("jfleg/dev.src", 754), ("jfleg/test.src", 747)],
 )
 def test_gold_tags_rebuild_every_real_correction(real, name, count):
-    sentences = list(read_annotated(epath.Path(real / "data/gec" / name), Notes()))
+    sentences = list(read_annotated(epath.Path(real / "data/gec" / name), ReadWarnings()))
     assert len(sentences) == count
     for sentence in sentences:
         for target in set(sentence.references) - {sentence.source}:

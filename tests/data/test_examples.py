@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from isoflop.data.examples import Framing, segment_rows, word_rows
-from isoflop.data.text_rows import TextRows
+from isoflop.data.rows.examples import Framing, segment_rows, word_rows
+from isoflop.data.rows.text_to_text import TextRows
 from isoflop.errors import UserError
-from isoflop.launch.task_data import target_length
+from isoflop.tasks.training_data import target_length
 from tests import tiny
 from tests.tiny import IDS
 

@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from isoflop.data.batching import (
+    ArrayRows,
     Mixture,
-    Table,
     most_repeats,
     ordered_batches,
     prefetch,
     training_batches,
 )
+from isoflop.data.rows.windows import Windows
 from isoflop.data.shuffle import shuffled
 from isoflop.data.store import TokenStore
-from isoflop.data.windows import Windows
 from isoflop.errors import UserError
 from tests import tiny
 
@@ -98,7 +98,7 @@ def test_a_cut_corpus_has_exactly_its_first_tokens(stored, documents, width, joi
 
 def test_a_mixture_keeps_its_ratio_and_repeats_no_row_before_its_source_is_used_up():
     sizes, weights = (1000, 30, 7), (10, 3, 1)
-    tables = [Table({"length": 10_000 * n + np.arange(size)}) for n, size in enumerate(sizes)]
+    tables = [ArrayRows({"length": 10_000 * n + np.arange(size)}) for n, size in enumerate(sizes)]
     mixture = Mixture(tables, weights)
 
     def drawn(start, count):
@@ -147,7 +147,7 @@ def test_the_shuffle_reaches_past_32_bits():
 
 
 def test_a_restart_sees_the_batches_of_an_unbroken_run():
-    table = Table({"length": np.arange(50)})
+    table = ArrayRows({"length": np.arange(50)})
 
     def rows(seed, start, count):
         batches = itertools.islice(training_batches(table, 4, seed, start), count)
@@ -158,7 +158,7 @@ def test_a_restart_sees_the_batches_of_an_unbroken_run():
 
 @pytest.mark.parametrize("batch_size", [1, 10, 400, 512])
 def test_408_examples_are_met_exactly_once(batch_size):
-    batches = ordered_batches(Table({"length": np.arange(1, 409)}), batch_size, np.arange(408))
+    batches = ordered_batches(ArrayRows({"length": np.arange(1, 409)}), batch_size, np.arange(408))
     assert [n for batch in batches for n in batch["length"] if n] == list(range(1, 409))
 
 

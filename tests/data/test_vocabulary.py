@@ -6,8 +6,12 @@ import sentencepiece
 from hypothesis import strategies as st
 
 from isoflop.data.token_ids import TokenIds
+from isoflop.data.tokenizers.vocabulary_training import (
+    VocabularyRecipe,
+    train_vocabulary,
+    weighted_sample,
+)
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.data.vocabulary_training import VocabularyRecipe, train_vocabulary, weighted_sample
 from isoflop.errors import UserError
 from tests import made_up
 

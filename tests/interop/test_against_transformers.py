@@ -9,21 +9,21 @@ import pytest
 import sentencepiece
 from etils import epath
 
-from isoflop.data.examples import Framing, segment_rows
-from isoflop.data.imported_pieces import plain_ids
+from isoflop.config import gin_config, gin_sources
+from isoflop.config.gin_flags import GinFlags
+from isoflop.data.rows.examples import Framing, segment_rows
 from isoflop.data.store import Field
 from isoflop.data.token_ids import TokenIds
+from isoflop.data.tokenizers.imported_pieces import plain_ids
+from isoflop.data.tokenizers.vocabulary_training import VocabularyRecipe
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.data.vocabulary_training import VocabularyRecipe
 from isoflop.interop import portable, transformers_export, transformers_import
 from isoflop.interop.families import FAMILIES
 from isoflop.interop.portable import Portable
-from isoflop.launch import gin_config, gin_sources
-from isoflop.launch.gin_flags import GinFlags
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.tasks import preparation
-from isoflop.tasks.corpus import Corpus
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.tasks.text_corpus import Corpus
+from isoflop.training.checkpointing.checkpoints import Checkpoint
 from tests import made_up, peers, tiny
 from tests.peers import torch, transformers
 

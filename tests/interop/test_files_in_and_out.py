@@ -13,7 +13,7 @@ import safetensors.numpy
 from etils import epath
 from flax import serialization
 
-from isoflop.data.imported_pieces import plain_ids
+from isoflop.data.tokenizers.imported_pieces import plain_ids
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.interop import portable, transformers_files
 from isoflop.interop.portable import Portable
@@ -25,8 +25,8 @@ from isoflop.objectives import (
     SpanCorruption,
     cross_entropy,
 )
-from isoflop.objectives.label_heads import Classification, Regression, Tagging
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.objectives.downstream.label_heads import Classification, Regression, Tagging
+from isoflop.training.checkpointing.checkpoints import Checkpoint
 from tests import tiny
 
 SEQ2SEQ = dataclasses.replace(tiny.T5, stacks="encoder_decoder", relative_bias_scale=8)

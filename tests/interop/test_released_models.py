@@ -6,10 +6,10 @@ import shutil
 import huggingface_hub
 import pytest
 
+from isoflop.cli import main as cli
 from isoflop.interop import transformers_files, transformers_import
 from isoflop.interop.portable import Portable
-from isoflop.launch import cli
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.checkpointing.checkpoints import Checkpoint
 from tests import peers
 from tests.peers import torch, transformers
 

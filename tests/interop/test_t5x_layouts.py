@@ -14,7 +14,7 @@ from flax import serialization, traverse_util
 
 from isoflop.interop import t5x, t5x_files
 from isoflop.interop.portable import Portable
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.training.checkpointing.checkpoints import Checkpoint
 from tests.interop.test_files_in_and_out import SEQ2SEQ, SpanCorruption, saved
 
 

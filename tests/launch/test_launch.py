@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from isoflop.launch import cli
+from isoflop.cli import main as cli
 from tests import tiny
 from tests.processes import start
 

@@ -13,7 +13,7 @@ import sys
 
 import pytest
 
-from isoflop.launch.backends import tpu, tpu_host, tpu_slice
+from isoflop.launch.tpu import launcher, tpu_host, tpu_slice
 from tests import buckets, tiny
 
 NASTY = 'it\'s a $(touch hacked) `dir`; "x"  y'
@@ -94,8 +94,8 @@ def cloud(tmp_path, monkeypatch, own_modules):
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("PATH", str(made.folder / "bin"))
     monkeypatch.setenv("CLOUD", str(made.folder))
-    monkeypatch.setattr(tpu, "_SECONDS_BETWEEN_LOOKS", 0)
-    monkeypatch.setattr(tpu, "_SECONDS_FOR_CAPACITY", 0)
+    monkeypatch.setattr(launcher, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(launcher, "_SECONDS_FOR_CAPACITY", 0)
     monkeypatch.setattr(tpu_slice, "_SECONDS_BETWEEN_TRIES", 0)
     monkeypatch.setattr(tpu_slice, "_TRIES", 2)
     monkeypatch.setattr(tpu_slice, "_SECONDS_TO_FOLLOW_A_FAILURE", 0.2)
@@ -144,7 +144,7 @@ def test_it_follows_process_0_though_every_connection_drops(launch, cloud, corpu
     assert [re.sub(r"\d{8}-\d{6}-\w{6}", "ATTEMPT", call) for call in ran] == printed
     for host in ("pod-w-0", "pod-w-1"):
         assert cloud.lines(f"{host}/started") == [
-            "auto", "tpu,cpu", "-u", "-m", "isoflop.launch.backends.tpu_task", "train",
+            "auto", "tpu,cpu", "-u", "-m", "isoflop.launch.tpu.task", "train",
             "--gin_file=my model.gin", "--gin_file=objectives/mlm.gin",
             "--gin_file=runs/pretrain.gin", f"--gin_bindings=CORPUS = '{corpus}'",
             f"--gin_bindings=MODEL_DIR = '{tmp_path}/out'", "--gin_bindings=TRAIN_STEPS = 6",

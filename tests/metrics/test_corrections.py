@@ -8,9 +8,9 @@ import pytest
 from etils import epath
 from hypothesis import strategies as st
 
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.metrics.corrections import METRICS, edit_counts, edit_scores
 from isoflop.tasks.correction.annotated import read_annotated
-from isoflop.tasks.text_files import Notes
 
 
 def target(source, *annotators):
@@ -20,7 +20,8 @@ def target(source, *annotators):
 
 def real_targets(real, name):
     return [
-        one.as_target() for one in read_annotated(epath.Path(real / "data/gec" / name), Notes())
+        one.as_target()
+        for one in read_annotated(epath.Path(real / "data/gec" / name), ReadWarnings())
     ]
 
 

@@ -6,11 +6,11 @@ import random
 import pandas as pd
 import pytest
 
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.metrics import metrics_named
 from isoflop.metrics.averages import complete_averages
-from isoflop.objectives.written_answers import answer_of, target_of
+from isoflop.objectives.downstream.written_answers import answer_of, target_of
 from isoflop.tasks.catalog import BUILT_IN
-from isoflop.tasks.text_files import Notes
 
 T5_NAMES = {
     "matthews_corrcoef": "matthews", "pearson_corrcoef": "pearson", "exact_match": "em",
@@ -21,7 +21,7 @@ T5_NAMES = {
 def scored(real, vocabulary, name, texts_of, split="validation"):
     """The references, the generated texts, and isoflop's scores of them."""
     dataset = BUILT_IN[name](str(real / "data"))
-    declared, examples = dataset.declaration, list(dataset.read(split, Notes()))
+    declared, examples = dataset.declaration, list(dataset.read(split, ReadWarnings()))
     texts = texts_of([declared.text_of(example) for example in examples])
     references = [declared.reference_of(example) for example in examples[: len(texts)]]
     guesses = [

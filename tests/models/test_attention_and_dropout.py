@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from isoflop.models import KeyStream, Transformer, attention
-from isoflop.models.attention import KeysAndValues, View
+from isoflop.models.attention import AttentionMask, KeysAndValues
 from isoflop.models.randomness import dropout
 from tests import pretend, tiny
 
@@ -19,7 +19,7 @@ def test_the_fused_call_means_what_plain_attention_does(lengths, causal, width):
     bias = chance.normal(size=(1, width, width, width)).astype(np.float32)
     seen, view = (
         KeysAndValues(key, value),
-        View(jnp.array([width, 3]) if lengths else None, causal, bias),
+        AttentionMask(jnp.array([width, 3]) if lengths else None, causal, bias),
     )
     np.testing.assert_allclose(
         attention.fused(query, seen, view, 0.5, "xla"),

@@ -8,11 +8,11 @@ import pytest
 
 from isoflop.errors import UserError
 from isoflop.models import KeyStream, Transformer
-from isoflop.models.attention import View
+from isoflop.models.attention import AttentionMask
 from isoflop.models.rotary import rotated
 from isoflop.models.stack import Layer
 from isoflop.objectives import MaskedLanguageModel, SpanCorruption
-from isoflop.training.flops import step_cost
+from isoflop.training.cost.flops import step_cost
 from isoflop.training.optimizers import Adafactor, AdamW
 from tests import tiny
 from tests.models.test_transformer import INPUTS, LENGTH, TARGETS, call
@@ -113,7 +113,7 @@ def test_rotary_positions_multiply_by_complex_numbers(share):
 
 
 def through_layer(config, params, x, first_position=0):
-    view = View(np.array([5]), positions=first_position + np.arange(5)[None])
+    view = AttentionMask(np.array([5]), positions=first_position + np.arange(5)[None])
     arguments = x, view, None, KeyStream(tiny.keys(1))
     if params is None:
         return tiny.any_weights(

@@ -5,20 +5,20 @@ import numpy as np
 import pytest
 
 from isoflop.data.batching import training_batches
-from isoflop.data.examples import reference_of
-from isoflop.data.text_rows import PackedRows
-from isoflop.launch.task_data import Part, TaskData, text_run
+from isoflop.data.dataset import Declaration, Example
+from isoflop.data.rows.examples import reference_of
+from isoflop.data.rows.text_to_text import PackedRows
 from isoflop.metrics.text import answer_words
 from isoflop.objectives import SpanCorruption
-from isoflop.objectives.label_heads import MultipleChoice
+from isoflop.objectives.downstream.label_heads import MultipleChoice
+from isoflop.objectives.downstream.span_extraction import SpanExtraction
+from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner
-from isoflop.objectives.span_extraction import SpanExtraction
-from isoflop.objectives.text_to_text import TextToText
 from isoflop.tasks import preparation, records
 from isoflop.tasks.catalog import BUILT_IN, Catalog, open_store
-from isoflop.tasks.corpus import Corpus
-from isoflop.tasks.dataset import Declaration, Example
 from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.text_corpus import Corpus
+from isoflop.tasks.training_data import MixtureComponent, TaskData, text_run
 from isoflop.training.cold_start import ColdStart
 from isoflop.training.optimizers import AdamW
 from tests import made_up, tiny
@@ -65,7 +65,7 @@ def test_a_packed_batch_gives_the_loss_of_its_examples_unpacked(vocabulary, styl
 )
 def test_examples_are_drawn_at_t5s_rates(benchmarks, vocabulary, mixing, packing, rates):
     sources = [BUILT_IN[name](str(benchmarks)) for name in ("glue_sst2", "glue_stsb")]
-    data = TaskData(tuple(Part(s, open_store(s, "train", vocabulary)) for s in sources))
+    data = TaskData(tuple(MixtureComponent(s, open_store(s, "train", vocabulary)) for s in sources))
     lengths = {"inputs": 256, "targets": 64}
     _, rows, _ = text_run(data, SEQ2SEQ, vocabulary, lengths, mixing, packing, SpanCorruption())
     batch = next(training_batches(rows, 2000, seed=0, start=0))

@@ -20,9 +20,9 @@ from isoflop.objectives import (
     ReplaceMlm,
     UnigramGenerator,
 )
-from isoflop.objectives.generators import Proposal
-from isoflop.objectives.rtd import _reinforce
-from isoflop.training.flops import step_cost
+from isoflop.objectives.electra.generators import Proposal
+from isoflop.objectives.electra.rtd import _reinforce
+from isoflop.training.cost.flops import step_cost
 from isoflop.training.optimizers import AdamW
 from isoflop.training.step import State, train_step
 from tests import tiny

@@ -11,10 +11,10 @@ from isoflop.objectives import (
     ReplacedTokenDetection,
     SpanCorruption,
 )
+from isoflop.objectives.downstream.text_to_text import TextToText
+from isoflop.objectives.downstream.written_answers import answer_of
 from isoflop.objectives.learner import example_keys
 from isoflop.objectives.no_pretraining import NoPretraining
-from isoflop.objectives.text_to_text import TextToText
-from isoflop.objectives.written_answers import answer_of
 from tests import tiny
 
 PRETRAINING = pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from isoflop.data.annotated_windows import blank_batch, corpus_rows
-from isoflop.data.boundaries import Boundaries
+from isoflop.data.rows.annotated_windows import blank_batch, corpus_rows
+from isoflop.data.rows.boundaries import Boundaries
 from isoflop.data.store import Field
 from isoflop.errors import UserError
 from isoflop.models import KeyStream

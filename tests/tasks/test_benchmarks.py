@@ -11,10 +11,10 @@ import tarfile
 import pytest
 from etils import epath
 
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks.catalog import BUILT_IN
-from isoflop.tasks.tensorflow_imports import tf, tfds
-from isoflop.tasks.text_files import Notes
+from isoflop.tasks.seqio.tensorflow_imports import tf, tfds
 
 GLUE = [name for name in BUILT_IN if name.startswith(("glue_", "super_glue_"))]
 WMT = ["wmt_ende", "wmt_enfr", "wmt_enro"]
@@ -100,7 +100,7 @@ def test_the_text_equals_the_t5_packages_on_every_real_example(name, real, tmp_p
     split = {"super_glue_record": "train", "cnn_dailymail": "test"}.get(name, "validation")
     builder = builder_of(dataset.tfds_names[0], tmp_path)
     expected = t5_text(builder, tfds_rows(builder, dataset, split, tmp_path))
-    found = list(map(dataset.declaration.text_of, dataset.read(split, Notes())))
+    found = list(map(dataset.declaration.text_of, dataset.read(split, ReadWarnings())))
     assert len(found) == len(expected) > 30
     assert [pair for pair in zip(found, expected, strict=True) if pair[0] != pair[1]] == []
 
@@ -109,7 +109,9 @@ def test_wscs_training_text_equals_the_t5_packages(real, tmp_path):
     dataset = BUILT_IN["super_glue_wsc"](str(real / "data"))
     builder = builder_of(dataset.tfds_names[0], tmp_path)
     rows = [row for row in tfds_rows(builder, dataset, "train", tmp_path) if row["label"] == "True"]
-    taught = [example.written for example in dataset.read("train", Notes()) if example.teaches_text]
+    taught = [
+        example.written for example in dataset.read("train", ReadWarnings()) if example.teaches_text
+    ]
     # The t5 package retypes one passage, without its last space. No tokeniser sees that space.
     assert [(a.rstrip(), b) for a, b in taught] == [
         (a.rstrip(), b) for a, b in t5_text(builder, rows)
@@ -134,7 +136,9 @@ def test_a_prepared_tfds_folder_gives_the_same_examples(name, benchmarks, tmp_pa
         builder = builder_of(tfds_name, tmp_path)
         rows = tfds_rows(builder, from_files, "validation", tmp_path)
         prepare(builder, {from_files.tfds_split("validation"): rows}, tmp_path)
-    expected, found = (list(one.read("validation", Notes())) for one in (from_files, from_tfds))
+    expected, found = (
+        list(one.read("validation", ReadWarnings())) for one in (from_files, from_tfds)
+    )
     in_order = list if name in GLUE else functools.partial(sorted, key=repr)
     assert in_order(found) == in_order(expected)
 
@@ -143,20 +147,22 @@ def test_a_prepared_tfds_folder_gives_the_same_examples(name, benchmarks, tmp_pa
 def test_the_corpora_are_read_from_tfds(name, benchmarks, tmp_path):
     texts = [
         example.texts[0]
-        for example in BUILT_IN["wikipedia"](str(benchmarks)).read("train", Notes())
+        for example in BUILT_IN["wikipedia"](str(benchmarks)).read("train", ReadWarnings())
     ]
     dataset = BUILT_IN[name](str(tmp_path))
     builder = builder_of(dataset.tfds_names[0], tmp_path)
     blank = dict.fromkeys(builder.info.features, "")
     prepare(builder, {"train": [blank | {"text": text} for text in texts]}, tmp_path)
-    assert sorted(example.texts[0] for example in dataset.read("train", Notes())) == sorted(texts)
+    assert sorted(example.texts[0] for example in dataset.read("train", ReadWarnings())) == sorted(
+        texts
+    )
 
 
 def test_parallel_files_of_unequal_length_are_refused(benchmarks, tmp_path):
     wmt = shutil.copytree(benchmarks / "wmt", tmp_path / "wmt")
     lines = gzip.decompress((wmt / "train.en-de.de.gz").read_bytes())
     (wmt / "train.en-de.de.gz").write_bytes(gzip.compress(lines.replace(b" ", b"\r", 1) + b"\n\n"))
-    assert len(list(BUILT_IN["wmt_ende"](str(tmp_path)).read("train", Notes()))) == 24
+    assert len(list(BUILT_IN["wmt_ende"](str(tmp_path)).read("train", ReadWarnings()))) == 24
     (wmt / "train.en-de.de.gz").write_bytes(gzip.compress(lines + b"more"))
     with pytest.raises(UserError, match=r"has 24 lines and .*de.gz has 25"):
-        list(BUILT_IN["wmt_ende"](str(tmp_path)).read("train", Notes()))
+        list(BUILT_IN["wmt_ende"](str(tmp_path)).read("train", ReadWarnings()))

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 from etils import epath
 
+from isoflop.data.dataset import Example
 from isoflop.data.edit_rows import EditRows
-from isoflop.data.examples import Framing
+from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.rows.examples import Framing
 from isoflop.errors import UserError
 from isoflop.tasks import records
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.correction import synthetic
 from isoflop.tasks.correction.annotated import read_m2
 from isoflop.tasks.correction.datasets import Conll14, Corrections
-from isoflop.tasks.dataset import Example
 from isoflop.tasks.table_folder import Columns
-from isoflop.tasks.text_files import Notes
 
 M2 = """\
 S He go to the school
@@ -37,7 +37,7 @@ PAIRS += [("A S", "A | S"), ("Fine .", "Fine .")]
 
 
 def pairs(dataset, split="train"):
-    return [(*example.texts, *example.labels) for example in dataset.read(split, Notes())]
+    return [(*example.texts, *example.labels) for example in dataset.read(split, ReadWarnings())]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_folder_of_m2_files_is_a_task_however_they_were_saved(tmp_path, conten
         (tmp_path / f"{split}.m2").write_bytes(content)
     dataset = Catalog().task(str(tmp_path))
     assert pairs(dataset) == PAIRS
-    scored = list(dataset.read("validation", Notes()))
+    scored = list(dataset.read("validation", ReadWarnings()))
     assert [example.texts[0] for example in scored] == [PAIRS[0][0], "", "A S", "Fine ."]
     assert scored[0].about["target"]["edits"] == (((1, 2, ("goes", "went")), (3, 4, ("",))), ())
     errorful = Catalog(corrections=Corrections(only_errorful=True)).task(str(tmp_path))
@@ -78,12 +78,12 @@ def test_a_folder_of_m2_files_is_a_task_however_they_were_saved(tmp_path, conten
 def test_a_broken_m2_file_names_its_line(tmp_path, old, new, complaint):
     (tmp_path / "a.m2").write_text(M2.replace(old, new))
     with pytest.raises(UserError, match=f"a.m2{complaint}"):
-        list(read_m2(epath.Path(tmp_path / "a.m2"), Notes()))
+        list(read_m2(epath.Path(tmp_path / "a.m2"), ReadWarnings()))
 
 
 def test_overlapping_edits_are_reported(tmp_path):
     (tmp_path / "a.m2").write_text(M2.replace("A 3 4", "A 1 4"))
-    first, *_ = read_m2(epath.Path(tmp_path / "a.m2"), notes := Notes())
+    first, *_ = read_m2(epath.Path(tmp_path / "a.m2"), notes := ReadWarnings())
     assert first.references[0] == tuple("He goes to the school".split())
     assert notes.messages()[0].endswith("a.m2:3")
 

@@ -3,9 +3,9 @@ import pytest
 from isoflop.errors import UserError
 from isoflop.tasks import preparation
 from isoflop.tasks.catalog import BUILT_IN, Catalog
-from isoflop.tasks.corpus import Corpus
 from isoflop.tasks.correction.datasets import Corrections
 from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.text_corpus import Corpus
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from sentencepiece.sentencepiece_model_pb2 import NormalizerSpec
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.tasks.catalog import BUILT_IN, Catalog, open_store
-from isoflop.tasks.corpus import Corpus
+from isoflop.tasks.text_corpus import Corpus
 from tests import made_up
 
 TEXTS = [
@@ -23,7 +23,7 @@ TEXTS = [
 
 @pytest.fixture
 def seqio(monkeypatch):
-    from isoflop.tasks.tensorflow_imports import seqio
+    from isoflop.tasks.seqio.tensorflow_imports import seqio
 
     for registry in (seqio.TaskRegistry, seqio.MixtureRegistry):
         monkeypatch.setattr(registry, "_REGISTRY", {})
@@ -144,7 +144,7 @@ def write_cache(seqio, tf, folder, example):
 
 @pytest.mark.parametrize("required", [True, False])
 def test_a_cached_task_is_read_from_its_cache(add, seqio, tf, vocabulary, tmp_path, required):
-    from isoflop.tasks.seqio_stream import SeqioStream
+    from isoflop.tasks.seqio.stream import SeqioStream
 
     add("mine", {"targets": ["the cook"]}, seqio.CacheDatasetPlaceholder(required))
     fresh, cached = vocabulary.encode(["the cook", "a film"])
@@ -193,7 +193,7 @@ def test_a_built_in_name_in_the_users_registry_is_refused(add, seqio, benchmarks
 
 
 def test_a_stream_whose_source_takes_no_seed_repeats_and_resumes(add, seqio, tf, tmp_path):
-    from isoflop.tasks.seqio_stream import SeqioStream
+    from isoflop.tasks.seqio.stream import SeqioStream
 
     @seqio.map_over_dataset(num_seeds=1)
     def noisy(example, seed):

@@ -6,12 +6,12 @@ import shutil
 import pytest
 from etils import epath
 
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.metrics import metrics_named
-from isoflop.objectives.written_answers import target_of
+from isoflop.objectives.downstream.written_answers import target_of
 from isoflop.tasks.benchmarks import situations
 from isoflop.tasks.benchmarks.star import StarBlind, StarGraph
-from isoflop.tasks.text_files import Notes
 from tests.made_up_harder import frame, question
 
 HOLD, OPEN, CLOSE, PUT = ACTIONS = (
@@ -27,7 +27,7 @@ def read(data_dir, tmp_path):
     def examples(task, questions, split="validation", notes=None):
         name = split.replace("validation", "val")
         (tmp_path / f"star/STAR_{name}.json").write_text(json.dumps(questions))
-        return list(task(str(tmp_path)).read(split, notes or Notes()))
+        return list(task(str(tmp_path)).read(split, notes or ReadWarnings()))
 
     return examples
 
@@ -86,7 +86,7 @@ def test_accuracy_by_type_stands_beside_the_baselines(read):
 
 
 def test_broken_questions_are_counted_and_a_broken_file_names_its_line(read, tmp_path):
-    good, notes = question("Sequence", ACTIONS), Notes()
+    good, notes = question("Sequence", ACTIONS), ReadWarnings()
     unnamed = good | {"situations": {"000001": frame(HOLD) | {"rel_labels": ["r999"]}}}
     asked = [good, good | {"answer": "none of them"}, 7, unnamed]
     assert len(read(StarGraph, asked, notes=notes)) == 1
@@ -95,7 +95,7 @@ def test_broken_questions_are_counted_and_a_broken_file_names_its_line(read, tmp
         read(StarGraph, [good, unnamed | {"question_id": "Interaction_T1_0"}])
     (tmp_path / "star/STAR_val.json").write_text('[\n{"question": }]')
     with pytest.raises(UserError, match=r"STAR_val.json:2 is not JSON"):
-        list(StarBlind(str(tmp_path)).read("validation", Notes()))
+        list(StarBlind(str(tmp_path)).read("validation", ReadWarnings()))
 
 
 def test_a_test_set_without_answers_or_graphs_is_read_blind(read):
@@ -109,8 +109,8 @@ def test_a_test_set_without_answers_or_graphs_is_read_blind(read):
 def test_the_sample_is_parted_by_video_and_leaks_no_answer(real):
     dataset, folder = StarGraph(str(real / "data")), epath.Path(real / "data/star")
     raw = {q["question_id"]: q for q in json.loads((folder / "sel_examples.json").read_bytes())}
-    classes = situations.Classes.read(dataset.files("train")[2:], Notes())
-    splits = [list(dataset.read(split, Notes())) for split in ("train", "validation")]
+    classes = situations.Classes.read(dataset.files("train")[2:], ReadWarnings())
+    splits = [list(dataset.read(split, ReadWarnings())) for split in ("train", "validation")]
     assert list(map(len, splits)) == [69, 30]
     train, scored = ({raw[e.about["id"]]["video_id"] for e in split} for split in splits)
     assert not train & scored

@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 from etils import epath
 
+from isoflop.data.readers import tables, text_files
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
-from isoflop.tasks import tables, text_files
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.table_folder import Columns, TableFolder
-from isoflop.tasks.text_files import Notes
 
 TEXTS = ["a café, warm", 'she said "no"; twice', "two\nlines", "NA", "007", "plain"]
 LABELS = ["good", "bad"] * 3
@@ -20,7 +20,7 @@ CSV = TABLE.to_csv(index=False, lineterminator="\n")
 def read(folder, content, name="train.csv", **columns):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     (folder / name.lower().replace("train", "dev")).write_bytes((folder / name).read_bytes())
-    dataset, notes = TableFolder(epath.Path(folder), Columns(**columns)), Notes()
+    dataset, notes = TableFolder(epath.Path(folder), Columns(**columns)), ReadWarnings()
     rows = [(*example.texts, *example.labels) for example in dataset.read("validation", notes)]
     return dataset.declaration, rows, notes.messages()
 
@@ -97,7 +97,7 @@ def test_parallel_files_may_come_in_parts(tmp_path):
     for stem in ("train.1", "train.2", "dev"):
         for side in ("src", "tgt"):
             (tmp_path / f"{stem}.{side}").write_text(f"{stem} {side}\n")
-    examples = TableFolder(epath.Path(tmp_path), Columns()).read("train", Notes())
+    examples = TableFolder(epath.Path(tmp_path), Columns()).read("train", ReadWarnings())
     assert [e.texts + e.labels for e in examples] == [
         (f"train.{n} src", f"train.{n} tgt") for n in (1, 2)
     ]
@@ -109,7 +109,7 @@ def test_parallel_files_may_come_in_parts(tmp_path):
 def test_a_test_sets_minus_one_is_a_withheld_label(tmp_path):
     read(tmp_path, "text,label\na,0\nb,1\n")
     (tmp_path / "test.csv").write_text("text,label\nc,-1\n")
-    (example,) = TableFolder(epath.Path(tmp_path), Columns()).read("test", Notes())
+    (example,) = TableFolder(epath.Path(tmp_path), Columns()).read("test", ReadWarnings())
     assert example.labels == (None,)
 
 
@@ -163,7 +163,7 @@ def test_a_folder_may_have_columns_of_its_own_and_a_test_split_for_validation(tm
             rows.rename(columns={"text": column}).to_csv(tmp_path / folder / f"{split}.csv")
     catalog = Catalog(columns_by_folder={f"{tmp_path}/own/": Columns(text=("Review",))})
     for folder in ("plain", "own"):
-        task, notes = catalog.task(str(tmp_path / folder)), Notes()
+        task, notes = catalog.task(str(tmp_path / folder)), ReadWarnings()
         assert [example.texts[0] for example in task.read("validation", notes)] == TEXTS[:2]
         assert "the test split stands in" in notes.messages()[0]
         assert task.splits == ("train", "validation")
@@ -188,7 +188,7 @@ def test_parallel_files_are_a_translation_task(tmp_path):
         (tmp_path / f"{split}.de.gz").write_bytes(
             gzip.compress(b"eine Katze\r\nnichts\r\nder Hund")
         )
-    dataset, notes = TableFolder(epath.Path(tmp_path), Columns()), Notes()
+    dataset, notes = TableFolder(epath.Path(tmp_path), Columns()), ReadWarnings()
     texts = list(map(dataset.declaration.text_of, dataset.read("validation", notes)))
     assert texts[1] == ("translate English to German: the dog", "der Hund")
     assert notes.messages() == [f"pairs skipped for an empty side (1): {tmp_path}/val.en:2"]

@@ -8,13 +8,13 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
+from isoflop.cli import runtime
 from isoflop.evaluation.generation import Ensemble
-from isoflop.launch import runtime
+from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import BACKBONE
-from isoflop.objectives.text_to_text import TextToText
 from isoflop.training import gradients
-from isoflop.training.layout import Layout
-from isoflop.training.sharding import Placement
+from isoflop.training.distributed.layout import Layout
+from isoflop.training.distributed.sharding import Placement
 from tests import pretend, tiny
 
 

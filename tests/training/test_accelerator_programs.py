@@ -12,22 +12,28 @@ import pytest
 from jax._src import dispatch
 from jax.sharding import AbstractMesh, AxisType
 
+from isoflop.config import gin_config, gin_sources
+from isoflop.config.gin_flags import GinFlags
 from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
 from isoflop.evaluation import generation, scoring
-from isoflop.launch import gin_config, gin_sources
-from isoflop.launch.gin_flags import GinFlags
 from isoflop.models.beam_search import BeamSearch
 from isoflop.models.decoding import Greedy
 from isoflop.objectives import MaskedLanguageModel, SpanCorruption
+from isoflop.objectives.downstream.label_heads import (
+    Classification,
+    MultipleChoice,
+    Regression,
+    Tagging,
+)
+from isoflop.objectives.downstream.span_extraction import SpanExtraction
+from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.edit_tagging import KEEP, UNKNOWN, EditTagging
-from isoflop.objectives.label_heads import Classification, MultipleChoice, Regression, Tagging
 from isoflop.objectives.learner import BACKBONE
-from isoflop.objectives.span_extraction import SpanExtraction
-from isoflop.objectives.text_to_text import TextToText
-from isoflop.training import flops, memory, step
+from isoflop.training import step
+from isoflop.training.cost import flops, memory
+from isoflop.training.distributed.sharding import Placement
 from isoflop.training.optimizers import AdamW, Muon
-from isoflop.training.sharding import Placement
 from tests import pretend, tiny
 
 

@@ -16,12 +16,12 @@ import pytest
 from etils import epath
 
 from isoflop import storage
+from isoflop.cli import main as cli
 from isoflop.errors import DivergedError
-from isoflop.launch import cli
 from isoflop.objectives import MaskedLanguageModel
 from isoflop.training import logs
-from isoflop.training.checkpoints import Checkpoint
-from isoflop.training.saving import Retention, Saver
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.checkpointing.saving import Retention, Saver
 from tests import tiny
 
 
@@ -201,7 +201,7 @@ def test_weights_that_are_not_finite_never_replace_good_ones(saver, tmp_path):
 
 
 def test_tensorboard_gets_the_loss_and_the_utilisation(unbroken):
-    from isoflop.tasks.tensorflow_imports import tf
+    from isoflop.tasks.seqio.tensorflow_imports import tf
 
     (file,) = (unbroken / "tensorboard").iterdir()
     events = list(tf.compat.v1.train.summary_iterator(str(file)))

@@ -8,10 +8,10 @@ import pytest
 
 from isoflop.errors import UserError
 from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection, SpanCorruption
-from isoflop.objectives.label_heads import Classification
+from isoflop.objectives.downstream.label_heads import Classification
 from isoflop.training import step
+from isoflop.training.cost.flops import step_cost, traced_flops
 from isoflop.training.duration import Duration
-from isoflop.training.flops import step_cost, traced_flops
 from isoflop.training.optimizers import AdamW
 from tests import tiny
 

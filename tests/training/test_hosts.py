@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from isoflop.training import hosts
+from isoflop.training.distributed import hosts
 from tests import tiny
 from tests.processes import free_address, start
 

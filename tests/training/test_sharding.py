@@ -17,11 +17,13 @@ from jax.sharding import PartitionSpec as P
 from isoflop.errors import UserError
 from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection
 from isoflop.objectives.base import Mean, Outcome
-from isoflop.training import accelerators, axes, gradients, step
-from isoflop.training.flops import step_cost, traced_flops
-from isoflop.training.layout import Layout
+from isoflop.training import gradients, step
+from isoflop.training.cost import accelerators
+from isoflop.training.cost.flops import step_cost, traced_flops
+from isoflop.training.distributed import axes
+from isoflop.training.distributed.layout import Layout
+from isoflop.training.distributed.sharding import Placement
 from isoflop.training.optimizers import AdamW
-from isoflop.training.sharding import Placement
 from tests import pretend, tiny
 
 T5_11B = [

@@ -13,11 +13,11 @@ from isoflop.objectives import (
     SpanCorruption,
 )
 from isoflop.objectives.learner import example_keys
-from isoflop.training.axes import names_in, weight_spec
+from isoflop.training.distributed.axes import names_in, weight_spec
 from isoflop.training.optimizers import Adafactor, AdamW, Lamb, Muon
+from isoflop.training.running_means import RunningMeans
 from isoflop.training.schedules import InverseSqrt, LinearDecay
 from isoflop.training.step import compiled
-from isoflop.training.tally import Tally
 from tests import plain_transformer as plain
 from tests import tiny
 
@@ -98,7 +98,7 @@ def test_fast_steps_equal_plain_unrolled_ones(learner, plain_loss, optimizers):
         donated = jax.tree.leaves(state.params)
         state, sums = fast_step(state, batch, 0, step, RATE)
         assert all(array.is_deleted() for array in donated)
-        tally = Tally()
+        tally = RunningMeans()
         tally.add(sums)
         assert tally.figures()["loss"] == pytest.approx(float(loss), rel=1e-5)
 

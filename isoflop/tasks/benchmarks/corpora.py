@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
-from isoflop.tasks import c4_format
+from isoflop.data.dataset import Dataset, Declaration, Example
+from isoflop.data.readers import c4_format
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.tasks.benchmarks.published import Published, Row
-from isoflop.tasks.corpus import Corpus, split_of
-from isoflop.tasks.dataset import Dataset, Declaration, Example
-from isoflop.tasks.text_files import Notes
+from isoflop.tasks.text_corpus import Corpus, split_of
 
 
 class _PublishedCorpus(Published):
     splits = ("train", "validation")
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
+    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
         return ({"text": example.texts[0]} for example in _corpus(files).read(split, notes))
 
     def examples(self, row: Row, split: str) -> Iterator[Example]:

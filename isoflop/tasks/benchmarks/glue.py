@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from etils import epath
 
+from isoflop.data.dataset import Declaration, Example, labelled
+from isoflop.data.readers import text_files
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
-from isoflop.tasks import text_files
 from isoflop.tasks.benchmarks.published import Published, Row, sizes
-from isoflop.tasks.dataset import Declaration, Example, labelled
-from isoflop.tasks.text_files import Notes
 
 _LINES_BEFORE_HEADER = 10
 _ENTAILMENT = ("entailment", "not_entailment")
@@ -35,7 +35,7 @@ class Glue(Published):
     def tfds_split(self, split: str) -> str:
         return split + self.suffix * (split != "train")
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
+    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
         fields, (*texts, label) = self.declaration.fields, self.columns
         # Only MRPC's test file has labels, and only in some copies.
         wanted = [*(texts or fields), *[label] * (split != "test")]
@@ -47,7 +47,7 @@ class Glue(Published):
                 yield dict(zip(fields, cells, strict=False)) | {"label": value, "idx": index}
 
     def cells(
-        self, file: epath.Path, columns: Sequence[str], split: str, notes: Notes
+        self, file: epath.Path, columns: Sequence[str], split: str, notes: ReadWarnings
     ) -> Iterator[tuple[int, list[str]]]:
         return _read_columns(file, columns, notes)
 
@@ -72,7 +72,7 @@ def t5_example(
 
 
 def _read_columns(
-    file: epath.Path, columns: Sequence[str], notes: Notes, header: Sequence[str] = ()
+    file: epath.Path, columns: Sequence[str], notes: ReadWarnings, header: Sequence[str] = ()
 ) -> Iterator[tuple[int, list[str]]]:
     """The named columns of each row. GLUE quotes nothing, so a quotation mark is plain text."""
     rows = ((number, line.split("\t")) for number, line in text_files.read_lines(file, notes))
@@ -107,7 +107,7 @@ class Cola(Glue):
     )  # fmt: skip
 
     def cells(
-        self, file: epath.Path, columns: Sequence[str], split: str, notes: Notes
+        self, file: epath.Path, columns: Sequence[str], split: str, notes: ReadWarnings
     ) -> Iterator[tuple[int, list[str]]]:
         unwritten = () if split == "test" else ("source", "label", "mark", "sentence")
         return _read_columns(file, columns, notes, unwritten)

@@ -9,11 +9,11 @@ from typing import Any
 from etils import epath
 
 from isoflop import storage
+from isoflop.data.dataset import Example
+from isoflop.data.file_dataset import FileDataset
+from isoflop.data.readers import text_files
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import EmptySplitError
-from isoflop.tasks import text_files
-from isoflop.tasks.dataset import Example
-from isoflop.tasks.file_dataset import FileDataset
-from isoflop.tasks.text_files import Notes
 
 # With TFDS's names and types: a class label is its number, or −1 where it is withheld.
 Row = Mapping[str, Any]
@@ -41,7 +41,9 @@ class Published(FileDataset):
         """Globs under DATA_DIR. The first that matches is used, gzipped or not."""
 
     @abc.abstractmethod
-    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]: ...
+    def rows(
+        self, files: Sequence[epath.Path], split: str, notes: ReadWarnings
+    ) -> Iterator[Row]: ...
 
     @abc.abstractmethod
     def examples(self, row: Row, split: str) -> Iterator[Example]: ...
@@ -79,10 +81,10 @@ class Published(FileDataset):
             f"{self.declaration.name} {missing} {self.where_to_get}{other * bool(self.tfds_names)}"
         )
 
-    def read(self, split: str, notes: Notes) -> Iterator[Example]:
+    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
         files = self.files(split)
         if files[0].name == _TFDS_INFO:
-            from isoflop.tasks import tfds_folders
+            from isoflop.tasks.seqio import tfds_folders
 
             name = self.tfds_split(split)
             folders = (storage.local_copy(file.parent) for file in files)
@@ -109,7 +111,7 @@ def sizes(*counts: int) -> dict[str, int]:
     return dict(zip(("train", "validation", "test"), counts, strict=False))
 
 
-def json_rows(file: epath.Path, notes: Notes, flatten: Any) -> Iterator[Row]:
+def json_rows(file: epath.Path, notes: ReadWarnings, flatten: Any) -> Iterator[Row]:
     """`flatten` makes rows of each line's object. A line that it cannot read is counted."""
     for number, line in text_files.read_lines(file, notes):
         try:

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from etils import epath
 
 from isoflop import storage
+from isoflop.data.dataset import Declaration, Example, labelled
+from isoflop.data.readers import text_files
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
-from isoflop.tasks import text_files
 from isoflop.tasks.benchmarks.published import Published, Row, sizes
-from isoflop.tasks.dataset import Declaration, Example, labelled
-from isoflop.tasks.text_files import Notes
 
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]")
 _SPACE = re.compile(r"[\t\n\f\r ]+")
@@ -32,7 +32,7 @@ class Squad1(Published):
         version = self.tfds_names[0].removeprefix("squad/")
         return [f"squad/{split.replace('validation', 'dev')}-{version}.json"]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
+    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
         text = "\n".join(line for _, line in text_files.read_lines(files[0], notes))
         try:
             for article in json.loads(text)["data"]:
@@ -94,7 +94,7 @@ class Race(Published):
         found = super().own_files(split)
         return [file for f in found for file in (storage.files_under(f) if f.is_dir() else [f])]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
+    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
         for file in files:
             for name, content in sorted(self._passages(file, self.tfds_split(split))):
                 try:

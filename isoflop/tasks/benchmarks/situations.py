@@ -8,9 +8,9 @@ from typing import Any
 
 from etils import epath
 
+from isoflop.data.readers import text_files
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
-from isoflop.tasks import text_files
-from isoflop.tasks.text_files import Notes
 
 Question = Mapping[str, Any]
 Frame = Mapping[str, Any]
@@ -41,7 +41,7 @@ class Classes:
     keywords: Mapping[str, set[str]]
 
     @classmethod
-    def read(cls, files: Sequence[epath.Path], notes: Notes) -> "Classes":
+    def read(cls, files: Sequence[epath.Path], notes: ReadWarnings) -> "Classes":
         """The CLASS_FILES, and perhaps the sample's names after them."""
         actions, objects, relations, verbs, mapping = (_table(file, notes) for file in files[:5])
         parts = objects | verbs
@@ -60,7 +60,7 @@ class Classes:
         return cls(numbered[0], numbered[1], actions, keywords)
 
 
-def _table(file: epath.Path, notes: Notes) -> dict[str, str]:
+def _table(file: epath.Path, notes: ReadWarnings) -> dict[str, str]:
     table: dict[str, str] = {}
     for number, line in text_files.read_lines(file, notes):
         if len(cells := line.split(maxsplit=1)) == 1:

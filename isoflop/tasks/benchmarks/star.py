@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
+from isoflop.data.dataset import Declaration, Example, labelled
+from isoflop.data.readers import text_files
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.metrics import question_types
-from isoflop.tasks import text_files
 from isoflop.tasks.benchmarks import situations
 from isoflop.tasks.benchmarks.published import Published, Row, sizes
 from isoflop.tasks.benchmarks.situations import Classes, Question
-from isoflop.tasks.dataset import Declaration, Example, labelled
-from isoflop.tasks.text_files import Notes
 
 _SAMPLE = "sel_examples.json"
 _ONE_VIDEO_SCORED_IN = 3
@@ -44,10 +44,10 @@ class StarBlind(Published):
         """The split's own, and the training set that the most frequent answers come from."""
         return [*super().files(split), *self.own_files("train")]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
+    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
         questions = _questions(files[0], split, notes)
         training = self.own_files("train") if split != "train" else []
-        learned = _questions(training[0], "train", Notes()) if training else questions
+        learned = _questions(training[0], "train", ReadWarnings()) if training else questions
         if split != "train" and not training:
             notes.add("no training set, so the most frequent answers are its own", files[0])
         counts = collections.Counter((situations.type_of(q), q.get("answer")) for q in learned)
@@ -70,7 +70,7 @@ class StarBlind(Published):
             }
 
     def situated(
-        self, questions: Sequence[Question], file: epath.Path, notes: Notes
+        self, questions: Sequence[Question], file: epath.Path, notes: ReadWarnings
     ) -> Iterator[tuple[Question, str | None]]:
         return ((question, None) for question in questions)
 
@@ -102,7 +102,7 @@ class StarGraph(StarBlind):
         return [*found, *self._class_files(found[0])]
 
     def situated(
-        self, questions: Sequence[Question], file: epath.Path, notes: Notes
+        self, questions: Sequence[Question], file: epath.Path, notes: ReadWarnings
     ) -> Iterator[tuple[Question, str | None]]:
         if questions and not any(question.get("situations") for question in questions):
             raise UserError(f"{file} has no situation graphs. Only star_blind can read it.")
@@ -140,7 +140,7 @@ class StarGraph(StarBlind):
         return [self.find(name)[0] for name in names]
 
 
-def _questions(file: epath.Path, split: str, notes: Notes) -> list[Question]:
+def _questions(file: epath.Path, split: str, notes: ReadWarnings) -> list[Question]:
     """The sample has no splits, so it is parted by video."""
     questions = []
     for number, question in enumerate(_parsed(file), start=1):

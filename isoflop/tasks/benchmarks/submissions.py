@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from isoflop.data.dataset import Dataset
 from isoflop.errors import UserError
 from isoflop.tasks.benchmarks import glue, super_glue
-from isoflop.tasks.dataset import Dataset
 
 _NAMED_LABELS = (glue.Mnli, glue.Qnli, glue.Rte)
 

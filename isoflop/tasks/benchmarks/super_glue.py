@@ -6,10 +6,10 @@ from typing import Any
 
 from etils import epath
 
+from isoflop.data.dataset import Declaration, Example, labelled
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.tasks.benchmarks.glue import t5_example
 from isoflop.tasks.benchmarks.published import Published, Row, json_rows, sizes
-from isoflop.tasks.dataset import Declaration, Example, labelled
-from isoflop.tasks.text_files import Notes
 
 _BOOLEAN = ("False", "True")
 _NLI = ("premise", "hypothesis")
@@ -26,7 +26,7 @@ class SuperGlue(Published):
         name = f"{self.folder}/{split.replace('validation', 'val')}.jsonl"
         return [f"superglue/{name}", f"super_glue/{name}"]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
+    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
         return json_rows(files[0], notes, self.flatten)
 
     def flatten(self, line: dict[str, Any]) -> Iterator[Row]:
@@ -69,7 +69,7 @@ class CommitmentBank(SuperGlue):
     )  # fmt: skip
 
 
-class Rte(SuperGlue):
+class SuperGlueRte(SuperGlue):
     about, folder = "GLUE's RTE, under other field names.", "RTE"
     declaration = _declared(
         "rte", ("entailment", "not_entailment"), _NLI, sizes=sizes(2490, 277, 3000)
@@ -215,4 +215,4 @@ def _as_in(text: str, span: str) -> str:
     return found[0] if found else span
 
 
-TASKS = (BoolQ, CommitmentBank, Copa, MultiRc, Record, Rte, WordInContext, Wsc)
+TASKS = (BoolQ, CommitmentBank, Copa, MultiRc, Record, SuperGlueRte, WordInContext, Wsc)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
-from isoflop.tasks import text_files
+from isoflop.data.dataset import Declaration, Example
+from isoflop.data.readers import text_files
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.tasks.benchmarks.published import Published, Row
-from isoflop.tasks.dataset import Declaration, Example
-from isoflop.tasks.text_files import Notes
 
 _TAGS = (
     "ADJ", "ADP", "ADV", "AUX", "CCONJ", "DET", "INTJ", "NOUN", "NUM", "PART", "PRON", "PROPN",
@@ -27,7 +27,7 @@ class UdPos(Published):
             return [f"ud/*{split.replace('validation', 'dev')}.conllu"]
         return [f"ud/*{'dev' if split == 'train' else 'test'}.conllu"]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
+    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
         for file in files:
             if split == "train" and "train.conllu" not in file.name:
                 notes.add("no train file, so it trains on dev and scores on test", file)
@@ -40,7 +40,9 @@ class UdPos(Published):
         yield Example(tuple(row["tokens"]), tuple(row["upos"]))
 
 
-def _sentence(lines: Iterator[tuple[int, str]], file: epath.Path, notes: Notes) -> Row | None:
+def _sentence(
+    lines: Iterator[tuple[int, str]], file: epath.Path, notes: ReadWarnings
+) -> Row | None:
     words, tags = [], []
     for number, line in lines:
         if line.startswith("#"):

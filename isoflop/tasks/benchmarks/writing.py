@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
+from isoflop.data.dataset import Declaration, Example
+from isoflop.data.readers import parallel_files
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
-from isoflop.tasks import parallel_files
 from isoflop.tasks.benchmarks.published import Published, Row, json_rows, sizes
-from isoflop.tasks.dataset import Declaration, Example
-from isoflop.tasks.text_files import Notes
 
 _HELD_OUT = re.compile(r"(news(discuss)?)?(test|dev|val)", re.IGNORECASE)
 
@@ -37,7 +37,7 @@ class Wmt(Published):
             found = super().own_files(split) or super().own_files("test")
         return [file for translation in found for file in (self._english(translation), translation)]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
+    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
         if split == "validation" and not files[0].name.startswith(self.sets[0]):
             notes.add(f"no {self.sets[0]}, so the test set stands in for it", files[0])
         for pair in zip(files[::2], files[1::2], strict=True):
@@ -94,7 +94,7 @@ class CnnDailyMail(Published):
     def patterns(self, split: str) -> Sequence[str]:
         return [f"cnn_dailymail/{name}.jsonl" for name in (split, split.replace("idation", ""))]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: Notes) -> Iterator[Row]:
+    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
         keys = ("article", "highlights")
         return json_rows(files[0], notes, lambda line: [{key: line[key] + "" for key in keys}])
 

@@ -9,11 +9,11 @@ from etils import epath
 
 from isoflop.data.edits import plain_text
 from isoflop.data.edits.alignment import changes_between, differences
+from isoflop.data.readers import documents, parallel_files, text_files
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.metrics import maxmatch
 from isoflop.metrics.maxmatch import Annotation, Edit, Words
-from isoflop.tasks import documents, parallel_files, text_files
-from isoflop.tasks.text_files import Notes
 
 _EDIT = re.compile(
     r"A\s+(-?\d{1,9})\s+(-?\d{1,9})\s*\|\|\|(.*?)\|\|\|(.*)\|\|\|[^|]*\|\|\|[^|]*\|\|\|\s*(\d{1,9})"
@@ -94,7 +94,7 @@ def references_beside(source: epath.Path) -> list[epath.Path]:
     return found
 
 
-def read_annotated(file: epath.Path, notes: Notes) -> Iterator[Annotated]:
+def read_annotated(file: epath.Path, notes: ReadWarnings) -> Iterator[Annotated]:
     """`file` is M2, or has its references beside it."""
     if is_m2(file):
         return read_m2(file, notes)
@@ -102,7 +102,7 @@ def read_annotated(file: epath.Path, notes: Notes) -> Iterator[Annotated]:
 
 
 def read_parallel(
-    source: epath.Path, references: Sequence[epath.Path], notes: Notes
+    source: epath.Path, references: Sequence[epath.Path], notes: ReadWarnings
 ) -> Iterator[Annotated]:
     """Each file that is not tokenised yet is split into words."""
     files, usual = [source, *references], is_tokenised(source)
@@ -115,11 +115,11 @@ def read_parallel(
 
 
 def is_tokenised(file: epath.Path, if_unclear: bool = False) -> bool:
-    lines = (line for _, line in text_files.read_lines(file, Notes()))
+    lines = (line for _, line in text_files.read_lines(file, ReadWarnings()))
     return plain_text.is_tokenised(lines, if_unclear)
 
 
-def read_m2(file: epath.Path, notes: Notes) -> Iterator[Annotated]:
+def read_m2(file: epath.Path, notes: ReadWarnings) -> Iterator[Annotated]:
     """As in the official scorer, a sentence's annotators are those that have a line under it."""
     source: Words | None = None
     edits: dict[int, list[Edit]] = {}

@@ -10,17 +10,17 @@ from collections.abc import Iterator, Sequence
 from etils import epath
 
 from isoflop import settings, storage
+from isoflop.data.dataset import Declaration, Example
 from isoflop.data.edits import plain_text
+from isoflop.data.file_dataset import FileDataset
+from isoflop.data.readers.split_files import files_named_for, split_files
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.sentences import split_sentences
 from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
-from isoflop.tasks.corpus import Corpus
 from isoflop.tasks.correction import annotated, synthetic
 from isoflop.tasks.correction.annotated import Annotated
-from isoflop.tasks.dataset import Declaration, Example
-from isoflop.tasks.file_dataset import FileDataset
-from isoflop.tasks.split_files import files_named_for, split_files
-from isoflop.tasks.text_files import Notes
+from isoflop.tasks.text_corpus import Corpus
 
 PREFIX = "correct:"
 
@@ -85,13 +85,13 @@ class CorrectionTask(FileDataset):
         self.data_dir, self.options = data_dir, options
 
     @abc.abstractmethod
-    def sentences(self, split: str, notes: Notes) -> Iterator[Annotated]: ...
+    def sentences(self, split: str, notes: ReadWarnings) -> Iterator[Annotated]: ...
 
     def source_fingerprint(self, split: str) -> str:
         errorful = split == "train" and self.options.only_errorful
         return settings.fingerprint([super().source_fingerprint(split), errorful])
 
-    def read(self, split: str, notes: Notes) -> Iterator[Example]:
+    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
         for sentence in self.sentences(split, notes):
             target = sentence.as_target()
             source, references = target["source"], target["references"]
@@ -114,7 +114,7 @@ class _FromFiles(CorrectionTask):
         parallel = itertools.filterfalse(annotated.is_m2, sources)
         return [*sources, *itertools.chain(*map(annotated.references_beside, parallel))]
 
-    def sentences(self, split: str, notes: Notes) -> Iterator[Annotated]:
+    def sentences(self, split: str, notes: ReadWarnings) -> Iterator[Annotated]:
         for file in self.sources(split):
             yield from annotated.read_annotated(file, notes)
 
@@ -195,7 +195,7 @@ class Synthetic(CorrectionTask):
         options = dataclasses.replace(self.options, clean_text=None)
         return settings.fingerprint([super().source_fingerprint(split), options])
 
-    def sentences(self, split: str, notes: Notes) -> Iterator[Annotated]:
+    def sentences(self, split: str, notes: ReadWarnings) -> Iterator[Annotated]:
         options, weights = self.options, self.options.all_weights
         count = options.sentences if split == "train" else _MOST_SCORED
         for number, words in enumerate(itertools.islice(self._clean(split, notes), count)):
@@ -203,7 +203,7 @@ class Synthetic(CorrectionTask):
             wrong = synthetic.with_errors(words, options.error_rate, weights, chance)
             yield Annotated.between(wrong, [words])
 
-    def _clean(self, split: str, notes: Notes) -> Iterator[list[str]]:
+    def _clean(self, split: str, notes: ReadWarnings) -> Iterator[list[str]]:
         """Whole sentences, and so no headings or lists."""
         uncased = True  # Until the corpus shows a capital.
         for document in self._corpus().read(split, notes):

@@ -11,11 +11,11 @@ from isoflop import storage
 from isoflop.data.batching import HostBatch
 from isoflop.errors import FailedError
 from isoflop.objectives.learner import Learner
-from isoflop.training import accelerators
+from isoflop.training.cost import accelerators
+from isoflop.training.cost.flops import step_cost
+from isoflop.training.distributed.sharding import Placement
 from isoflop.training.doctor import kernels, resuming, speed
-from isoflop.training.flops import step_cost
 from isoflop.training.run import Training
-from isoflop.training.sharding import Placement
 
 
 class Finding(NamedTuple):

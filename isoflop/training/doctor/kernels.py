@@ -13,10 +13,17 @@ from jaxtyping import Array, Float
 
 from isoflop.errors import FailedError
 from isoflop.models import KeyStream, TransformerConfig
-from isoflop.models.attention import Attention, Heads, KeysAndValues, View, plain, why_plain
+from isoflop.models.attention import (
+    Attention,
+    AttentionMask,
+    Heads,
+    KeysAndValues,
+    plain,
+    why_plain,
+)
 from isoflop.objectives.learner import Learner, example_keys
-from isoflop.training.flops import BatchShape
-from isoflop.training.sharding import Placement
+from isoflop.training.cost.flops import BatchShape
+from isoflop.training.distributed.sharding import Placement
 
 # Relative to float32. Rounding to bfloat16 errs by about a tenth of this.
 TOLERANCE = 0.03
@@ -108,7 +115,7 @@ def _errors(
     if case.biased and config.positions == "relative":
         inputs["bias"] = normal(heads, case.queries, _KEYS)[:1]
     owners = jnp.arange(_KEYS) // (7 + jnp.arange(rows)[:, None] % 32)
-    view = View(
+    view = AttentionMask(
         length=_KEYS - 41 * jnp.arange(rows) % _KEYS if case.lengths else None,
         causal=case.causal,
         owners=(owners, owners) if case.packed else None,

@@ -9,16 +9,18 @@ import numpy as np
 from etils import epath
 
 from isoflop import storage
-from isoflop.data.batching import Table
-from isoflop.data.vocabulary_training import VocabularyRecipe, train_vocabulary
+from isoflop.data.batching import ArrayRows
+from isoflop.data.tokenizers.vocabulary_training import VocabularyRecipe, train_vocabulary
 from isoflop.errors import FailedError, UserError
 from isoflop.models import TransformerConfig
 from isoflop.objectives import SpanCorruption
 from isoflop.objectives.learner import Learner
-from isoflop.training import bucket_checkpoints, hosts, trainer
-from isoflop.training.checkpoints import Checkpoint
+from isoflop.training import trainer
+from isoflop.training.checkpointing import bucket_checkpoints
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.distributed import hosts
+from isoflop.training.distributed.layout import Layout
 from isoflop.training.duration import Duration
-from isoflop.training.layout import Layout
 from isoflop.training.optimizers import AdamW
 from isoflop.training.run import Run, Training
 from isoflop.training.schedules import Constant
@@ -100,7 +102,9 @@ def _tiny_run(like: TransformerConfig, layout: Layout) -> Run:
     # With only four kinds of token, the loss soon falls far below its start.
     count, window = training.batch_size * _STEPS, objective.window(_INPUTS)
     tokens = vocabulary.ids.ordinary[0] + np.random.default_rng(0).integers(4, size=(count, window))
-    rows = Table({"tokens": tokens.astype(np.int32), "length": np.full(count, window, np.int32)})
+    rows = ArrayRows(
+        {"tokens": tokens.astype(np.int32), "length": np.full(count, window, np.int32)}
+    )
     return Run(
         learner=Learner(model, vocabulary.ids, objective), training=training, rows=rows,
         vocabulary=vocabulary, provenance={},

@@ -13,10 +13,11 @@ from isoflop.data.batching import HostBatch
 from isoflop.errors import FailedError
 from isoflop.models import TransformerConfig
 from isoflop.objectives.learner import Learner
-from isoflop.training import accelerators, step
+from isoflop.training import step
+from isoflop.training.cost import accelerators
+from isoflop.training.distributed.sharding import Placement
 from isoflop.training.run import Training
-from isoflop.training.sharding import Placement
-from isoflop.training.tally import Tally
+from isoflop.training.running_means import RunningMeans
 
 _REPEATS = 10  # A number and not a time, since all hosts must take the same steps.
 
@@ -38,7 +39,7 @@ def of_step(
         return sums
 
     seconds = _seconds(take_step)
-    (tally := Tally()).add(take_step())
+    (tally := RunningMeans()).add(take_step())
     if not math.isfinite(tally.figures()["loss"] + tally.figures()["gradient_norm"]):
         raise FailedError("the untrained model's loss or its gradient is not finite")
     del state  # The matrix product needs room.

@@ -1,0 +1,1 @@
+"""A study's results in; intervals, compute multipliers, figures and a report out. No JAX."""

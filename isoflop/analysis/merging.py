@@ -1,0 +1,115 @@
+"""Joins several studies' results, and refuses rows that cannot be compared."""
+
+import typing
+from collections.abc import Collection, Sequence
+
+import pandas as pd
+
+from isoflop import storage
+from isoflop.analysis.results import PUBLISHED, VARIES, read_results
+from isoflop.analysis.terms import BASELINE, Variable
+from isoflop.errors import UserError, suggest
+
+_POINT = ["task", "metric", "arm", "model", "protocol", "budget"]
+_SCORE = [*_POINT, "pretrain_seed", "finetune_seed"]
+_VARIABLES = typing.get_args(Variable)
+
+
+def load_results(*paths: storage.PathLike, variables: Collection[str] = ()) -> pd.DataFrame:
+    """Reads the scores of one study or more, each from its folder or its results.csv.
+
+    A job that several of them ran counts once. Studies that differ in "corpus", "vocabulary" or
+    "protocol" can be compared if `variables` names that. Their arms are then told apart by folder.
+    """
+    variables = [variables] if isinstance(variables, str) else variables
+    for name in set(variables) - set(_VARIABLES):
+        raise UserError(
+            f"{name!r} is not one of the variables {', '.join(_VARIABLES)}."
+            + suggest(name, _VARIABLES)
+        )
+    if not paths:
+        raise UserError("Name a study's folder, or its results.csv.")
+    tables = [read_results(path) for path in paths]
+    keys = [f"{name}_key" for name in variables]
+    if "protocol" not in variables:
+        _refuse_unlike_dtypes(tables)
+    telling = [*keys, *["protocol", "auto_dtype"] * ("protocol" in variables)]
+    if len({frozenset(map(tuple, table[telling].to_numpy())) for table in tables}) > 1:
+        tables = list(map(_told_apart, tables, _names(paths)))
+    results = pd.concat(tables, keys=range(len(tables))).assign(**dict.fromkeys(keys, VARIES))
+
+    # Rows that name no job are the same if their values are.
+    job = results["finetune_run"].str.split("-").str[-1]
+    job = job.where(job != "", results["value"].map(repr))
+    table = pd.Series(results.index.get_level_values(0), results.index)
+    first = table.groupby([job, *(results[column] for column in _SCORE)]).transform("first")
+    return results[table == first].reset_index(drop=True)
+
+
+def refuse_unlike_rows(results: pd.DataFrame) -> None:
+    """They would otherwise be averaged, or drawn as rivals."""
+    for name in _VARIABLES:
+        if len(set(results[f"{name}_key"]) - {""}) > 1:
+            raise UserError(
+                f"These studies differ in their {name}, so comparing their arms would not be fair. "
+                f"If that is what you study, pass --variables={name} to `isoflop report`, or "
+                f"variables=[{name!r}] to load_results."
+            )
+    if VARIES not in set(results["protocol_key"]):
+        _require_one(results, "protocol", among=["task"])
+    _require_one(results, "examples", among=["task"])
+    _require_one(results, "convention", among=_POINT)
+    counted = results[(results["convention"] != PUBLISHED) & (results["arm"] != BASELINE)]
+    _require_one(counted, "convention", among=["task"])
+    if clash := _first_clash(results[results["arm_key"] != ""], "arm_key", ["arm", "model"]):
+        raise UserError(
+            f"{clash[0]} does not have the same settings in all these studies. Rename it in one."
+        )
+    repeated = results[results.duplicated(_SCORE)]
+    if not repeated.empty:
+        row = repeated.iloc[0]
+        raise UserError(
+            f"{row['arm']} at {row['budget']:g} has two rows for {row['task']} with the same "
+            "seeds, which would count twice. Keep one."
+        )
+
+
+def _refuse_unlike_dtypes(tables: Sequence[pd.DataFrame]) -> None:
+    """A CPU's job has the name of an accelerator's, so one would stand in for the other."""
+    if len(dtypes := {dtype for table in tables for dtype in table["auto_dtype"]} - {""}) > 1:
+        raise UserError(
+            f"These studies differ in what the dtype 'auto' meant ({'; '.join(sorted(dtypes))}), "
+            "as a CPU's and an accelerator's do. To compare them all the same, pass "
+            "--variables=protocol to `isoflop report`, or variables=['protocol'] to load_results."
+        )
+
+
+def _require_one(results: pd.DataFrame, column: str, among: list[str]) -> None:
+    if clash := _first_clash(results, column, among):
+        raise UserError(
+            f"The rows for {clash[0]} differ in {column} ({', '.join(map(str, clash[1]))}), so "
+            "they cannot be compared. Keep those of one kind."
+        )
+
+
+def _first_clash(
+    results: pd.DataFrame, column: str, among: list[str]
+) -> tuple[str, list[object]] | None:
+    kinds: dict[tuple, dict[object, None]] = {}
+    for kind, *key in zip(*(results[name].tolist() for name in (column, *among)), strict=True):
+        kinds.setdefault(tuple(key), {})[kind] = None
+    return next(((key[0], list(its)) for key, its in kinds.items() if len(its) > 1), None)
+
+
+def _names(paths: Sequence[storage.PathLike]) -> list[str]:
+    places = [storage.path_of(path).resolve() for path in paths]
+    short = [place.parent.name if place.name == "results.csv" else place.name for place in places]
+    return short if len(set(short)) == len(short) else list(map(str, paths))
+
+
+def _told_apart(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    """The model is renamed too, so that each study's arms keep their own baselines."""
+    return table.assign(
+        arm=table["arm"].where(table["arm"] == BASELINE, table["arm"] + f" in {name}"),
+        model=(table["model"] + f" in {name}").str.strip(),
+    )

@@ -1,0 +1,33 @@
+"""A study's study.json: what its scores alone do not say."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from etils import epath
+
+from isoflop import storage
+
+FORMAT_VERSION = 1
+FILE_NAME = "study.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class StudyNotes:
+    """`warnings` put the verdict in doubt, and are shown beside it."""
+
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    @classmethod
+    def read(cls, folders: Sequence[epath.Path]) -> "StudyNotes":
+        files = [folder / FILE_NAME for folder in folders]
+        records = [storage.read_versioned(file, FORMAT_VERSION) for file in files if file.exists()]
+
+        def joined(name: str) -> list[str]:
+            return list(dict.fromkeys(line for record in records for line in record.get(name, ())))
+
+        return cls(joined("notes"), joined("warnings"))
+
+    def write(self, folder: epath.Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        storage.write_json(folder / FILE_NAME, content)

@@ -1,0 +1,1 @@
+"""The report's files: tables, a summary and a page."""

@@ -1,0 +1,159 @@
+"""A study's results.csv: one row for each score."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+from etils import epath
+
+from isoflop import storage
+from isoflop.analysis.ledger import Ledger
+from isoflop.analysis.terms import BASELINE
+from isoflop.errors import UserError
+
+FORMAT_VERSION = 1
+FILE_NAME = "results.csv"
+RESAMPLES_NAME = "resamples.json"
+# The convention of FLOPs that were not counted here.
+PUBLISHED = "published"
+
+# In the column of keys for a Variable that a study is about.
+VARIES = "varies"
+
+REQUIRED = (
+    "arm", "budget", "pretrain_flops", "pretrain_seed", "finetune_seed", "task", "metric", "value",
+    "examples",
+)  # fmt: skip
+# Other measures of what a point's pretraining took.
+COUNTED = ("flops_electra", "flops_6nd", "pretrain_tokens", "parameters")
+COSTS = (*COUNTED, "pretrain_hours")
+# What a file without these columns is taken to mean.
+OPTIONAL: dict[str, Any] = {
+    "example_error": math.nan,
+    "held_out": math.nan,
+    "model": "",
+    "convention": "executed",
+    "protocol": "",
+    "over_finetune_seeds": "mean",
+    "status": "ok",
+    "partial": False,
+    **dict.fromkeys(COUNTED, math.nan),
+    "pretrain_run": "",
+    "finetune_run": "",
+    "arm_key": "",
+    "corpus_key": "",
+    "vocabulary_key": "",
+    "protocol_key": "",
+    "auto_dtype": "",
+    "format_version": FORMAT_VERSION,
+}
+# These come from the files beside it, so that it stays readable, and the same on every rerun.
+_BESIDE: dict[str, Any] = {"resamples": "", "pretrain_hours": math.nan, "folder": ""}
+_MAY_BE_EMPTY = {"value", "example_error", "held_out", *COSTS}
+_NUMBERS = {*REQUIRED, *_MAY_BE_EMPTY, "format_version"} - {"arm", "task", "metric"}
+# A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+
+
+def read_results(path: storage.PathLike) -> pd.DataFrame:
+    """Takes a study's folder or its results.csv."""
+    file = storage.path_of(path)
+    if file.is_dir():
+        file /= FILE_NAME
+    if not file.exists():
+        raise UserError(f"There is no {file}. `isoflop compare` writes it.")
+    results = pd.DataFrame(list(_records(file)))
+    if results.empty:
+        raise UserError(f"{file} holds no scores.")
+    results = completed(results).assign(folder=str(file.parent))
+    storage.check_version(file, results["format_version"].max(), FORMAT_VERSION)
+    if (beside := file.parent / RESAMPLES_NAME).exists():
+        by_job = storage.read_versioned(beside, FORMAT_VERSION).get("resamples", {})
+        scores = zip(results["finetune_run"], results["metric"], results["resamples"], strict=True)
+        results["resamples"] = [by_job.get(job, {}).get(name, own) for job, name, own in scores]
+    if history := Ledger.read(file.parent).history:
+        results["pretrain_hours"] = results["pretrain_run"].map(history).astype(float)
+    return results
+
+
+def completed(results: pd.DataFrame) -> pd.DataFrame:
+    """Adds whichever optional columns are missing, and fills the gaps that pd.concat leaves."""
+    if missing := [name for name in REQUIRED if name not in results]:
+        raise UserError(f"The results lack the columns {', '.join(missing)}.")
+    defaults = OPTIONAL | _BESIDE
+    absent = {name: value for name, value in defaults.items() if name not in results}
+    gaps = {n: v for n, v in defaults.items() if n in results and results[n].hasnans}
+    return pd.concat([results.fillna(gaps), pd.DataFrame(absent, results.index)], axis=1)
+
+
+def write_results(folder: epath.Path, results: pd.DataFrame) -> None:
+    def as_text(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+    results = completed(results)
+    by_job: dict[str, dict[str, str]] = {}
+    for job, metric, packed in results[["finetune_run", "metric", "resamples"]].to_numpy():
+        if job and packed:
+            by_job.setdefault(job, {})[metric] = packed
+    content = {"format_version": FORMAT_VERSION, "resamples": by_job}
+    storage.write_json(folder / RESAMPLES_NAME, content)
+    table = results[[*REQUIRED, *OPTIONAL]].map(as_text)
+    storage.write_atomically(folder / FILE_NAME, table.to_csv(index=False, lineterminator="\n"))
+
+
+def _records(file: epath.Path) -> Iterator[dict[str, Any]]:
+    text = _decoded(file.read_bytes())
+    header_line = next((line for line in text.splitlines() if "budget" in line.lower()), "")
+    delimiter = max(",;\t", key=header_line.count)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    header: list[str] = []
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        if "budget" not in header:
+            header = [cell.lower() for cell in cells]
+            if "budget" in header and (missing := [n for n in REQUIRED if n not in header]):
+                raise UserError(f"{file} lacks the columns {', '.join(missing)}.")
+        elif any(cells):
+            place = f"{file}:{reader.line_num}"
+            if len(cells) < len(header) or any(cells[len(header) :]):
+                raise UserError(f"{place}: {len(cells)} cells, under {len(header)} columns.")
+            record = {
+                name: _parsed(name, cell, place, decimal_comma=delimiter != ",")
+                for name, cell in zip(header, cells, strict=False)
+                if name
+            }
+            if record["arm"] != BASELINE and min(record["budget"], record["pretrain_flops"]) <= 0:
+                raise UserError(f"{place}: only the arm {BASELINE} can have no budget or FLOPs.")
+            yield record
+    if "budget" not in header:
+        raise UserError(f"{file} lacks a header with the columns {', '.join(REQUIRED)}.")
+
+
+def _decoded(content: bytes) -> str:
+    try:
+        return content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def _parsed(name: str, cell: str, place: str, decimal_comma: bool) -> Any:
+    if name == "partial":
+        return cell.lower() in ("true", "1")
+    if name not in _NUMBERS:
+        return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+    if not cell and name in _MAY_BE_EMPTY:
+        return math.nan
+    try:
+        number = float(cell.replace(",", ".") if decimal_comma else cell)
+    except ValueError:
+        number = math.inf
+    if math.isinf(number) or (math.isnan(number) and name not in _MAY_BE_EMPTY):
+        raise UserError(f"{place}: {name} is {cell!r}, which is not a plain number.")
+    whole = name.endswith("seed") or name in ("examples", "format_version")
+    return int(number) if whole and number.is_integer() else number

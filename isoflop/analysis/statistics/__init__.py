@@ -1,0 +1,1 @@
+"""Scores with their errors, and the compute multipliers that follow from them."""

@@ -1,0 +1,117 @@
+"""How many times the reference arm's FLOPs it takes to reach an arm's score.
+
+Slide the arm's curve along the axis of log FLOPs. The multiplier is the shift at which the mean
+gap between the two curves is 0, where they overlap. Its interval is the shifts at which that gap is
+not distinguishable from 0. The gap is a weighted sum of points, so no resampling is needed.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+from scipy import optimize
+
+from isoflop.analysis.statistics import estimates
+from isoflop.analysis.statistics.estimates import TINY
+from isoflop.analysis.statistics.points import Point, baseline_of, curves
+
+_SHIFTS, _PLACES = 401, 48
+
+
+@dataclasses.dataclass(frozen=True)
+class Multiplier:
+    """Above 1, the arm saves compute. What is unknown is None, and `why` says why."""
+
+    estimate: float | None = None
+    low: float | None = None
+    high: float | None = None
+    why: str = ""
+
+    @property
+    def is_clear_of_one(self) -> bool:
+        return (self.low or 0) > 1 or (self.high or math.inf) < 1
+
+
+def multipliers(points: Sequence[Point], task: str, reference: str) -> dict[str, Multiplier]:
+    """Of every other arm. Each arm has at most one point at a budget."""
+    by_arm = {
+        arm: _Curve(scored, points)
+        for arm, its in curves(points, task).items()
+        if (scored := [point for point in its if not point.diverged])
+    }
+    others = dict.fromkeys(p.arm for p in points if p.budget > 0 and p.arm != reference)
+    return {
+        arm: _multiplier(by_arm[arm], by_arm[reference])
+        if {arm, reference} <= by_arm.keys()
+        else Multiplier(why=f"{reference if arm in by_arm else arm} has no complete score")
+        for arm in others
+    }
+
+
+class _Curve:
+    """The nearest curve that never falls, straight between budgets in log FLOPs."""
+
+    def __init__(self, points: Sequence[Point], study: Sequence[Point]) -> None:
+        self.arm, self.convention = points[0].arm, points[0].convention
+        self.scores = [point.score for point in points]
+        self.places = np.log([point.flops for point in points])
+        edges = optimize.isotonic_regression([score.mean for score in self.scores]).blocks
+        block = np.searchsorted(edges, np.arange(len(points)), side="right")
+        together = block[:, None] == block
+        self._pooling = together / together.sum(axis=1, keepdims=True)
+        self.is_flat = len(points) > 1 and together.all()
+
+        self.is_at_baseline = False
+        if (baseline := baseline_of(points[-1], study)) and not baseline.diverged:
+            lead = estimates.weighted_sum([*self.scores, baseline.score], [*self._pooling[-1], -1])
+            self.is_at_baseline = lead.mean <= np.nan_to_num(lead.margin) + TINY
+
+    def mean_over(self, places: Float[np.ndarray, "shifts n"]) -> Float[np.ndarray, "shifts k"]:
+        """The weight of each point in the curve's mean height."""
+        heights = [np.interp(places, self.places, share).mean(axis=1) for share in self._pooling.T]
+        return np.column_stack(heights)
+
+
+def _multiplier(arm: _Curve, reference: _Curve) -> Multiplier:
+    if arm.convention != reference.convention:
+        return Multiplier(why="their FLOPs are not counted alike")
+    if arm.is_at_baseline:
+        return Multiplier(why=f"{arm.arm} is not clearly above no pretraining")
+
+    mine, theirs = arm.places, reference.places
+    shifts = np.linspace(theirs[0] - mine[-1], theirs[-1] - mine[0], _SHIFTS)
+    start, end = np.maximum(mine[0], theirs[0] - shifts), np.minimum(mine[-1], theirs[-1] - shifts)
+    overlap = np.linspace(start, end, _PLACES, axis=1)
+    weights = np.hstack([arm.mean_over(overlap), -reference.mean_over(overlap + shifts[:, None])])
+    scores = [*arm.scores, *reference.scores]
+    gap, margin = weights @ [score.mean for score in scores], estimates.margins(scores, weights)
+
+    # Sorting evens out a gap that does not quite fall with every shift.
+    centre = float(np.interp(0, np.sort(gap), shifts[::-1]))
+    meet = gap[0] > -TINY and gap[-1] < TINY
+    if np.isnan(margin).all() and not meet:  # A bound needs no interval.
+        margin = np.zeros_like(gap)
+    low = _last_above_zero(gap - margin, shifts, centre)
+    high = _last_above_zero(-(gap + margin)[::-1], -shifts[::-1], -centre)
+    least, most = None if low is None else math.exp(low), None if high is None else math.exp(-high)
+
+    if reference.is_at_baseline:
+        return Multiplier(None, least, None, f"{reference.arm} is not clearly above no pretraining")
+    if not meet:
+        return Multiplier(None, least, most, "the curves reach no score in common")
+    if reference.is_flat:
+        return Multiplier(None, least, most, f"{reference.arm} does not improve with its budget")
+    return Multiplier(math.exp(centre), least, most)
+
+
+def _last_above_zero(values: np.ndarray, shifts: np.ndarray, until: float) -> float | None:
+    found = np.flatnonzero((values > TINY) & (shifts <= until + TINY))
+    if not len(found):
+        return None
+    last = found[-1]
+    if last + 1 == len(shifts) or values[last + 1] > TINY:
+        return float(shifts[last])
+    crossing = np.interp(0, values[[last + 1, last]], shifts[[last + 1, last]])
+    return min(float(crossing), until)

@@ -1,0 +1,179 @@
+"""A study's rows, gathered into points: one arm at one budget on one task."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from isoflop.analysis.merging import refuse_unlike_rows
+from isoflop.analysis.results import COSTS, completed
+from isoflop.analysis.statistics import uncertainty
+from isoflop.analysis.statistics.estimates import Estimate, weighted_sum
+from isoflop.analysis.statistics.uncertainty import Evidence, Row, grouped
+from isoflop.analysis.terms import BASELINE
+from isoflop.errors import UserError
+from isoflop.metrics.averages import Score, complete_averages
+
+MEAN = "mean of tasks"
+_MODEL = ("arm", "model", "protocol", "budget")
+# Scores that come with no error of their own, as those copied from elsewhere do.
+_BARE: tuple[Evidence, ...] = ("guessed", "none")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Point:
+    """A seed that diverged leaves it without a mean.
+
+    Attributes:
+        costs: the mean of each of results.COSTS, or NaN.
+        held_out: the score on examples held out from the task's training set, or NaN.
+    """
+
+    arm: str
+    model: str
+    protocol: str
+    task: str
+    metric: str
+    budget: float
+    flops: float
+    convention: str
+    costs: Mapping[str, float]
+    score: Estimate
+    held_out: float
+    pretrain_seeds: int
+    finetune_seeds: int
+    diverged: int
+    partial: bool
+    evidence: Evidence
+
+    @property
+    def seeds(self) -> int:
+        """How many independent scores there are."""
+        return self.pretrain_seeds if self.pretrain_seeds > 1 else self.finetune_seeds
+
+
+def summarise(results: pd.DataFrame) -> list[Point]:
+    """Each task's primary metric, which is listed first; then the benchmarks and the mean."""
+    results = completed(results)
+    refuse_unlike_rows(results)
+    rows: list[Row] = results.to_dict("records")  # type: ignore[assignment]
+    lineages = _lineages(rows)
+    scores: dict[Score, dict[tuple, Point]] = {}
+    for (task, metric, *model), its in grouped(rows, "task", "metric", *_MODEL).items():
+        scores.setdefault((task, metric), {})[tuple(model)] = _point(its, lineages[its[0]["arm"]])
+
+    primary: dict[str, Score] = {}
+    for score in scores:
+        primary.setdefault(score[0], score)
+    averages = complete_averages(set(scores))
+    if len(primary) > 1:
+        averages[MEAN] = dict.fromkeys(primary.values(), 1 / len(primary))
+    points = [point for score in primary.values() for point in scores[score].values()]
+    for point in in_fractions(points):
+        if point.evidence == "guessed":  # Its interval would be ten times too wide, or more.
+            raise UserError(
+                f"Every accuracy on {point.task} is at most 1, and scores count from 0 to 100. "
+                "Multiply them by 100 or, if they are that low, add the column example_error."
+            )
+    return points + [p for average in averages.items() for p in _averaged(scores, *average)]
+
+
+def in_fractions(points: Sequence[Point]) -> Iterator[Point]:
+    """A point of each task whose scores look as if they counted from 0 to 1."""
+    for task in dict.fromkeys(point.task for point in points if point.task != MEAN):
+        scored = [point for point in points if point.task == task and not point.diverged]
+        if _at_most_one(scored):
+            yield scored[0]
+
+
+def arms_in_fractions(points: Sequence[Point]) -> Iterator[Point]:
+    """A point of each arm that looks so on a task while others do not, unless measured here."""
+    for task, arm in dict.fromkeys((p.task, p.arm) for p in points if p.task != MEAN):
+        scored = [point for point in points if point.task == task and not point.diverged]
+        its = [point for point in scored if point.arm == arm]
+        if _at_most_one(its) and not _at_most_one(scored) and its[0].evidence in _BARE:
+            yield its[0]
+
+
+def _at_most_one(points: Sequence[Point]) -> bool:
+    return 0 < max((abs(point.score.mean) for point in points), default=0) <= 1
+
+
+def overall(points: Sequence[Point]) -> list[Point]:
+    """The points of the mean of the tasks, or of the only task."""
+    several = len({point.task for point in points}) > 1
+    return [point for point in points if point.task == MEAN or not several]
+
+
+def baseline_of(point: Point, points: Sequence[Point]) -> Point | None:
+    """The same architecture, read out in the same way, without pretraining."""
+    wanted = BASELINE, point.model, point.protocol, point.task
+    return next((p for p in points if (p.arm, p.model, p.protocol, p.task) == wanted), None)
+
+
+def gain(point: Point, points: Sequence[Point]) -> Estimate | None:
+    baseline = baseline_of(point, points)
+    if point.arm == BASELINE or baseline is None or point.diverged or baseline.diverged:
+        return None
+    return point.score - baseline.score
+
+
+def curves(points: Sequence[Point], task: str) -> dict[str, list[Point]]:
+    """Each pretrained arm's points on a task, from the smallest budget up."""
+    by_arm: dict[str, list[Point]] = {}
+    for point in points:
+        if point.task == task and point.arm != BASELINE:
+            by_arm.setdefault(point.arm, []).append(point)
+    return {arm: sorted(its, key=lambda point: point.budget) for arm, its in by_arm.items()}
+
+
+def _lineages(rows: Sequence[Row]) -> dict[str, str]:
+    """Arms that read out the same pretraining share its luck."""
+    first_reader: dict[str, str] = {}
+    lineages: dict[str, str] = {}
+    for row in rows:
+        arm: str = row["arm"]
+        reader = first_reader.setdefault(row["pretrain_run"], arm) if row["pretrain_run"] else arm
+        if reader != arm or arm not in lineages:
+            lineages[arm] = lineages.get(reader, arm)
+    return lineages
+
+
+def _point(rows: Sequence[Row], lineage: str) -> Point:
+    def mean(column: str) -> float:
+        return math.fsum(row[column] for row in rows) / len(rows)
+
+    first, by_seed = rows[0], grouped(rows, uncertainty.seed_column(rows))
+    return Point(
+        **{name: first[name] for name in (*_MODEL, "task", "metric", "convention")},
+        flops=mean("pretrain_flops"),
+        costs={column: mean(column) for column in COSTS},
+        score=uncertainty.estimate(rows, lineage),
+        held_out=mean("held_out"),
+        pretrain_seeds=len(grouped(rows, "pretrain_seed")),
+        finetune_seeds=len(grouped(rows, "finetune_seed")),
+        diverged=sum(any(math.isnan(row["value"]) for row in its) for its in by_seed.values()),
+        partial=any(row["partial"] for row in rows),
+        evidence=uncertainty.evidence([r for r in rows if not math.isnan(r["value"])] or rows),
+    )
+
+
+def _averaged(
+    scores: Mapping[Score, Mapping[tuple, Point]], name: str, weights: Mapping[Score, float]
+) -> Iterator[Point]:
+    """For each model that has all the scores."""
+    shares = list(weights.values())
+    for model in scores[next(iter(weights))]:
+        if all(model in scores[score] for score in weights):
+            parts = [scores[score][model] for score in weights]
+            yield dataclasses.replace(
+                min(parts, key=lambda part: part.seeds),
+                task=name,
+                metric="score",
+                score=weighted_sum([part.score for part in parts], shares),
+                held_out=float(np.dot(shares, [part.held_out for part in parts])),
+                diverged=max(part.diverged for part in parts),
+                partial=any(part.partial for part in parts),
+            )

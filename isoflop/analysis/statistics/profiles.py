@@ -1,0 +1,66 @@
+"""IsoFLOP profiles: the sizes of one arm at one budget, the best of them, and the frontier."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from isoflop.analysis.statistics.points import Point, overall
+from isoflop.analysis.terms import BASELINE
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """`sizes` has the overall score of each, from the smallest up."""
+
+    sizes: Sequence[Point]
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the best size can be chosen without the reported scores."""
+        return all(math.isfinite(point.held_out) or point.diverged for point in self.sizes)
+
+    @property
+    def best(self) -> Point:
+        def merit(point: Point) -> float:
+            score = point.held_out if self.is_held_out else point.score.mean
+            return -math.inf if point.diverged else score
+
+        return max(self.sizes, key=merit)
+
+    @property
+    def is_at_edge(self) -> bool:
+        return self.best is self.sizes[0] or self.best is self.sizes[-1]
+
+    @property
+    def rivals(self) -> list[Point]:
+        """The other sizes that the best does not clearly beat."""
+        best = self.best
+        others = [point for point in self.sizes if point is not best and not point.diverged]
+        leads = [(point, best.score - point.score) for point in others]
+        return [point for point, lead in leads if lead.mean < 0 or not lead.is_clear_of_zero]
+
+
+def profiles(points: Sequence[Point]) -> list[Profile]:
+    groups: dict[tuple[str, float], list[Point]] = {}
+    for point in overall(points):
+        if point.arm != BASELINE:
+            groups.setdefault((point.arm, point.budget), []).append(point)
+    return [
+        Profile(sorted(sizes, key=lambda point: point.costs["parameters"]))
+        for sizes in groups.values()
+        if len(sizes) > 1
+    ]
+
+
+def frontier(points: Sequence[Point]) -> list[Point]:
+    """One size for each arm and budget, the same on every task, and those sizes' baselines."""
+    # An unfinished study may have one size with every task, or none yet.
+    best = {(p.arm, p.budget): p.model for p in (*reversed(points), *overall(points))}
+    best |= {(one.best.arm, one.best.budget): one.best.model for one in profiles(points)}
+    arms = [point for point in points if point.arm != BASELINE]
+    beaten = {p.model for p in arms} - {best[p.arm, p.budget] for p in arms}
+    return [
+        p
+        for p in points
+        if (p.model not in beaten if p.arm == BASELINE else best[p.arm, p.budget] == p.model)
+    ]

@@ -1,0 +1,114 @@
+"""Turns one point's scores into an estimate, with the errors of its seeds and its examples.
+
+Seeds and examples are crossed: every seed meets the same examples. What one seed does on one
+example shows in the spread of both, and is counted with the seeds alone.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from isoflop.analysis.statistics import resamples
+from isoflop.analysis.statistics.estimates import Estimate, Term
+
+Row = Mapping[str, Any]
+# What is known of the examples' error: its draws, only its size, a binomial guess, or nothing.
+Evidence = Literal["paired", "unpaired", "guessed", "none"]
+_Errors = Iterator[tuple[Term, np.ndarray]]
+
+_WAVES = math.pi * np.arange(1, 1001)
+
+
+def seed_column(rows: Sequence[Row]) -> str:
+    """With one pretraining, the fine-tuning seeds take the place of its seeds."""
+    return "pretrain_seed" if len({row["pretrain_seed"] for row in rows}) > 1 else "finetune_seed"
+
+
+def grouped(rows: Sequence[Row], *columns: str) -> dict[tuple[Any, ...], list[Row]]:
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[column] for column in columns), []).append(row)
+    return groups
+
+
+def evidence(rows: Sequence[Row]) -> Evidence:
+    if all(row["resamples"] for row in rows):
+        return "paired"
+    if all(math.isfinite(row["example_error"]) for row in rows):
+        return "unpaired"
+    return "guessed" if rows[0]["metric"] == "accuracy" else "none"
+
+
+def estimate(rows: Sequence[Row], lineage: Hashable) -> Estimate:
+    """Points of one `lineage` share their seeds, as the budgets of a trunk and a run's tasks do."""
+    column = seed_column(rows)
+    source, by_seed = (column, lineage), grouped(rows, column)
+    median = rows[0]["over_finetune_seeds"] == "median"
+    # Fine-tunings of one checkpoint are not independent, so they are averaged first.
+    average: Any = np.median if median else np.mean
+    values = np.array([average([row["value"] for row in its]) for its in by_seed.values()])
+    if np.isnan(values).any():
+        return Estimate(math.nan, {}, {})
+
+    errors = dict(_of_examples(rows, by_seed, source))
+    freedom: dict[Hashable, int] = {}
+    of_medians = median and column == "finetune_seed"
+    if len(values) > 1:
+        # A median of normal values varies π/2 times as much as their mean.
+        spread = _errors_of_mean(values) * math.sqrt(math.pi / 2 if of_medians else 1)
+        errors |= {Term(source, seed): e[None] for seed, e in zip(by_seed, spread, strict=True)}
+        freedom[source] = len(values) - 1
+    tunings = sorted({row["finetune_seed"] for row in rows})
+    if column == "pretrain_seed" and len(rows) == len(values) * len(tunings) > len(values):
+        errors |= _of_finetune_seeds(by_seed, source)
+        freedom["finetune_seed", None] = len(tunings) - 1
+    return Estimate(float(np.median(values) if of_medians else values.mean()), errors, freedom)
+
+
+def _errors_of_mean(values: np.ndarray) -> np.ndarray:
+    """Along the first axis. Their squares add up to the mean's variance."""
+    count = len(values)
+    return (values - values.mean(axis=0)) / math.sqrt(count * (count - 1))
+
+
+def _of_finetune_seeds(by_seed: Mapping[Any, Sequence[Row]], seeds: Hashable) -> _Errors:
+    """A fine-tuning seed orders the examples alike for every checkpoint, of every arm."""
+    table = [sorted(its, key=lambda row: row["finetune_seed"]) for its in by_seed.values()]
+    values = np.array([[row["value"] for row in its] for its in table])
+    for row, errors in zip(table[0], _errors_of_mean(values.T), strict=True):
+        term = Term(("finetune_seed", None), row["finetune_seed"])
+        yield from _crossed(term, errors[:, None], list(by_seed), seeds)
+
+
+def _of_examples(
+    rows: Sequence[Row], by_seed: Mapping[Any, Sequence[Row]], seeds: Hashable
+) -> _Errors:
+    first, known = rows[0], evidence(rows)
+    # Tasks with as many examples get the same draws, and so pair up if they share their text.
+    source, own = ("examples", first["examples"]), (first["task"], seeds)
+    share = min(max(np.mean([row["value"] for row in rows]) / 100, 0), 1)
+    binomial = 100 / math.sqrt(max(first["examples"], 1))
+    if known == "paired":
+        each = np.array([
+            np.mean([resamples.errors(row["resamples"]) for row in its], axis=0)
+            for its in by_seed.values()
+        ])  # fmt: skip
+        yield from _crossed(Term(source, each.shape[1]), each, list(by_seed), seeds)
+    elif known == "unpaired":
+        yield Term(source, own), np.sqrt([np.mean([row["example_error"] ** 2 for row in rows])])
+    elif known == "guessed" and len(by_seed) == 1:
+        yield Term(source, own), np.array([binomial * math.sqrt(share * (1 - share))])
+    elif known == "guessed":
+        # The least error that a difference can have: as if the better model got right all that
+        # the worse one does. Accuracies then covary as a Brownian bridge, and this is its series.
+        yield Term(source, first["task"]), binomial * math.sqrt(2) * np.sin(share * _WAVES) / _WAVES
+
+
+def _crossed(term: Term, each: np.ndarray, seeds: Sequence[Any], source: Hashable) -> _Errors:
+    """The error that all seeds have in common, given that of `each`."""
+    yield term, each.mean(axis=0)
+    if len(seeds) > 1:
+        for seed, error in zip(seeds, _errors_of_mean(each), strict=True):
+            yield Term(term.source, (term.part, source, seed), counted=True), error

@@ -1,0 +1,190 @@
+"""All that a report says of a study's results: as sentences, as tables and as JSON."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from isoflop.analysis import ledger, verdicts
+from isoflop.analysis.ledger import Ledger
+from isoflop.analysis.notes import StudyNotes
+from isoflop.analysis.report.tables import Table
+from isoflop.analysis.results import COUNTED, PUBLISHED
+from isoflop.analysis.statistics.estimates import Estimate
+from isoflop.analysis.statistics.multipliers import Multiplier, multipliers
+from isoflop.analysis.statistics.points import MEAN, Point, gain, summarise
+from isoflop.analysis.statistics.profiles import frontier, profiles
+from isoflop.analysis.terms import BASELINE, flops_text
+from isoflop.errors import UserError, suggest
+
+FORMAT_VERSION = 1
+# With more arms, only each one's difference from the reference is put into words.
+_MOST_ARMS_IN_PAIRS = 4
+
+
+class Analysis:
+    """`reference` is the arm that multipliers refer to: by default the first."""
+
+    def __init__(
+        self,
+        results: pd.DataFrame,
+        reference: str | None = None,
+        notes: StudyNotes | None = None,
+        ledgers: Sequence[Ledger] = (),
+    ) -> None:
+        self.points = summarise(results)
+        self.profiles, self.frontier = profiles(self.points), frontier(self.points)
+        self.tasks = list(dict.fromkeys(point.task for point in self.points))
+        self.overall_task = MEAN if results["task"].nunique() > 1 else self.tasks[0]
+        self.arms = list(dict.fromkeys(p.arm for p in self.points if p.arm != BASELINE))
+        if reference is not None and reference not in self.arms:
+            raise UserError(
+                f"The reference must be a pretrained arm with scores, and {reference!r} is not."
+                f"{suggest(reference, self.arms)} These are: {', '.join(self.arms) or 'none yet'}."
+            )
+        counted = (p.arm for p in self.points if p.arm != BASELINE and p.convention != PUBLISHED)
+        self.reference = reference or next(counted, next(iter(self.arms), ""))
+        self.caveats = [
+            *verdicts.caveats(self.points, self.profiles),
+            *(notes.notes if notes else ()),
+        ]
+        self.warnings = [*verdicts.warnings(self.points), *(notes.warnings if notes else ())]
+        self.spent = ledger.totals(ledgers)
+
+    @functools.cached_property
+    def multipliers(self) -> dict[str, dict[str, Multiplier]]:
+        """By task and arm."""
+        tasks = dict.fromkeys([self.overall_task, *self.tasks])
+        return {task: multipliers(self.frontier, task, self.reference) for task in tasks}
+
+    @functools.cached_property
+    def comparisons(self) -> list[verdicts.Comparison]:
+        return list(verdicts.comparisons(self.frontier))
+
+    @property
+    def verdicts(self) -> list[str]:
+        def seeds(arm: str) -> int:
+            return min(p.seeds for p in self.frontier if p.arm in (arm, self.reference))
+
+        return [
+            verdicts.multiplier_verdict(arm, self.reference, multiplier, seeds(arm))
+            for arm, multiplier in self.multipliers[self.overall_task].items()
+        ]
+
+    @property
+    def findings(self) -> list[str]:
+        few = len(self.arms) <= _MOST_ARMS_IN_PAIRS
+        pairs = [
+            c for c in self.comparisons if few or self.reference in (c.ahead.arm, c.behind.arm)
+        ]
+        pairs.sort(key=lambda pair: pair.ahead.task != self.overall_task)
+        return [*map(str, pairs), *map(verdicts.size_verdict, self.profiles)]
+
+    def task_tables(self) -> Iterator[Table]:
+        columns = (
+            "arm",
+            "model",
+            "read-out",
+            "FLOPs",
+            "seeds",
+            "score",
+            "gain over no pretraining",
+        )
+        for task in self.tasks:
+            mine = [point for point in self.points if point.task == task]
+            rows = [
+                (*self._name(p), str(p.seeds), verdicts.score_text(p),
+                 verdicts.gain_text(gain(p, mine)))
+                for p in mine
+            ]  # fmt: skip
+            title = f"{verdicts.task_title(mine[0])}: {mine[0].metric}"
+            yield Table(title, columns, rows).without_empty_columns()
+
+    def score_table(self) -> Table:
+        """All tasks side by side, as a paper has them."""
+        titles, models = {}, dict[tuple, dict[str, Point]]()
+        for point in self.points:
+            titles[point.task] = verdicts.task_title(point)
+            key = point.arm, point.model, point.protocol, point.budget
+            models.setdefault(key, {})[point.task] = point
+        rows = [
+            (*self._name(next(iter(its.values()))),
+             *(verdicts.score_text(its[task]) if task in its else "" for task in titles))
+            for its in models.values()
+        ]  # fmt: skip
+        columns = ("arm", "model", "read-out", "FLOPs", *titles.values())
+        return Table("Scores, with 95% intervals", columns, rows).without_empty_columns()
+
+    def multiplier_table(self) -> Table:
+        rows = [
+            (task, *map(verdicts.multiplier_text, by_arm.values()))
+            for task, by_arm in self.multipliers.items()
+            if by_arm
+        ]
+        title = f"How many times an arm's FLOPs {self.reference} takes to reach its score"
+        return Table(title, ("task", *self.multipliers[self.overall_task]), rows)
+
+    def ledger_table(self) -> Table:
+        rows = [
+            (stage, flops_text(its["flops"]), f"{its['device_hours']:.3g}",
+             "" if its["kwh"] is None else f"{its['kwh']:.3g}", ", ".join(its["devices"]))
+            for stage, its in self.spent.items()
+        ]  # fmt: skip
+        columns = ("stage", "FLOPs", "device-hours", "kWh", "devices")
+        return Table("What was spent", columns, rows).without_empty_columns()
+
+    def summary(self) -> dict[str, Any]:
+        """Without times, so that a rerun gives the same."""
+        by_task = {
+            task: {arm: {"estimate": m.estimate, "low": m.low, "high": m.high} for arm, m in its}
+            for task, its in ((task, its.items()) for task, its in self.multipliers.items())
+        }
+        differences = [
+            {"task": c.ahead.task, "ahead": c.ahead.arm, "behind": c.behind.arm,
+             "budgets": [c.ahead.budget, c.behind.budget], "lead": _interval(c.lead),
+             "distinguishable": bool(c.lead and c.lead.is_clear_of_zero)}
+            for c in self.comparisons
+        ]  # fmt: skip
+        best_sizes = [
+            {"arm": one.best.arm, "budget": one.best.budget, "model": one.best.model,
+             "at_edge": one.is_at_edge, "rivals": [point.model for point in one.rivals]}
+            for one in self.profiles
+        ]  # fmt: skip
+        return {
+            "format_version": FORMAT_VERSION,
+            "reference": self.reference or None,
+            "multipliers": by_task[self.overall_task],
+            "multipliers_by_task": by_task,
+            "points": list(map(self._as_json, self.points)),
+            "differences": differences,
+            "best_sizes": best_sizes,
+            "findings": [*self.verdicts, *self.findings],
+            "caveats": self.caveats,
+        }
+
+    def _name(self, point: Point) -> tuple[str, ...]:
+        varies = any(other.protocol != point.protocol for other in self.points)
+        return point.arm, point.model, point.protocol * varies, flops_text(point.flops)
+
+    def _as_json(self, point: Point) -> dict[str, Any]:
+        fields = {field.name: getattr(point, field.name) for field in dataclasses.fields(point)}
+        return fields | {
+            "costs": {name: _known(point.costs[name]) for name in COUNTED},
+            "held_out": _known(point.held_out),
+            "score": _interval(point.score),
+            "gain": _interval(gain(point, self.points)),
+        }
+
+
+def _known(number: float) -> float | None:
+    return None if math.isnan(number) else number
+
+
+def _interval(estimate: Estimate | None) -> dict[str, float | None] | None:
+    if estimate is None or math.isnan(estimate.mean):
+        return None
+    mean, margin = estimate.mean, estimate.margin
+    return {"estimate": mean, "low": _known(mean - margin), "high": _known(mean + margin)}

@@ -1,0 +1,186 @@
+"""Says in words which differences are real and which are noise."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from isoflop.analysis.results import PUBLISHED
+from isoflop.analysis.statistics.estimates import Estimate
+from isoflop.analysis.statistics.multipliers import Multiplier
+from isoflop.analysis.statistics.points import (
+    MEAN,
+    Point,
+    arms_in_fractions,
+    baseline_of,
+    curves,
+    in_fractions,
+)
+from isoflop.analysis.statistics.profiles import Profile
+from isoflop.analysis.terms import BASELINE, flops_text
+
+# BERT-Small, the smallest model in the papers, took over a hundred times as much.
+_TOY_SCALE_BELOW = 1e16
+_WITHOUT_PREDICTIONS = {
+    "unpaired": "Some scores have no predictions behind them. Their differences are not paired by "
+    "example, and those intervals err on the wide side.",
+    "guessed": "Some accuracies have neither predictions nor an example_error. Each is taken as "
+    "binomial, but a difference leaves out most of what another set of examples would change.",
+    "none": "Some scores have neither predictions nor an example_error, so their intervals leave "
+    "out the finite validation set.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """`lead` is None if a seed diverged."""
+
+    ahead: Point
+    behind: Point
+    lead: Estimate | None
+
+    def __str__(self) -> str:
+        first, second = (
+            p.arm + f" at {flops_text(p.budget)}" * (self.ahead.budget != self.behind.budget)
+            for p in (self.ahead, self.behind)
+        )
+        where = f" at {flops_text(self.ahead.budget)}" * (self.ahead.budget == self.behind.budget)
+        if self.lead is None:
+            verdict = f"{first} and {second} cannot be compared, because a seed diverged."
+        elif not self.lead.is_clear_of_zero:
+            verdict = f"{first} and {second} are not distinguishable ({estimate_text(self.lead)})."
+        elif min(self.ahead.seeds, self.behind.seeds) == 1:
+            verdict = f"{first} leads {second} by {estimate_text(self.lead)}, but on one seed."
+        else:
+            verdict = f"{first} beats {second} by {estimate_text(self.lead)}."
+        return f"{self.ahead.task}{where}: {verdict}"
+
+
+def comparisons(points: Sequence[Point]) -> Iterator[Comparison]:
+    """Each pair of arms on each task, at the largest budget of both, or else each at its own."""
+    for task in dict.fromkeys(point.task for point in points):
+        for ones, others in itertools.combinations(curves(points, task).values(), 2):
+            shared = [(a, b) for a in ones for b in others if a.budget == b.budget]
+            pair = shared[-1] if shared else (ones[-1], others[-1])
+            if any(point.diverged for point in pair):
+                yield Comparison(*pair, lead=None)
+            else:
+                ahead, behind = sorted(pair, key=lambda point: -point.score.mean)
+                yield Comparison(ahead, behind, ahead.score - behind.score)
+
+
+def estimate_text(estimate: Estimate, sign: str = "") -> str:
+    digits = 2 if 0 < estimate.margin < 0.095 else 1
+    margin = "" if math.isnan(estimate.margin) else f" ± {estimate.margin:.{digits}f}"
+    return f"{estimate.mean:{sign}.{digits}f}{margin}"
+
+
+def score_text(point: Point) -> str:
+    if point.diverged:
+        return f"diverged ({point.diverged} of {point.seeds})"
+    return estimate_text(point.score)
+
+
+def gain_text(difference: Estimate | None) -> str:
+    if difference is None:
+        return ""
+    is_noise = not (difference.is_clear_of_zero or math.isnan(difference.margin))
+    return estimate_text(difference, sign="+") + " (noise)" * is_noise
+
+
+def task_title(point: Point) -> str:
+    return f"{point.task}{' (partial split)' if point.partial else ''}"
+
+
+def multiplier_text(multiplier: Multiplier) -> str:
+    """For example "4.1 (3.2 to 5.6)", "above 8" or "unknown"."""
+    estimate, low, high = map(_times, (multiplier.estimate, multiplier.low, multiplier.high))
+    bounds = f"{low} to {high}" if low and high else f"above {low}" if low else f"below {high}"
+    if not (low or high):
+        return f"{estimate} (no bounds)" if estimate else "unknown"
+    return f"{estimate} ({bounds})" if estimate else bounds
+
+
+def multiplier_verdict(arm: str, reference: str, multiplier: Multiplier, seeds: int) -> str:
+    """`seeds` is the fewest that a point of either has."""
+    size = multiplier_text(multiplier)
+    if size == "unknown":
+        return f"{arm} has no multiplier: {multiplier.why}."
+    if not multiplier.is_clear_of_one:
+        verdict = f"Over their budgets, {arm} is not distinguishable from {reference}"
+    elif (multiplier.low or 0) > 1:
+        verdict = f"{arm} saves compute over {reference}"
+    else:
+        verdict = f"{arm} needs more compute than {reference}"
+    only_bounded = f" This is only a bound: {multiplier.why}." * bool(multiplier.why)
+    return f"{verdict}{' on one seed' * (seeds == 1)}. Its multiplier is {size}.{only_bounded}"
+
+
+def size_verdict(profile: Profile) -> str:
+    best = profile.best
+    where = f"{best.arm} at {flops_text(best.budget)}"
+    if best.diverged:
+        return f"{where}: every size diverged."
+    rivals = " or ".join(point.model for point in profile.rivals)
+    return (
+        f"{where}: the best size is {best.model}"
+        + f", though it does not clearly beat {rivals}" * bool(rivals)
+        + "."
+        + " It is at the edge of those tried." * profile.is_at_edge
+    )
+
+
+def caveats(points: Sequence[Point], profiles: Sequence[Profile] = ()) -> Iterator[str]:
+    yield (
+        "± is a 95% interval from the seeds and the finite validation set, for one comparison at "
+        "a time. A difference inside its interval is noise."
+    )
+    own = [point for point in points if point.convention != PUBLISHED]
+    if any(point.seeds == 1 for point in points):
+        yield "Where there is only one seed, the interval leaves out the variation between seeds."
+    if any(point.pretrain_seeds == 1 < point.seeds and point.budget for point in own):
+        yield "Where there is one pretraining seed, the interval leaves out how pretraining varies."
+    if any(point.finetune_seeds == 1 < point.seeds for point in points):
+        yield (
+            "With one fine-tuning seed, the interval leaves out what its order of examples does to "
+            "all checkpoints alike."
+        )
+    known = {point.evidence for point in points if not point.diverged}
+    yield from (text for evidence, text in _WITHOUT_PREDICTIONS.items() if evidence in known)
+    if any(point.diverged for point in points):
+        yield "A point with a diverged seed has no mean, and is no part of a multiplier."
+    if any(baseline_of(point, points) is None for point in points):
+        yield f"Some arms have no {BASELINE} rows, so nothing shows that their pretraining helped."
+    if not all(profile.is_held_out for profile in profiles):
+        yield "Without held-out scores, the best size is chosen on the reported ones, and flatters."
+    if largest := toy_scale(points):
+        yield (
+            f"This is toy scale: at most {flops_text(largest)} FLOPs, where ELECTRA-Small took "
+            "about 1e18. The order of the arms here does not predict their order there."
+        )
+
+
+def warnings(points: Sequence[Point]) -> Iterator[str]:
+    for point in in_fractions(points) if any(point.task == MEAN for point in points) else ():
+        yield (
+            f"Every score on {point.task} is at most 1, so it hardly counts in the {MEAN}. If its "
+            f"{point.metric} is a fraction, multiply it by 100."
+        )
+    for point in arms_in_fractions(points):
+        yield (
+            f"Every score of {point.arm} on {point.task} is at most 1, unlike other arms'. If its "
+            f"{point.metric} is a fraction, multiply it by 100."
+        )
+
+
+def toy_scale(points: Sequence[Point]) -> float | None:
+    """The largest budget that the study ran itself, if that is too small to generalise from."""
+    largest = max((point.budget for point in points if point.convention != PUBLISHED), default=0)
+    return largest if largest < _TOY_SCALE_BELOW else None
+
+
+def _times(ratio: float | None) -> str:
+    """Two digits, or three where those would hide which side of 1 it is on."""
+    if ratio is None:
+        return ""
+    return f"{ratio:.2f}" if 0.9 < ratio < 1.1 else f"{float(f'{ratio:.2g}'):g}"

@@ -1,0 +1,230 @@
+"""The `isoflop` command. It imports nothing heavy until a command is chosen."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from isoflop.cli import gec_flags
+from isoflop.config.gin_flags import GinFlags, split_off_bindings
+from isoflop.data.workers import Workers
+from isoflop.errors import FailedError, Stopped, UserError, disk_is_full
+from isoflop.launch.flags import add_backends, positive
+from isoflop.version import __version__
+
+_GIN_HELP = """\
+--gin.NAME=VALUE sets a macro or a binding; strings need no quotes. Gin files are looked for in
+the current folder, in --gin_search_paths, and among isoflop's own."""
+_ON_SEVERAL_HOSTS = ("train", "eval", "compare", "doctor")
+# The commands whose file is not beside this one.
+_MODULES = {
+    **{name: f"data.{name}" for name in ("clean", "prepare", "show", "stats", "tasks", "vocab")},
+    "import": "interop.import_",
+    "export": "interop.export",
+}
+_OUTPUTS = ("output", "submission")
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(run(sys.argv[1:] if argv is None else argv))
+
+
+def run(argv: Sequence[str]) -> int:
+    """Returns the exit status: 2 for a user's mistake, 1 for a run that failed."""
+    try:
+        bindings, rest = split_off_bindings(argv)
+        arguments = vars(_parser().parse_args(rest))
+        command = arguments.pop("command")
+        if "gin_file" in arguments:
+            files, paths, more = (
+                arguments.pop(f"gin_{n}") for n in ("file", "search_paths", "bindings")
+            )
+            search_paths = tuple(path for group in paths for path in group.split(","))
+            arguments["flags"] = GinFlags(tuple(files), search_paths, (*more, *bindings)).binding(
+                TFDS_DATA_DIR=arguments.pop("tfds_data_dir"),
+                SEQIO_CACHE_DIRS=arguments.pop("seqio_additional_cache_dirs"),
+            )
+        elif bindings:
+            raise UserError(f"`isoflop {command}` takes no gin flags.")
+        if "workers" in arguments:
+            arguments["workers"] = Workers(arguments["workers"], arguments.pop("beam", None))
+        runtime = importlib.import_module("isoflop.cli.runtime")
+        runtime.set_up()
+        if command in _ON_SEVERAL_HOSTS:
+            runtime.join_hosts()
+        storage = importlib.import_module("isoflop.storage")
+        for name in _OUTPUTS:
+            if arguments.get(name):
+                storage.require_writable(storage.path_of(arguments[name]))
+        importlib.import_module(f"isoflop.cli.{_MODULES.get(command, command)}").run(**arguments)
+    except (UserError, FailedError) as error:
+        print(f"isoflop: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else error.status
+    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+        print(f"isoflop: cannot use {error.filename}: {error.strerror}.", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # Whoever read the output has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print("isoflop: interrupted. The same command resumes.", file=sys.stderr)
+        return 130
+    except Stopped:
+        print("isoflop: stopped. The same command resumes.", file=sys.stderr)
+        return Stopped.STATUS
+    except Exception as error:
+        if not disk_is_full(error):
+            raise
+        print("isoflop: the disk is full. Make room; the same command resumes.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="isoflop",
+        description="For this much compute, which pretraining objective gives the best model?",
+        epilog="To begin, with the extra `quickstart` installed: isoflop compare "
+        "--gin_file=studies/quickstart.gin --gin.MODEL_DIR=out",
+    )
+    parser.add_argument("--version", action="version", version=f"isoflop {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, gin: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        if gin:
+            _add_gin(command)
+        return command
+
+    compare = add("compare", "Run a study: arms × budgets × seeds × tasks, to a figure.")
+    compare.add_argument("--dry_run", action="store_true", help="print the plan and stop")
+    part = compare.add_mutually_exclusive_group()
+    part.add_argument("--job", metavar="KEY", help="run only this job")
+    part.add_argument("--worker", type=int, metavar="SHARERS", help=argparse.SUPPRESS)
+    part.add_argument("--report_only", action="store_true", help="report on the finished jobs")
+
+    launch = add("launch", "Send a run or a study to local GPUs, Slurm or a TPU.", gin=False)
+    add_backends(launch, _add_gin)
+
+    add("doctor", "Check this hardware and MODEL_DIR, and measure a step's MFU.")
+    add("train", "Pretrain, fine-tune or probe one model.")
+    add("eval", "Score a checkpoint on a task, or on held-out text.")
+
+    infer = add("infer", "Run a checkpoint on lines of text, JSON Lines or a task.")
+    infer.add_argument("file", nargs="?", help="the inputs; by default standard input")
+    infer.add_argument("--checkpoint", action="append", help="repeat it for an ensemble")
+    infer.add_argument("--output", help="a file for the JSON Lines; by default standard output")
+    infer.add_argument("--input_format", choices=("lines", "jsonl"), help="by default, guessed")
+    infer.add_argument("--submission", help="write GLUE's or SuperGLUE's files into this folder")
+    infer.add_argument("--score", action="store_true", help='score "targets"; generate nothing')
+    infer.add_argument(
+        "--special_tokens", action="store_true", help="read <extra_id_0> and the like as tokens"
+    )
+
+    import_ = add("import", "Make a checkpoint of a Transformers or T5X model.", gin=False)
+    import_.add_argument("source", help="a folder, or a Hugging Face name: google-t5/t5-small")
+    import_.add_argument("--output", required=True, help="the folder to write")
+    import_.add_argument("--generator", help="ELECTRA's generator, to go with its discriminator")
+    import_.add_argument("--vocabulary", help="a SentencePiece model, if the source has none")
+    import_.add_argument("--revision", help="a branch, tag or commit on Hugging Face")
+
+    export = add("export", "Write a checkpoint for Transformers or T5X.", gin=False)
+    export.add_argument("checkpoint", help="a MODEL_DIR, or one step's folder")
+    export.add_argument(
+        "--format", choices=("transformers", "t5x"), default="transformers", dest="library"
+    )
+    export.add_argument("--output", required=True, help="the folder to write")
+    export.add_argument("--backbone_only", action="store_true", help="leave the head out")
+
+    flops = add("flops", "Plan a pretraining run's FLOPs, memory and hours, without any data.")
+    flops.add_argument("--accelerator", help="as in h100 or tpu-v5e")
+    flops.add_argument("--devices", type=positive, help="how many; by default as few as can be")
+    flops.add_argument("--utilisation", type=float, default=0.3, help="of the peak (default: 0.3)")
+    flops.add_argument("--convention", choices=("executed", "electra", "6nd"), default="executed")
+    flops.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+
+    clean = add("clean", "Turn a web crawl into a corpus, by C4's rules.")
+    clean.add_argument("inputs", nargs="+", help="WET, JSON Lines or text files, folders or globs")
+    clean.add_argument("--output", required=True, help="the folder for shards and stats.json")
+    clean.add_argument("--bad_words", metavar="FILE", help="drop pages with a word listed here")
+    _add_workers(clean, beam=True)
+
+    vocab = add("vocab", "Train a SentencePiece vocabulary.")
+    vocab.add_argument("corpus", nargs="*", help="files, folders or globs; by default CORPUS")
+    vocab.add_argument("--size", type=int, help="ids in all; by default VOCABULARY_SIZE")
+    vocab.add_argument(
+        "--kind", choices=("unigram", "bpe", "bytes"), help="by default VOCABULARY_KIND"
+    )
+    vocab.add_argument("--weights", help="one for each corpus, as in 10:1:1:1")
+    vocab.add_argument("--output", required=True, help="the model file to write")
+
+    prepare = add("prepare", "Tokenise a corpus or a task ahead of training.")
+    prepare.add_argument("data", nargs="*", help="a task, or files; by default CORPUS")
+    prepare.add_argument("--output", help="copy the stores here, to stand in for the data")
+
+    _add_workers(prepare, beam=True)
+
+    stats = add("stats", "Measure a corpus, and perhaps select from it by reading ease.")
+    stats.add_argument("corpus", nargs="*", help="files, folders or globs; by default CORPUS")
+    stats.add_argument(
+        "--benchmark", action="append", default=[], metavar="TASK", dest="benchmarks",
+        help="look for this task's validation examples in the corpus; may be repeated",
+    )  # fmt: skip
+    stats.add_argument("--ngram", type=int, default=8, help="words that must match (default: 8)")
+    stats.add_argument("--select", choices=("hardest", "easiest"), help="which documents to keep")
+    stats.add_argument("--tokens", type=float, help="the most that the selection may hold")
+    stats.add_argument("--output", help="the folder for the selection")
+    stats.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+    _add_workers(stats, beam=False)
+
+    gec_flags.add_to(add("gec", "Correct grammatical errors, and score corrections.", gin=False))
+
+    add("tasks", "List the data sets.")
+
+    examples = add("examples", "Copy the examples of a new objective and a new task.", gin=False)
+    examples.add_argument("--output", required=True, help="the folder to write")
+
+    show = add("show", "Print real examples as each objective corrupts them.")
+    show.add_argument("--examples", type=int, default=3, help="how many (default: 3)")
+    show.add_argument("--checkpoint", help="use this run's objective and trained weights")
+
+    _add_report(add("report", "Draw a study's verdict, figures and tables again.", gin=False))
+    return parser
+
+
+def _add_gin(command: argparse.ArgumentParser) -> None:
+    command.epilog = _GIN_HELP
+    for flag, metavar, meaning in (
+        ("--gin_file", "FILE", "a gin file; may be repeated"),
+        ("--gin_search_paths", "FOLDERS", "comma-separated folders with gin files"),
+        ("--gin_bindings", "BINDING", "a line of gin; may be repeated"),
+    ):
+        command.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
+    command.add_argument("--tfds_data_dir", metavar="FOLDER", help="where TFDS's data sets are")
+    command.add_argument(
+        "--seqio_additional_cache_dirs", type=lambda folders: folders.split(","), metavar="FOLDERS",
+        help="comma-separated folders with cached seqio Tasks",
+    )  # fmt: skip
+
+
+def _add_report(report: argparse.ArgumentParser) -> None:
+    report.add_argument("folder", help="the study's MODEL_DIR, or a results.csv")
+    report.add_argument("more", nargs="*", help="other studies, to merge with it")
+    report.add_argument("--output", help="where to write; by default beside the results")
+    report.add_argument("--reference", metavar="ARM", help="for multipliers; by default the first")
+    report.add_argument(
+        "--x", default="flops", help="flops (default), electra, 6nd, tokens, hours or parameters"
+    )
+    report.add_argument(
+        "--variables", default="", help="what merged studies differ in: corpus,vocabulary,protocol"
+    )
+    report.add_argument("--watts", type=float, help="one device's power, for the ledger's energy")
+
+
+def _add_workers(command: argparse.ArgumentParser, beam: bool) -> None:
+    command.add_argument("--workers", type=int, help="processes; by default one for each core")
+    if beam:
+        meaning = "run on Apache Beam, with options such as runner=DataflowRunner"
+        command.add_argument("--beam", nargs="*", metavar="OPTION=VALUE", help=meaning)

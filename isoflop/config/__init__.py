@@ -1,0 +1,1 @@
+"""Gin files and flags in, frozen settings out. Nothing else imports gin."""

@@ -1,0 +1,51 @@
+"""The names that gin files may use. The classes themselves know nothing of gin."""
+
+import functools
+
+import gin
+
+from isoflop import objectives
+from isoflop.corpus.cleaning.job import Cleaning
+from isoflop.corpus.cleaning.rules import Rules
+from isoflop.models import TransformerConfig
+from isoflop.models.beam_search import BeamSearch
+from isoflop.models.decoding import Greedy, Sampling
+from isoflop.objectives.edit_tagging import Tweaks
+from isoflop.study.design import Study
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.correction.datasets import Corrections
+from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.table_folder import Columns
+from isoflop.training.distributed.layout import Layout
+from isoflop.training.duration import Duration
+from isoflop.training.optimizers import Adafactor, AdamW, Lamb, Muon
+from isoflop.training.run import Training
+from isoflop.training.schedules import Constant, InverseSqrt, LinearDecay, Trapezoid
+from isoflop.workflows.finetuning import FineTuning
+from isoflop.workflows.inference import Inference
+from isoflop.workflows.jobs import Evaluation, Pretraining
+
+
+@functools.cache
+def register() -> None:
+    for settings in (
+        *(Study, Pretraining, FineTuning, Evaluation, Inference, Catalog),
+        *(Cleaning, Rules),
+        *(Corrections, Tweaks),
+        *(Columns, Mixing, Greedy, BeamSearch, Sampling),
+        TransformerConfig,
+        *(objectives.Denoising, objectives.SpanCorruption, objectives.CausalLanguageModel),
+        *(objectives.MaskedLanguageModel, objectives.ReplacedTokenDetection),
+        *(objectives.ReplaceMlm, objectives.AllTokensMlm),
+        *(objectives.ObjectiveMixture, objectives.ObjectiveSchedule),
+        *(objectives.Scattered, objectives.Independent, objectives.Spans, objectives.Suffix),
+        *(objectives.WholeWords, objectives.Generator, objectives.UnigramGenerator),
+        *(Training, Layout, Duration, AdamW, Lamb, Muon, Adafactor),
+        *(Constant, InverseSqrt, LinearDecay, Trapezoid),
+    ):
+        gin.external_configurable(settings, module="isoflop")
+    gin.external_configurable(scaled, module="isoflop")
+
+
+def scaled(model: TransformerConfig, width: float = 1.0, depth: float = 1.0) -> TransformerConfig:
+    return model.scaled(width, depth)

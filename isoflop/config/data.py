@@ -1,0 +1,24 @@
+"""Reads the data macros alone, for commands that train nothing."""
+
+import dataclasses
+
+from isoflop.config import gin_config, gin_sources
+from isoflop.config.gin_flags import GinFlags
+from isoflop.tasks.catalog import Catalog, CorpusNames, Source
+
+
+def resolve_data(flags: GinFlags) -> tuple[Catalog, str | None, CorpusNames | None]:
+    """The catalog, MIXTURE_OR_TASK_NAME and CORPUS. Any job's gin files may supply them."""
+    wanted = "DATA = (@Catalog(), %MIXTURE_OR_TASK_NAME, %CORPUS)"
+    flags = dataclasses.replace(flags, bindings=(*flags.bindings, wanted))
+    sources = gin_sources.collect(flags, ["runs/data.gin"])
+    resolved = gin_config.resolve(sources, "DATA", unneeded=gin_sources.packaged_macros())
+    if not flags.files:
+        gin_config.check_all_used([resolved])
+    catalog, task, corpus = resolved.value
+    return catalog, task, (corpus,) if isinstance(corpus, str) else corpus
+
+
+def resolve_source(flags: GinFlags) -> tuple[Catalog, Source]:
+    catalog, task, corpus = resolve_data(flags)
+    return catalog, catalog.named_or_corpus(task, corpus)

@@ -1,0 +1,267 @@
+"""Resolves gin to frozen settings, in cleared state, and refuses what would be silently ignored.
+
+Gin 0.5 offers no public view of its tables, so this module alone reads the private ones.
+"""
+
+import dataclasses
+import inspect
+import io
+import itertools
+import logging
+import os
+import re
+import sys
+import tokenize
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import gin
+
+from isoflop.config import configurables, gin_sources, t5x_lines, t5x_names
+from isoflop.config.gin_sources import GinSource
+from isoflop.errors import UserError, suggest
+
+logger = logging.getLogger(__name__)
+
+_MACRO = "gin.macro"
+# Setting one macro of a group unsets the others, so TRAIN_FLOPS replaces a recipe's TRAIN_STEPS.
+_ALTERNATIVES = (
+    ("TRAIN_STEPS", "TRAIN_FLOPS", "TRAIN_TOKENS", "TRAIN_EPOCHS"),
+    ("FINETUNE_STEPS", "FINETUNE_EPOCHS"),
+    ("CORPUS", "MIXTURE_OR_TASK_NAME"),
+)
+# While such a macro is None, each class that it is bound to keeps its own default.
+_OVERRIDES = ("Z_LOSS", "LABEL_SMOOTHING")
+_UNRESOLVED = re.compile("not provided by an import statement|Couldn't resolve selector")
+_HOW_TO_SET = {
+    "JOB": "Add --gin_file=runs/pretrain.gin, runs/finetune.gin or a recipe.",
+    "OBJECTIVE": "Add a file such as --gin_file=objectives/mlm.gin.",
+    "ARMS": "Name a study, as in --gin_file=studies/quickstart.gin.",
+}
+
+# A scope and a configurable's full name. A macro's name is the scope of gin.macro.
+Key = tuple[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Resolved:
+    """The value of a macro, and how it came about.
+
+    Attributes:
+        text: the gin that gives this value, with every default spelt out.
+        used: what was looked up on the way.
+        set_by_user: where each thing that a user's file or flag sets was set.
+    """
+
+    value: Any
+    text: str
+    used: frozenset[Key]
+    set_by_user: dict[Key, str]
+
+    def uses(self, key: Key) -> bool:
+        """A binding also reaches the scopes within its own."""
+        scope, name = key
+        if name == _MACRO:
+            return key in self.used
+        prefix = f"{scope}/" if scope else ""
+        return any(n == name and f"{s}/".startswith(prefix) for s, n in self.used)
+
+
+def resolve(
+    sources: Sequence[GinSource], macro: str = "JOB", unneeded: Collection[str] = ()
+) -> Resolved:
+    """Evaluates `macro`. Required macros that are `unneeded` become empty strings."""
+    configurables.register()
+    gin.clear_config()
+    try:
+        _refuse_t5x_lines(sources)
+        set_by_user = _parse(sources)
+        _drop_unset_overrides()
+        _check_references(sources)
+        _check_required(macro, unneeded, set_by_user)
+        try:
+            value = gin.get_configurable(f"{macro}/{_MACRO}")()
+        except (UserError, TypeError, RuntimeError) as error:
+            raise UserError(_with_macro(str(error).split("\n  In call to")[0])) from None
+        used = frozenset(gin.config._OPERATIVE_CONFIG)
+        return Resolved(value, gin.operative_config_str(), used, set_by_user)
+    finally:
+        gin.clear_config()
+
+
+def check_all_used(resolutions: Sequence[Resolved]) -> None:
+    """Complains of what the user set and none of these resolutions looked at."""
+    used = {key for resolved in resolutions for key in resolved.used}
+    set_by_user = {key: place for r in resolutions for key, place in r.set_by_user.items()}
+    for (scope, name), place in set_by_user.items():
+        if any(resolved.uses((scope, name)) for resolved in resolutions):
+            continue
+        if name == _MACRO:
+            _refuse_unknown_macro(scope, place, [s for s, n in used if n == _MACRO])
+            logger.warning("%s: %s has no effect here.", place, scope)
+        else:
+            short = "/".join(filter(None, (scope, name.rsplit(".")[-1])))
+            raise UserError(
+                f"{place}: {short} is configured, but this config never builds it, so the "
+                "binding would be ignored. Remove it, or refer to it with @Name()."
+            )
+
+
+def _refuse_t5x_lines(sources: Sequence[GinSource]) -> None:
+    users = [source for source in sources if not source.packaged]
+    used = {name for source in users for name in re.findall(r"%(\w+)", source.text)}
+    own = used - gin_sources.packaged_macros()
+    if lines := [
+        f"{_line(source, number)}: {message}"
+        for source in users
+        for number, message in t5x_lines.refusals(source.text, own)
+    ]:
+        raise UserError("\n".join(lines))
+
+
+def _drop_unset_overrides() -> None:
+    unset = {f"%{name}" for name in _OVERRIDES if _macros().get(name) is None}
+    for (_, name), bound in gin.config._CONFIG.items():
+        if name.startswith("isoflop."):
+            for parameter in [p for p, value in bound.items() if repr(value) in unset]:
+                del bound[parameter]
+
+
+def _parse(sources: Sequence[GinSource]) -> dict[Key, str]:
+    names = {source.name for source in sources if source.packaged}
+    if {"runs/pretrain.gin", "runs/finetune.gin"} <= names:
+        raise UserError(
+            "This config both pretrains and fine-tunes. Fine-tuning needs no recipe or model "
+            "file: the checkpoint carries its architecture."
+        )
+    for folder in (".", *(source.folder for source in sources if source.folder)):
+        if (absolute := os.path.abspath(folder)) not in sys.path:
+            sys.path.append(absolute)
+
+    set_by_user = {}
+    for source in sources:
+        _unset_alternatives(source)
+        before = {key: dict(bound) for key, bound in gin.config._CONFIG.items()}
+        _parse_one(source)
+        if not source.packaged:
+            changed = [key for key, bound in gin.config._CONFIG.items() if bound != before.get(key)]
+            for scope, name in [*changed, *((macro, _MACRO) for macro in source.macros)]:
+                written = scope if name == _MACRO else name.rsplit(".")[-1]
+                set_by_user[scope, name] = _place(source, rf"\b{re.escape(written)}\b")
+    for macro, value in _macros().items():
+        if t5x_names.is_already_so(macro, value):
+            set_by_user.pop((macro, _MACRO), None)
+    return set_by_user
+
+
+def _unset_alternatives(source: GinSource) -> None:
+    for group in _ALTERNATIVES:
+        chosen = [
+            name
+            for name in group
+            if re.search(rf"^{name}\s*=(?!\s*None)", source.text, re.MULTILINE)
+        ]
+        if len(chosen) > 1:
+            raise UserError(f"{source.name} sets both {' and '.join(chosen)}. Keep one.")
+        if chosen:
+            gin.parse_config([f"{name} = None" for name in group])
+
+
+def _parse_one(source: GinSource) -> None:
+    try:
+        gin.parse_config(io.StringIO(source.text + "\n"))
+    except SyntaxError as error:
+        if error.filename and error.filename.endswith(".py"):
+            raise
+        line = (error.text or "").strip()
+        raise UserError(
+            f"{_line(source, error.lineno)}: {error.msg.rstrip('.')}: {line}\nIn a gin file and "
+            "in --gin_bindings, strings need quotes."
+        ) from None
+    except tokenize.TokenError:
+        raise UserError(f"{source.name}: a bracket or a quotation mark is never closed.") from None
+    except (ValueError, ModuleNotFoundError, NameError, AttributeError) as error:
+        complaint, _, where = str(error).partition("\n  In bindings string line ")
+        if isinstance(error, NameError | AttributeError) and not _UNRESOLVED.search(complaint):
+            raise  # From the user's Python.
+        place = _line(source, int(where.split()[0]) if where else None)
+        raise UserError(f"{place}: {complaint}{_nearest_name(complaint)}") from None
+
+
+def _nearest_name(complaint: str) -> str:
+    if _UNRESOLVED.search(complaint):
+        return (
+            " Under dynamic_registration a name starts with a module that the file imports. "
+            "Without that line, isoflop's names need no import."
+        )
+    if found := re.search(r"Configurable '(.+)' doesn't have a parameter named '(.+)'", complaint):
+        configurable = gin.config._REGISTRY.get_match(found[1])
+        known = [*inspect.signature(configurable.wrapped).parameters] if configurable else []
+        if configurable and found[2] in inspect.get_annotations(configurable.wrapped):
+            return " Its class needs @dataclasses.dataclass(frozen=True)."
+        return suggest(found[2], known)
+    if found := re.search(r"No configurable matching (?:reference )?'@?([\w./]+)", complaint):
+        known = [selector.rsplit(".")[-1] for selector, _ in gin.config._REGISTRY.items()]
+        own = " A class of your own needs @gin.register, and its module an import in gin."
+        return suggest(found[1].rsplit("/")[-1], known) or own
+    return ""
+
+
+def _macros() -> dict[str, Any]:
+    return {scope: b["value"] for (scope, name), b in gin.config._CONFIG.items() if name == _MACRO}
+
+
+def _referenced_macros() -> set[str]:
+    references = gin.config.iterate_references(gin.config._CONFIG)
+    return {"/".join(r.scopes) for r in references if r.configurable.selector == _MACRO}
+
+
+def _check_references(sources: Sequence[GinSource]) -> None:
+    defined = _macros()
+    for name, source in itertools.product(_referenced_macros() - set(defined), sources):
+        if not source.packaged and re.search(use := rf"%{re.escape(name)}\b", source.text):
+            raise UserError(
+                f"{_place(source, use)}: %{name} is not defined.{suggest(name, defined)}"
+            )
+
+
+def _check_required(wanted: str, unneeded: Collection[str], set_by_user: dict[Key, str]) -> None:
+    macros = _macros()
+    missing = [name for name, value in macros.items() if repr(value) == "%gin.REQUIRED"]
+    if wanted not in macros:
+        missing.insert(0, wanted)
+    for name in missing:
+        if name in unneeded:
+            gin.parse_config(f"{name} = ''")
+            continue
+        for (other, kind), place in set_by_user.items():
+            if kind == _MACRO and suggest(other, [name]):  # The likeliest cause is a typo.
+                _refuse_unknown_macro(other, place, _referenced_macros())
+        raise UserError(f"{name} is not set. " + _HOW_TO_SET.get(name, f"Pass --gin.{name}=…"))
+
+
+def _refuse_unknown_macro(name: str, place: str, in_use: Collection[str]) -> None:
+    known = {*gin_sources.packaged_macros(), *in_use}
+    if name not in known:
+        raise UserError(
+            f"{place}: nothing uses a macro named {name}.{suggest(name, sorted(known))}"
+        )
+
+
+def _with_macro(message: str) -> str:
+    """Names the macro behind a setting, since that is what the user wrote."""
+    if found := re.match(r"(\w+)\.(\w+) must be", message):
+        for (_, name), bound in reversed(gin.config._OPERATIVE_CONFIG.items()):
+            if name.rsplit(".")[-1] == found[1] and repr(bound.get(found[2])).startswith("%"):
+                return f"{repr(bound[found[2]])[1:]}: {message}"
+    return message
+
+
+def _place(source: GinSource, pattern: str) -> str:
+    found = re.search(rf"^[^#\n]*{pattern}", source.text, re.MULTILINE)
+    return _line(source, source.text.count("\n", 0, found.end()) + 1 if found else None)
+
+
+def _line(source: GinSource, number: int | None) -> str:
+    is_file = source.packaged or source.folder is not None
+    return f"{source.name}:{number}" if number and is_file else source.name

@@ -1,0 +1,1 @@
+"""Makes and measures corpora: C4 cleaning, statistics and selection."""

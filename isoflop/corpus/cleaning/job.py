@@ -1,0 +1,62 @@
+"""What is to be cleaned, by which rules, and where to."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from etils import epath
+
+from isoflop import settings, storage
+from isoflop.corpus.cleaning.rules import Rules
+from isoflop.data.readers import documents
+from isoflop.errors import UserError
+from isoflop.settings import Settings
+
+# Raise this with any change that makes the same job spill or write something else.
+_REVISION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Cleaning(Settings):
+    """`max_record_bytes` bounds memory: a larger record is passed over unread."""
+
+    rules: Rules
+    max_record_bytes: int = 2**24
+
+    def check(self) -> None:
+        self.require_positive("max_record_bytes")
+
+
+@dataclasses.dataclass(frozen=True)
+class InputFile:
+    """A file of pages, or one that lists the URLs to keep."""
+
+    number: int
+    file: epath.Path
+    lists_urls: bool
+
+
+def find_sources(patterns: Sequence[str], rules: Rules, output: epath.Path) -> list[InputFile]:
+    """In an order of their own, so that the order in which they are named changes nothing."""
+    from isoflop.corpus.cleaning import reading  # Gin loads this module on hosts that only train.
+
+    found = documents.find_files(patterns, documents.SUFFIXES | reading.WET_SUFFIXES, output)
+    url_lists = documents.find_files(rules.urls or ())
+    if not found:
+        raise UserError(f"All the input lies in {output}. Choose another --output.")
+    files = sorted({os.path.realpath(file): file for file in found}.values(), key=str)
+    marked = [(file, False) for file in files] + [(file, True) for file in url_lists]
+    return [InputFile(number, *source) for number, source in enumerate(marked)]
+
+
+def key_of(cleaning: Cleaning, sources: Sequence[InputFile]) -> str:
+    """Whether a folder holds this job's work. A crawl is too large to hash, so sizes stand in."""
+    rules = cleaning.rules
+    lists = [storage.digest(storage.path_of(p)) for p in (rules.domains, rules.bad_words) if p]
+    files = [(source.file.name, _size_and_time(source.file)) for source in sources]
+    return settings.fingerprint([_REVISION, cleaning, lists, files])
+
+
+def _size_and_time(file: epath.Path) -> tuple[int, int]:
+    stat = file.stat()
+    return stat.length, stat.mtime if storage.is_remote(file) else os.stat(file).st_mtime_ns

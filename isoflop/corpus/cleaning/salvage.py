@@ -1,0 +1,127 @@
+"""Reads what can be trusted of a file that may be gzipped, cut short or corrupt.
+
+Common Crawl compresses each record as a gzip member of its own, so reading can go on after damage.
+"""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from etils import epath
+from zlib_ng import zlib_ng as zlib  # The same interface at twice the speed.
+
+from isoflop.data.readers import text_files
+
+_MEMBER_START = re.compile(rb"\x1f\x8b\x08(?=[\x00-\x1f])")
+_GZIP = 16 + zlib.MAX_WBITS
+_BLOCK_BYTES = 2**20
+_TRIAL_BYTES = 1024
+_GAP = b""
+
+
+class CutShortError(EOFError):
+    """Something is missing between this stretch and the next."""
+
+
+class Stretch(io.RawIOBase):
+    """An unbroken part of a file's content. Unless it is the last, it ends in CutShortError."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
+        self._block = memoryview(b"")
+        self.cut_short = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, out: "memoryview") -> int:  # type: ignore[override]
+        head = self.head(len(out))
+        if not head and self.cut_short:
+            raise CutShortError
+        out[: len(head)] = head
+        self._block = self._block[len(head) :]
+        return len(head)
+
+    def head(self, most: int) -> memoryview:
+        """Some of the bytes that come next, without using them up."""
+        if not self._block and not self.cut_short:
+            block = next(self._blocks, None)
+            self._block, self.cut_short = memoryview(block or b""), block == _GAP
+        return self._block[:most]
+
+
+def stretches(file: epath.Path) -> Iterator[Stretch]:
+    """A sound file is one stretch. Each must be read to its end before the next is taken."""
+    with file.open("rb") as stored:
+        zipped = stored.read(2) == text_files.GZIP_MARK
+        stored.seek(0)
+        blocks = _inflated(stored) if zipped else iter(lambda: stored.read(_BLOCK_BYTES), b"")
+        while True:
+            yield (stretch := Stretch(blocks))
+            if not stretch.cut_short:
+                return
+
+
+def _inflated(stored: BinaryIO) -> Iterator[bytes]:
+    """Blocks of content, with a _GAP wherever a member is cut short or corrupt.
+
+    Corruption shows late, often only in the checksum. So a member's last megabyte, which for a
+    record is all of it, is held back until the member has ended well.
+    """
+    member, held = None, b""
+    for piece, starts_member in _pieces(stored):
+        if starts_member:
+            if member and not member.eof:
+                yield from filter(None, [held])
+                yield _GAP
+            member, held = zlib.decompressobj(_GZIP), b""
+        while member and piece:
+            if member.eof:  # Zeros are padding. Anything else was meant as another member.
+                if not (piece := piece.lstrip(b"\0")):
+                    break
+                member = zlib.decompressobj(_GZIP)
+            try:
+                held += member.decompress(piece, _BLOCK_BYTES)
+            except zlib.error:
+                member, held = None, b""
+                yield _GAP
+                break
+            piece = member.unused_data if member.eof else member.unconsumed_tail
+            trusted = len(held) if member.eof else len(held) - _BLOCK_BYTES
+            if trusted > 0:
+                yield held[:trusted]
+                held = held[trusted:]
+    if member and not member.eof:
+        yield from filter(None, [held])
+        yield _GAP
+
+
+def _pieces(stored: BinaryIO) -> Iterator[tuple[bytes, bool]]:
+    """The stored bytes, cut wherever a member starts. Only the first may start without one."""
+    data, first = b"", True
+    while True:
+        data += (more := stored.read(_BLOCK_BYTES))
+        # A start is judged by what follows it, so the last bytes wait for the next block.
+        end = max(0, len(data) - _TRIAL_BYTES) if more else len(data)
+        marks = [found.start() for found in _MEMBER_START.finditer(data)]
+        starts = [
+            mark
+            for mark, following in zip(marks, [*marks[1:], len(data)], strict=False)
+            if mark < end and _inflates(data[mark : min(following, mark + _TRIAL_BYTES)])
+        ]
+        for start, stop in zip([0, *starts], [*starts, end], strict=True):
+            if start < stop:
+                yield data[start:stop], first or start > 0 or 0 in starts[:1]
+                first = False
+        data = data[end:]
+        if not more:
+            return
+
+
+def _inflates(head: bytes) -> bool:
+    """Compressed data holds a member's four opening bytes by chance, once in 130 MB."""
+    try:
+        return bool(zlib.decompressobj(_GZIP).decompress(head, 64))
+    except zlib.error:
+        return False

@@ -1,0 +1,23 @@
+"""Data sets that are read from files, without TensorFlow."""
+
+import abc
+from collections.abc import Sequence
+
+from etils import epath
+
+from isoflop import settings, storage
+from isoflop.data.dataset import Dataset
+
+
+class FileDataset(Dataset):
+    # Raise this with any change that makes the same files give other examples.
+    revision = 1
+
+    @abc.abstractmethod
+    def files(self, split: str) -> Sequence[epath.Path]:
+        """Raises a UserError that says how to get the data if it is not there."""
+
+    def source_fingerprint(self, split: str) -> str:
+        files = self.files(split)
+        contents = storage.for_each_path(lambda file: (file.name, storage.digest(file)), files)
+        return settings.fingerprint([type(self).__name__, self.revision, split, contents])

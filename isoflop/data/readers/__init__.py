@@ -1,0 +1,1 @@
+"""Reads text, documents and tables from files as people save them."""

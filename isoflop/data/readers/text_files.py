@@ -1,0 +1,112 @@
+"""Reads the lines of text files, however they were saved."""
+
+import codecs
+import gzip
+import io
+import itertools
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
+
+from etils import epath
+
+from isoflop.errors import UserError
+
+GZIP_MARK = b"\x1f\x8b"
+MAX_LINE_CHARACTERS = 2**27  # SQuAD 2.0's training set is one line of 42 million.
+HEAD_BYTES = 4096  # Enough to tell an encoding by.
+
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_WINDOWS_1252 = {
+    0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)
+}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_PLACES_NAMED = 3
+
+
+class ReadWarnings:
+    """What was skipped or mended while reading: counted by cause, with the first few places."""
+
+    def __init__(self) -> None:
+        self.causes: dict[str, dict[str, Any]] = {}
+
+    def add(self, cause: str, file: epath.Path, place: int | str | None = None) -> None:
+        self.update({cause: {"count": 1, "places": [f"{file}:{place}" if place else str(file)]}})
+
+    def update(self, causes: Mapping[str, Mapping[str, Any]]) -> None:
+        """Adds the `causes` of other Notes, which may have been through JSON."""
+        for cause, more in causes.items():
+            noted = self.causes.setdefault(cause, {"count": 0, "places": []})
+            noted["count"] += more["count"]
+            noted["places"] = [*noted["places"], *more["places"]][:_PLACES_NAMED]
+
+    def messages(self) -> list[str]:
+        return [
+            f"{cause} ({noted['count']:,}): {', '.join(noted['places'])}"
+            + (", …" if noted["count"] > _PLACES_NAMED else "")
+            for cause, noted in self.causes.items()
+        ]
+
+    def losses(self) -> list[str]:
+        """The messages on what was left out, and not merely mended. Its cause says "skipped"."""
+        paired = zip(self.causes, self.messages(), strict=True)
+        return [message for cause, message in paired if "skipped" in cause]
+
+
+def read_lines(
+    file: epath.Path,
+    notes: ReadWarnings,
+    stream: BinaryIO | None = None,
+    keep_returns: bool = False,
+) -> Iterator[tuple[int, str]]:
+    """Numbered lines without their endings, from UTF-8, UTF-16 or Windows-1252, gzipped or not.
+
+    A `stream` is read in place of the file, which then only names it. With `keep_returns`, a
+    stray carriage return does not end a line, unless the file has no other endings.
+    """
+    try:
+        with stream or file.open("rb") as stored:
+            zipped = stored.read(2) == GZIP_MARK
+            stored.seek(0)
+            raw = gzip.GzipFile(fileobj=stored) if zipped else stored
+            encoding = encoding_of(head := raw.read(HEAD_BYTES), file)
+            blocks = itertools.chain([head], iter(lambda: raw.read(2**16), b""))
+            ending = "\n" if keep_returns and any(b"\n" in block for block in blocks) else None
+            raw.seek(0)
+            with io.TextIOWrapper(raw, encoding, "surrogateescape", ending) as text:
+                lines = iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), "")
+                for number, line in enumerate(lines, start=1):
+                    if len(line) > MAX_LINE_CHARACTERS:
+                        raise UserError(
+                            f"{file}:{number} is over {MAX_LINE_CHARACTERS:,} characters long, "
+                            "which is the limit for a line."
+                        )
+                    yield number, mended(line, file, number, notes)
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise UserError(f"{file} cannot be read to its end: {error}") from error
+
+
+def mended(line: str, file: epath.Path, number: int, notes: ReadWarnings) -> str:
+    """A line that was decoded with "surrogateescape", as proper text and without its ending."""
+    if not line.isascii() and _ESCAPED_BYTE.search(line):
+        notes.add("lines that are not UTF-8, read as Windows-1252", file, number)
+        line = line.translate(_WINDOWS_1252)
+    return line.rstrip("\n").lstrip("\ufeff")
+
+
+def encoding_of(head: bytes, file: epath.Path) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    if even + odd > len(head) / 1000:
+        raise UserError(f"{file} is not text. Use plain text or JSON Lines, gzipped or not.")
+    return "utf-8"

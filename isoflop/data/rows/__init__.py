@@ -1,0 +1,1 @@
+"""Token stores as rows of fixed length, for pretraining and for tasks."""

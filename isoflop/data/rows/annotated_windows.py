@@ -1,0 +1,125 @@
+"""Windows with the further columns that an objective asks for.
+
+word_starts      which tokens start a word.
+sentence_starts  which start a sentence. Rows then hold whole sentences of one document.
+other_document   such a row from elsewhere too, in columns whose names start with "other_".
+drawn_tokens     tokens drawn by their frequency in the corpus.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+from jaxtyping import Int
+
+from isoflop.data.batching import HostBatch, Rows
+from isoflop.data.rows.boundaries import boundaries_of
+from isoflop.data.rows.windows import Windows
+from isoflop.data.shuffle import shuffled
+from isoflop.data.store import Field
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+
+_KNOWN = ("word_starts", "sentence_starts", "other_document", "drawn_tokens")
+_LOOK_BACK = 16  # Tokens, enough to tell a full stop from an abbreviation.
+_TOKENS_COUNTED = 2**24
+
+
+def corpus_rows(
+    documents: Field,
+    vocabulary: Vocabulary,
+    width: int,
+    columns: Collection[str],
+    join_documents: bool = True,
+    max_tokens: int | None = None,
+) -> Rows:
+    joined = join_documents and not _by_sentence(columns)
+    windows = Windows(documents, width, joined, max_tokens)
+    return AnnotatedWindows(windows, vocabulary, columns) if columns else windows
+
+
+def blank_batch(rows: int, width: int, columns: Collection[str]) -> HostBatch:
+    """A batch of such rows, without text."""
+    if unknown := set(columns) - set(_KNOWN):
+        raise UserError(f"A batch has no column {min(unknown)!r}. It may have {', '.join(_KNOWN)}.")
+    batch = {"tokens": np.zeros((rows, width), np.int32), "length": np.zeros(rows, np.int32)}
+    marks = _KNOWN[:2] if _by_sentence(columns) else {"word_starts"} & set(columns)
+    batch |= {name: np.zeros((rows, width), bool) for name in marks}
+    if "other_document" in columns:
+        batch |= {f"other_{name}": column.copy() for name, column in batch.items()}
+    if "drawn_tokens" in columns:
+        batch["drawn_tokens"] = np.zeros((rows, width), np.int32)
+    return batch
+
+
+class AnnotatedWindows:
+    def __init__(self, windows: Windows, vocabulary: Vocabulary, columns: Collection[str]) -> None:
+        self._windows, self._columns = windows, columns
+        self._boundaries = boundaries_of(vocabulary)
+        if "other_document" in columns and len(windows.rows_of_document(0)) == len(windows):
+            raise UserError(
+                "Next-sentence prediction takes segments from other documents, and this text is "
+                "one document. Give each document a file, or a line of JSON Lines, of its own."
+            )
+        if "drawn_tokens" in columns:
+            count = min(len(windows), _TOKENS_COUNTED // windows.width)
+            sample = windows.take(np.arange(count) * len(windows) // count)
+            real = np.arange(windows.width) < sample["length"][:, None]
+            self._cumulative_counts = np.bincount(sample["tokens"][real]).cumsum()
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch:
+        batch = blank_batch(len(indices), self._windows.width, self._columns)
+        if _by_sentence(self._columns):
+            self._fill_with_sentences(batch, "", indices)
+        else:
+            batch |= self._windows.take(indices)
+        if "other_document" in self._columns:
+            self._fill_with_sentences(batch, "other_", self._elsewhere(indices))
+        for prefix in ("", "other_"):
+            if f"{prefix}word_starts" in batch:
+                batch[f"{prefix}word_starts"] = self._boundaries.word_starts(
+                    batch[f"{prefix}tokens"]
+                )
+        if "drawn_tokens" in self._columns:
+            for row, index in zip(batch["drawn_tokens"], indices.tolist(), strict=True):
+                draws = np.random.default_rng(index).integers(
+                    self._cumulative_counts[-1], size=len(row)
+                )
+                row[:] = self._cumulative_counts.searchsorted(draws, side="right")
+        return batch
+
+    def _fill_with_sentences(
+        self, batch: HostBatch, prefix: str, indices: Int[np.ndarray, " batch"]
+    ) -> None:
+        """From the first sentence that starts in each window, as many as fit.
+
+        Half a sentence at either end would give the order of two segments away.
+        """
+        width = self._windows.width
+        for row, index in enumerate(indices.tolist()):
+            tokens, start = self._windows.around(index, before=_LOOK_BACK, after=width + _LOOK_BACK)
+            inner = self._boundaries.sentence_starts(tokens)
+            edges = np.array([0, *inner, len(tokens)])
+            first = edges[edges >= start][0]
+            first = first if first < min(start + width, len(tokens)) else start
+            ends = edges[(edges > first) & (edges <= first + width)]
+            last = ends[-1] if len(ends) else first + width
+            batch[f"{prefix}tokens"][row, : last - first] = tokens[first:last]
+            batch[f"{prefix}length"][row] = last - first
+            batch[f"{prefix}sentence_starts"][
+                row, edges[(edges >= first) & (edges < last)] - first
+            ] = True
+
+    def _elsewhere(self, indices: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " batch"]:
+        """For each row, one of those outside its document."""
+        others = shuffled(indices, len(self), seed=0)
+        for number, index in enumerate(indices.tolist()):
+            own = self._windows.rows_of_document(index)
+            others[number] = (own.stop + others[number] % (len(self) - len(own))) % len(self)
+        return others
+
+
+def _by_sentence(columns: Collection[str]) -> bool:
+    return "sentence_starts" in columns or "other_document" in columns

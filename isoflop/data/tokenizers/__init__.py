@@ -1,0 +1,1 @@
+"""What a vocabulary is made of, and how one is trained."""

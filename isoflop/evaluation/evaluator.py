@@ -1,0 +1,114 @@
+"""A split of a task, as one model is scored on it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from isoflop.data.rows.examples import ExampleRows, reference_of
+from isoflop.data.store import TokenStore
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.evaluation import scoring
+from isoflop.evaluation.correction import Corrector, Tagger
+from isoflop.evaluation.scoring import Answers
+from isoflop.metrics import Metric, metrics_named
+from isoflop.objectives.downstream.base import DownstreamObjective
+from isoflop.objectives.downstream.text_to_text import TextToText
+from isoflop.objectives.edit_tagging import EditTagging
+from isoflop.objectives.learner import Learner, Params
+from isoflop.tasks import training_data
+from isoflop.tasks.catalog import Source
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluator:
+    """`chosen` marks the examples that are scored."""
+
+    learner: Learner
+    source: Source
+    store: TokenStore
+    chosen: Bool[np.ndarray, " examples"]
+
+    @classmethod
+    def of(
+        cls, learner: Learner, source: Source, store: TokenStore, first: int | None
+    ) -> "Evaluator":
+        """On the `first` examples, or on all."""
+        if reference_of(store, 0)["target"] is None:
+            raise UserError(
+                f"The {store.about['split']} split of {store.about['name']} has no labels. "
+                "`isoflop infer` predicts them."
+            )
+        objective = learner.objective
+        if (
+            isinstance(objective, TextToText)
+            and store.about["kind"] not in training_data.LONGEST_TEXT
+        ):
+            longest = max(objective.target_length, training_data.target_length([store], None))
+            objective = dataclasses.replace(objective, target_length=longest)
+        learner = dataclasses.replace(learner, objective=objective)
+        return cls(learner, source, store, np.arange(len(store)) < (first or len(store)))
+
+    @property
+    def examples(self) -> int:
+        return int(self.chosen.sum())
+
+    @property
+    def partial(self) -> bool:
+        """Whether these are not the examples that published scores are on."""
+        return self.examples != (self.store.about["official_size"] or len(self.store))
+
+    @functools.cached_property
+    def rows(self) -> ExampleRows:
+        rows = rows_of(self.learner, self.store).only(self.chosen)
+        training_data.warn_of_cuts(rows, self.store)
+        return rows
+
+    @functools.cached_property
+    def own_metrics(self) -> dict[str, Metric]:
+        """Those of a user's seqio Task."""
+        ask = getattr(self.source, "own_metrics", None)
+        return ask(self.store.about["split"], np.flatnonzero(self.chosen).tolist()) if ask else {}
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, Metric]:
+        about = self.store.about
+        return self.own_metrics or metrics_named(about["metrics"], about["kind"], about["labels"])
+
+    def predict(self, params: Params, vocabulary: Vocabulary, batch_size: int) -> Answers:
+        answers = scoring.answer(
+            self.learner, params, vocabulary, self.store, self.store.about, self.rows, batch_size
+        )
+        if isinstance(head := self.learner.objective, EditTagging):  # One pass is not its answer.
+            corrector = Corrector([Tagger(self.learner, params, vocabulary)], batch_size)
+            sources = [tuple(target["source"].split()) for target in answers.targets]
+            answers.predictions = list(map(" ".join, corrector.correct(sources, head.tweaks)))
+        return answers
+
+    def values(self, answers: Answers) -> dict[str, float]:
+        return {name: metric(*self._marked(answers)) for name, metric in self._applying(answers)}
+
+    def standard_errors(self, answers: Answers) -> dict[str, float]:
+        marked = self._marked(answers)
+        return {name: metric.standard_error(*marked) for name, metric in self._applying(answers)}
+
+    def _applying(self, answers: Answers) -> list[tuple[str, Metric]]:
+        return [pair for pair in self.metrics.items() if pair[1].applies(answers.targets)]
+
+    def _marked(self, answers: Answers) -> tuple[list[Any], list[Any]]:
+        if not self.own_metrics:
+            return answers.targets, answers.predictions
+        scores: list[Any] = answers.target_scores
+        scores = scores or [None] * len(answers.predictions)
+        return answers.targets, list(zip(answers.predictions, scores, strict=True))
+
+
+@functools.lru_cache(maxsize=64)
+def rows_of(learner: Learner, store: TokenStore, **options: bool) -> ExampleRows:
+    """A study asks for the same rows once for each seed and budget."""
+    objective = learner.objective
+    assert isinstance(objective, DownstreamObjective)
+    return objective.rows(store, learner.model, learner.ids, **options)

@@ -1,0 +1,1 @@
+"""Runs on a Cloud TPU, through gcloud."""

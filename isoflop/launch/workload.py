@@ -1,0 +1,118 @@
+"""What is launched: the command that a config calls for and, of a study, its jobs."""
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Iterator
+
+import jax
+from etils import epath
+
+from isoflop import storage
+from isoflop.cli import compare, doctor
+from isoflop.config import gin_config, gin_sources
+from isoflop.config.gin_flags import GinFlags
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.study.arms import resolve_study
+from isoflop.study.plan import plan_study
+from isoflop.study.runner import StudyRunner
+from isoflop.tasks.benchmarks.published import Published
+from isoflop.tasks.catalog import BUILT_IN, GROUPS
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.workflows import jobs
+
+PROGRAM = (sys.executable, "-m", "isoflop")
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """`output` is where the command writes, as the user named it. `sources` are all its gin.
+
+    `parts` are the one job, or each arm's pretraining and read-out. `doctor` has none.
+    """
+
+    command: str
+    flags: GinFlags
+    output: str
+    sources: tuple[gin_sources.GinSource, ...]
+    parts: tuple[jobs.TrainingJob | jobs.Evaluation, ...]
+
+    @classmethod
+    def of(cls, flags: GinFlags, as_doctor: bool) -> "Workload":
+        """Mistakes in gin are found here, before anything waits in a queue."""
+        jax.config.update("jax_platforms", "cpu")  # The accelerators are for what is launched.
+        sources = tuple(gin_sources.collect(flags))
+        if as_doctor:
+            return cls("doctor", flags, doctor.job_of(flags).model_dir, sources, ())
+        macros = {macro for source in sources for macro in source.macros}
+        if "ARMS" in macros:
+            study, arms = resolve_study(flags)
+            readouts = [dataclasses.replace(arm.readout, task=study.tasks) for arm in arms]
+            parts = (*(arm.pretraining for arm in arms), *readouts)
+            for arm, size in itertools.product(study.arms.values(), study.sizes or [()]):
+                sources += tuple(gin_sources.collect(flags, arm=(*arm, *size)))
+            return cls("compare", flags, study.model_dir, sources, parts)
+        base = ["runs/eval.gin"] if "EVAL_OUTPUT_DIR" in macros else []
+        resolved = gin_config.resolve(gin_sources.collect(flags, base))
+        gin_config.check_all_used([resolved])
+        if isinstance(job := resolved.value, jobs.TrainingJob):
+            return cls("train", flags, job.model_dir, sources, (job,))
+        if isinstance(job, jobs.Evaluation):
+            return cls("eval", flags, job.output_dir, sources, (job,))
+        raise UserError("Only training, evaluation and studies can be launched.")
+
+    @property
+    def folder(self) -> epath.Path:
+        return storage.path_of(self.output)
+
+    @property
+    def is_study(self) -> bool:
+        return self.command == "compare"
+
+    def paths_read(self) -> Iterator[str]:
+        """Of data, vocabularies and checkpoints. A user's module may give any name to a Task."""
+        for job in self.parts:
+            catalog, names = job.catalog, [*(job.task or ()), *(getattr(job, "corpus", ()) or ())]
+            if not names:
+                catalog.named_or_corpus(None, None)  # Refuses, in the words that `train` would.
+            for name in names:
+                is_task = name in BUILT_IN or name in GROUPS or catalog.modules
+                if not is_task or name.startswith("/") or "://" in name:
+                    yield name
+            folders = [catalog.data_dir, catalog.tfds_data_dir, *catalog.cache_dirs]
+            yield from filter(None, [*folders, catalog.vocabulary, job.checkpoint])
+
+    def needs_data_dir(self) -> str | None:
+        """A built-in data set that is read from files, if DATA_DIR does not say where they are."""
+        for job in self.parts:
+            for name in [*(job.task or ()), *(getattr(job, "corpus", ()) or ())]:
+                published = name in GROUPS or issubclass(BUILT_IN.get(name, object), Published)
+                if published and not (job.catalog.data_dir or job.catalog.tfds_data_dir):
+                    return name
+        return None
+
+    def require_data(self) -> None:
+        """For a launch whose hosts see this machine's files."""
+        for job in self.parts:
+            for source, _ in job.catalog.mixture(job.task, getattr(job, "corpus", None)):
+                learns = isinstance(job, jobs.TrainingJob)
+                if learns and isinstance(source, Published) and "train" in source.splits:
+                    source.files("train")
+            if job.catalog.vocabulary:
+                Vocabulary.load(job.catalog.vocabulary)
+            if job.checkpoint:
+                Checkpoint.find(job.checkpoint)
+
+    def require_fit(self, devices: int) -> None:
+        for job in self.parts:
+            if isinstance(job, jobs.TrainingJob):
+                job.training.layout.mesh_shape(devices, 0, None)
+                job.training.layout.microbatches(job.training.batch_size, devices)
+
+    def arguments(self, *more: str) -> list[str]:
+        return [self.command, *self.flags.arguments(), *more]
+
+    def study(self, dry_run: bool) -> StudyRunner:
+        """Prints the plan, with the data prepared."""
+        return compare.planned(plan_study(self.flags, dry_run))

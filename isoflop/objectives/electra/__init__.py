@@ -1,0 +1,1 @@
+"""ELECTRA's replaced-token detection, its generators and its ablations."""

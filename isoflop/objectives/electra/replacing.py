@@ -1,0 +1,60 @@
+"""The corruption of ELECTRA and its relatives: a generator fills in the masked positions."""
+
+import dataclasses
+from typing import NamedTuple
+
+from isoflop.models import KeyStream, Transformer
+from isoflop.models.embeddings import Tokens
+from isoflop.models.layers import States
+from isoflop.models.stack import Mask
+from isoflop.objectives.base import Batch, Params, Shown
+from isoflop.objectives.electra.generators import Generator, Proposal, TokenSource
+from isoflop.objectives.mlm import Masked, Masking
+
+
+class Replaced(NamedTuple):
+    masked: Masked
+    proposal: Proposal
+    inputs: Tokens
+    states: States  # What the model makes of the inputs.
+
+    @property
+    def changed(self) -> Mask:
+        """A lucky guess counts as original."""
+        return self.inputs != self.masked.original.tokens
+
+    @property
+    def shown(self) -> dict[str, Shown]:
+        original, masked, chosen, _ = self.masked
+        return {
+            "text": Shown(original.tokens, original.real, chosen),
+            "masked": Shown(masked, original.real, chosen),
+            "inputs": Shown(self.inputs, original.real, self.changed),
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Replacing(Masking):
+    random_share: float = 0.0
+    kept_share: float = 0.15
+    generator: TokenSource = Generator()
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return super().columns | self.generator.columns
+
+    def replace(self, model: Transformer, batch: Batch, random: KeyStream) -> Replaced:
+        masked = self.corrupt(batch, model.ids, random)
+        original, proposal = masked.original, self.generator.propose(model, masked, batch, random)
+        inputs = masked.slots.put(original.tokens, proposal.tokens)
+        states = model.encode(inputs, original.length, original.segments).final
+        return Replaced(masked, proposal, inputs, states)
+
+    def trains(self, path: tuple[str, ...]) -> bool:
+        return self.generator.trains(path)
+
+    def begin(self, params: Params) -> Params:
+        return self.generator.begin(params)
+
+    def derive(self, params: Params) -> Params:
+        return self.generator.derive(params)

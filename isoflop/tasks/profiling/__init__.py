@@ -1,1 +1,0 @@
-"""What a corpus is like: its size, its variety, its reading ease, and what it gives away."""

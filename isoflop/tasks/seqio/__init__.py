@@ -1,0 +1,1 @@
+"""All that needs seqio or TensorFlow. It is imported only when used."""

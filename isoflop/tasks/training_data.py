@@ -1,0 +1,221 @@
+"""Tasks, mixtures of them and streams, as the rows of a text-to-text run."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from isoflop.data.batching import Mixture, Rows
+from isoflop.data.rows.examples import ExampleRows
+from isoflop.data.rows.text_to_text import PackedRows, TextRows, Widened
+from isoflop.data.rows.windows import Windows
+from isoflop.data.store import TokenStore
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.models import TransformerConfig
+from isoflop.objectives import Denoising
+from isoflop.objectives.downstream.text_to_text import TextToText
+from isoflop.tasks.catalog import Catalog, Member, Source, open_store, streams
+from isoflop.tasks.mixing import Mixing
+from isoflop.training import user_code
+
+logger = logging.getLogger(__name__)
+
+# Where no length is set, the most tokens of an answer that is not one of a few labels.
+LONGEST_TEXT = {"span": 64, "generation": 256, "correction": 256}
+
+
+@dataclasses.dataclass(frozen=True)
+class MixtureComponent:
+    """One task or corpus to train on. `rate` is its own, if it has one."""
+
+    source: Source
+    store: TokenStore
+    rate: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.store.about["name"]
+
+    @property
+    def kind(self) -> str:
+        return self.store.about["kind"]
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskData:
+    """Stored parts, or the name of a seqio Task or Mixture to stream, with what identifies it.
+
+    `twins` are tasks whose training set is already a part, as MNLI's second task's is.
+    """
+
+    parts: tuple[MixtureComponent, ...] = ()
+    streamed: tuple[str, Mapping[str, Any]] | None = None
+    twins: tuple[MixtureComponent, ...] = ()
+    cached: bool = False  # The stream comes from seqio's cache.
+
+    @classmethod
+    def open(
+        cls, catalog: Catalog, members: Sequence[Member], vocabulary: Vocabulary
+    ) -> "TaskData":
+        if not any(streams(member.source) for member in members):
+            parts: dict[str, MixtureComponent] = {}
+            twins = []
+            for own, rate, _ in members:
+                part = MixtureComponent(own, open_store(own, "train", vocabulary), rate)
+                if (first := parts.setdefault(part.store.fingerprint, part)) is not part:
+                    together = first.rate and rate and first.rate + rate
+                    parts[part.store.fingerprint] = dataclasses.replace(first, rate=together)
+                    twins.append(part)
+            return cls(tuple(parts.values()), twins=tuple(twins))
+        names = {member.named_by for member in members}
+        if len(names) > 1 or any(not hasattr(member.source, "task") for member in members):
+            raise UserError(
+                "A seqio Task that makes its own tokens mixes only in a seqio Mixture. Add one."
+            )
+        sources: list[Any] = [member.source for member in members]
+        for source in sources:
+            source.require_vocabulary(vocabulary)
+        identity = {
+            "first_examples": [source.source_fingerprint("train") for source in sources],
+            "rates": [member.rate for member in members],
+            "code": user_code.fingerprints(modules=catalog.modules or ()),
+        }
+        return cls(streamed=(names.pop(), identity), cached=any(s.cached for s in sources))
+
+
+def target_length(stores: Sequence[TokenStore], given: int | None) -> int:
+    """A label is never cut. One token more than the longest would only lengthen wrong answers."""
+    needed = []
+    for store in stores:
+        longest, most = (
+            int(store["targets"].lengths().max()) + 1,
+            LONGEST_TEXT.get(store.about["kind"]),
+        )
+        if given and most is None and longest > given:
+            raise UserError(
+                f"A label of {store.about['name']} takes {longest} tokens, and "
+                f"TASK_FEATURE_LENGTHS allows targets of {given}. Raise it."
+            )
+        needed.append(min(longest, most or longest))
+    return given or max(needed, default=LONGEST_TEXT["generation"])
+
+
+def fitted(objective: TextToText, model: TransformerConfig) -> TextToText:
+    """The objective, with lengths that the model's learned positions have room for."""
+    if model.positions != "learned":
+        return objective
+    room = model.max_positions
+    targets = min(objective.target_length, room if model.has_encoder else room // 2)
+    inputs = min(objective.input_length, room if model.has_encoder else room - targets)
+    return dataclasses.replace(objective, input_length=inputs, target_length=targets)
+
+
+def text_run(
+    data: TaskData,
+    model: TransformerConfig,
+    vocabulary: Vocabulary,
+    lengths: Mapping[str, int],
+    mixing: Mixing,
+    packing: bool,
+    corruption: Denoising,
+    held_out: Mapping[str, np.ndarray] | None = None,
+) -> tuple[TextToText, Rows, dict[str, Any]]:
+    """The objective, its rows, and what identifies them. `held_out` marks each task's examples.
+
+    The loss has `corruption`'s z-loss and label smoothing, with or without a corpus to corrupt.
+    """
+    if packing and not model.has_encoder:
+        raise UserError("PACKING needs an encoder-decoder.")
+    for part in data.parts:
+        if part.kind == "tagging":
+            raise UserError(f"{part.name} needs a head, so it cannot be learned as text.")
+    labelled = [part.store for part in data.parts if part.kind != "corpus"]
+    targets = target_length(labelled, lengths.get("targets"))
+    has_corpus = len(labelled) < len(data.parts)
+    if has_corpus and corruption.columns:
+        raise UserError("A corpus among labelled tasks cannot be corrupted by whole words.")
+    objective = TextToText(
+        input_length=lengths["inputs"],
+        target_length=targets,
+        z_loss=corruption.z_loss,
+        label_smoothing=corruption.label_smoothing,
+        corruption=corruption if has_corpus else None,
+    )
+    objective = fitted(objective, model)
+    if data.streamed:
+        from isoflop.tasks.seqio.stream import SeqioStream
+
+        name, identity = data.streamed
+        sizes = {"inputs": objective.input_length, "targets": objective.target_length}
+        stream = SeqioStream(name, sizes, packing, data.cached)
+        return objective, stream, {**identity, "packing": packing}
+
+    window = corruption.window(objective.input_length) if has_corpus else 0
+    sources: list[Rows] = []
+    weights = []
+    for part in data.parts:
+        rows: Rows
+        if part.kind == "corpus":
+            rows = Windows(part.store["tokens"], window)
+            examples = len(rows)
+        else:
+            whole = objective.rows(part.store, model, vocabulary.ids)
+            rows = learnable(whole, part.store, (held_out or {}).get(part.name))
+            assert isinstance(rows, TextRows)
+            examples = len(rows)
+            if packing:
+                rows = PackedRows(rows, objective.input_length, objective.target_length)
+        sources.append(rows)
+        # Rates count examples, and a packed row holds several.
+        weights.append((part.rate or mixing.rate_of(examples)) * len(rows) / examples)
+
+    identity = {"tokens": "+".join(part.store.fingerprint for part in data.parts)}
+    identity |= {"packing": True} if packing else {}
+    if len(sources) == 1 and not has_corpus:
+        return objective, sources[0], identity
+    spans = corruption.lengths(window)[1] if has_corpus else 0
+    inputs, targets = objective.input_length, max(objective.target_length, spans)
+    shapes = {
+        "tokens": (max(window, inputs),),
+        "length": (),
+        "targets": (targets,),
+        "target_length": (),
+    }
+    shapes |= {"input_owners": (inputs,), "target_owners": (targets,)} if packing else {}
+    mixture = Mixture([Widened(rows, shapes) for rows in sources], weights)
+    return objective, mixture, identity | {"shares": mixture.shares.round(12).tolist()}
+
+
+def learnable(rows: ExampleRows, store: TokenStore, held_out: np.ndarray | None) -> ExampleRows:
+    """Without what is held out or cannot be learned, and saying how much was cut or left out."""
+    warn_of_cuts(rows, store)
+    if lost := np.count_nonzero(rows.unlearnable):
+        why = (
+            "their text is not the right answer"
+            if isinstance(rows, TextRows)
+            else "no span of tokens in one window gives their answer"
+        )
+        say_once(
+            f"{store.about['name']}: {lost:,} of {len(store):,} examples are not trained on, as "
+            f"{why}."
+        )
+    left = rows.only(~rows.unlearnable if held_out is None else ~(rows.unlearnable | held_out))
+    if not len(left):
+        raise UserError(f"{store.about['name']} has no example left to train on.")
+    return left
+
+
+def warn_of_cuts(rows: ExampleRows, store: TokenStore) -> None:
+    if cut := np.count_nonzero(rows.tokens_cut):
+        say_once(
+            f"{store.about['name']} ({store.about['split']}): {cut:,} of "
+            f"{len(np.unique(rows.owners)):,} examples are cut short. TASK_FEATURE_LENGTHS sets "
+            "the length, or in a study FINETUNE_FEATURE_LENGTHS."
+        )
+
+
+def say_once(warning: str) -> None:
+    logger.warning("%s", warning, extra={"once": True})

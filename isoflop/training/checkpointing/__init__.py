@@ -1,0 +1,1 @@
+"""Writes, keeps, finds and restores checkpoints, through Orbax."""

@@ -1,0 +1,83 @@
+"""How much of each device's memory a run will take, from shapes alone."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from isoflop.objectives.learner import Learner, Params, chosen, example_keys, overlaid
+from isoflop.training.cost.flops import BatchShape
+from isoflop.training.distributed import axes
+from isoflop.training.distributed.axes import DATA, FSDP, TENSOR
+from isoflop.training.gradients import total_loss
+from isoflop.training.optimizers import Optimizer
+from isoflop.training.step import initial_state
+
+_ROWS = 1009  # A prime, which tells the arrays that grow with the batch from the weights.
+
+
+def per_device(
+    learner: Learner,
+    optimizer: Optimizer,
+    batch: BatchShape,
+    mesh: Mapping[str, int],
+    microbatches: int,
+) -> dict[str, int]:
+    """Bytes, by use. All are exact but the activations, which are those of plain attention."""
+    learner = learner.with_model(fused_attention=False)  # Or the plan would depend on this machine.
+    state = jax.eval_shape(functools.partial(initial_state, learner, optimizer), 0, batch)
+    rows = batch["length"].shape[0] // (mesh[DATA] * mesh[FSDP] * microbatches)
+    copies = 2 if microbatches > 1 else 1  # A microbatch's, and their sum.
+    turns = _one_shard_of(learner, mesh[TENSOR]).turns()
+    return {
+        "weights": _bytes(state.params, mesh),
+        "gradients": copies * _bytes(chosen(state.params, learner.objective.trains), mesh),
+        "optimizer": _bytes(state.optimizer, mesh),
+        "activations": rows * max(_activations(turn, batch) for turn in turns),
+    }
+
+
+def _bytes(tree: Any, mesh: Mapping[str, int]) -> int:
+    total = 0
+    for path, array in jax.tree.leaves_with_path(tree):
+        spec = axes.weight_spec(axes.names_in(path), array.shape, mesh)
+        used = jax.tree.leaves(tuple(spec))
+        total += array.size * array.dtype.itemsize // math.prod(mesh[name] for name in used)
+    return total
+
+
+def _one_shard_of(learner: Learner, shards: int) -> Learner:
+    """A model with one device's share of the heads and of the feed-forward units."""
+    model = learner.model
+    return learner.with_model(
+        head_size=model.head_width,
+        num_heads=-(-model.num_heads // shards),
+        mlp_size=-(-model.mlp_size // shards),
+    )
+
+
+def _activations(learner: Learner, batch: BatchShape) -> int:
+    """For one example: what the backward pass is handed, and one layer's worth that it works on."""
+    model = learner.model
+    everything = _kept(learner.with_model(recompute="nothing"), batch)
+    kept = everything if model.recompute == "nothing" else _kept(learner, batch)
+    return kept + 2 * everything // max(model.num_layers, model.decoder_depth)
+
+
+def _kept(learner: Learner, batch: BatchShape) -> int:
+    def backward_pass(examples: Any) -> Any:
+        key = jax.random.key(0)
+        params, keys = learner.initialise(key, examples), example_keys(key, np.arange(_ROWS))
+
+        def loss(weights: Params) -> jax.Array:
+            outcome = learner.outcome(overlaid(params, weights), examples, keys)
+            return total_loss(outcome.losses, outcome.coefficients)
+
+        return jax.vjp(loss, chosen(params, learner.objective.trains))[1]
+
+    examples = {n: jax.ShapeDtypeStruct((_ROWS, *s.shape[1:]), s.dtype) for n, s in batch.items()}
+    kept = jax.tree.leaves(jax.eval_shape(backward_pass, examples))
+    return sum(a.size // _ROWS * a.dtype.itemsize for a in kept if a.size % _ROWS == 0)

@@ -1,0 +1,88 @@
+"""Logical names for the axes of weights, and the axis of the mesh that splits each name."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from isoflop.models.attention import AttentionMask, Heads
+from isoflop.models.stack import LAYERS
+
+DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
+
+# By the module that owns a matrix, wherever it stands: in a generator as in the backbone.
+_LOGICAL = {
+    "query": ("embed", "heads"),
+    "key": ("embed", "heads"),
+    "value": ("embed", "heads"),
+    "out": ("heads", "embed"),
+    "up": ("embed", "mlp"),
+    "gate": ("embed", "mlp"),
+    "down": ("mlp", "embed"),
+    "tokens": ("vocabulary", "embed"),
+    "output": ("embed", "vocabulary"),
+}
+_SPLIT_BY = {"embed": FSDP, "heads": TENSOR, "mlp": TENSOR, "vocabulary": TENSOR}
+
+# Fewer numbers than this are not worth an exchange between devices, unless the table says so.
+LARGE = 2**18
+
+
+def names_in(path: Sequence[Any]) -> tuple[str, ...]:
+    """An optimiser's statistics get the names of the weights that they belong to."""
+    keys = (str(step.key) for step in path if isinstance(step, jax.tree_util.DictKey))
+    return tuple(name for key in keys for name in key.split("/"))
+
+
+def weight_spec(
+    names: Sequence[str], shape: Sequence[int], mesh: Mapping[str, int]
+) -> PartitionSpec:
+    """A large array that the table does not know, or cannot divide, is split where it is longest.
+
+    The axis of stacked layers is never split, since each step of the loop needs one whole slice.
+    """
+    own = range(LAYERS in names, len(shape))
+    logical = _LOGICAL.get(names[-2], ()) if len(names) > 1 and len(own) == 2 else ()
+    named = {_SPLIT_BY[name]: axis for name, axis in zip(logical, own, strict=False)}
+    left = list(shape)
+    splits: list[tuple[str, ...]] = [() for _ in shape]
+    for by in (TENSOR, FSDP):
+        longest = sorted(own, key=lambda axis: -left[axis]) if math.prod(shape) >= LARGE else []
+        choices = [named[by], *longest] if named else longest
+        axis = next((axis for axis in choices if left[axis] % mesh[by] == 0), None)
+        if axis is not None and mesh[by] > 1:
+            left[axis] //= mesh[by]
+            splits[axis] += (by,)
+    return PartitionSpec(*(split or None for split in splits))
+
+
+def activation_spec(
+    module: str | None, method: str, shape: Sequence[int], mesh: Mapping[str, int]
+) -> PartitionSpec | None:
+    """For what a module returns: by example, and within a tensor-parallel pair by feature too."""
+    if len(shape) != 3 or shape[0] % (mesh[DATA] * mesh[FSDP]):
+        return None
+    feature = "vocabulary" if method == "logits" else _LOGICAL.get(module or "", ["embed"])[-1]
+    split = _SPLIT_BY[feature] == TENSOR and shape[-1] % mesh[TENSOR] == 0
+    return PartitionSpec((DATA, FSDP), None, TENSOR if split else None)
+
+
+def attention_specs(
+    query: Heads, view: AttentionMask, mesh: Mapping[str, int]
+) -> tuple[Any, Any, Any]:
+    """For the fused kernel's queries, keys and values, and view: by example and by head.
+
+    Where the devices cannot share the examples or the heads evenly, each takes all of them.
+    """
+    batch, _, num_heads, _ = query.shape
+    rows = None if batch % (mesh[DATA] * mesh[FSDP]) else (DATA, FSDP)
+    heads = None if num_heads % mesh[TENSOR] else TENSOR
+
+    def unless_broadcast(array: jax.Array) -> PartitionSpec:
+        splits = zip((rows, heads), array.shape, strict=False)
+        return PartitionSpec(*(axis if size > 1 else None for axis, size in splits))
+
+    of_view = jax.tree.map(unless_broadcast, view)
+    return PartitionSpec(rows, None, heads), PartitionSpec(rows, heads), of_view

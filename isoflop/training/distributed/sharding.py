@@ -1,0 +1,177 @@
+"""Puts weights, batches and activations on a mesh of devices. XLA works out what they exchange."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int
+
+from isoflop.data.batching import HostBatch
+from isoflop.models.attention import Attention, AttentionMask, Heads, KeysAndValues
+from isoflop.objectives.base import Batch
+from isoflop.training.cost import accelerators
+from isoflop.training.distributed import axes, hosts
+from isoflop.training.distributed.axes import DATA, FSDP
+from isoflop.training.distributed.layout import Layout
+
+T = TypeVar("T")
+
+_DEFAULT = Layout()
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A layout, settled for the devices at hand.
+
+    Attributes:
+        widths: if there are any, rows are sorted by length into the microbatches, and each of
+            those is cut to the narrowest that holds it.
+    """
+
+    mesh: Mesh
+    microbatches: int = 1
+    widths: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, layout: Layout = _DEFAULT, weights: int = 0, batch_size: int = 0) -> "Placement":
+        devices = jax.device_count()
+        shape = layout.mesh_shape(devices, weights, accelerators.present())
+        microbatches = layout.microbatches(batch_size, devices) if batch_size else 1
+        return cls(_mesh(tuple(shape.items())), microbatches)
+
+    @classmethod
+    def holding(cls, params: Any) -> "Placement":
+        """Where these weights are or, if they are on no mesh yet, where they would go."""
+        leaves = jax.tree.leaves(params)
+        sharding = getattr(leaves[0], "sharding", None)
+        if isinstance(leaves[0], jax.Array) and isinstance(sharding, NamedSharding):
+            assert isinstance(sharding.mesh, Mesh)
+            return cls(sharding.mesh)
+        return cls.of(weights=sum(math.prod(leaf.shape) for leaf in leaves))
+
+    @property
+    def everywhere(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    @property
+    def by_example(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec((DATA, FSDP)))
+
+    @property
+    def batch_shards(self) -> int:
+        return self.mesh.shape[DATA] * self.mesh.shape[FSDP]
+
+    def filled(self, batch_size: int) -> int:
+        """The nearest size, upwards, that the devices can share."""
+        return -(-batch_size // self.batch_shards) * self.batch_shards
+
+    def shardings(self, weights: T) -> T:
+        """For parameters, their gradients, an optimiser's state, or the shapes of any of them."""
+
+        def sharding(path: Any, array: Any) -> NamedSharding:
+            spec = axes.weight_spec(axes.names_in(path), array.shape, self.mesh.shape)
+            return NamedSharding(self.mesh, spec)
+
+        return jax.tree.map_with_path(sharding, weights)
+
+    def constrained(self, weights: T) -> T:
+        return jax.lax.with_sharding_constraint(weights, self.shardings(weights))
+
+    def with_tables_gathered(self, params: T) -> T:
+        """Left alone, XLA would look the whole batch up on each device, in its share of a table."""
+
+        def gathered(path: Any, array: jax.Array) -> jax.Array:
+            if (names := axes.names_in(path))[-1] != "embedding":
+                return array
+            spec = axes.weight_spec(names, array.shape, {**self.mesh.shape, FSDP: 1})
+            return jax.lax.with_sharding_constraint(array, NamedSharding(self.mesh, spec))
+
+        return jax.tree.map_with_path(gathered, params) if self.mesh.shape[FSDP] > 1 else params
+
+    @contextlib.contextmanager
+    def activations(self) -> Iterator[None]:
+        """Within it, what modules return stays split by example, so weights travel instead."""
+
+        def constrain(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            if context.method_name == "fuse" and isinstance(context.module, Attention):
+                return self._on_each_share(call, *args)
+            result = call(*args, **kwargs)
+            if isinstance(result, jax.Array) and (
+                spec := axes.activation_spec(
+                    context.module.name, context.method_name, result.shape, self.mesh.shape
+                )
+            ):
+                return jax.lax.with_sharding_constraint(result, NamedSharding(self.mesh, spec))
+            return result
+
+        with nn.intercept_methods(constrain) if self.mesh.size > 1 else contextlib.nullcontext():
+            yield
+
+    def _on_each_share(
+        self, kernel: Callable[..., Heads], query: Heads, seen: KeysAndValues, view: AttentionMask
+    ) -> Heads:
+        """Left to XLA, cuDNN would get one device's queries with everyone's bias and lengths."""
+        view = view.for_kernel(query, seen)  # Out here, a scan keeps one bias for all its layers.
+        specs = axes.attention_specs(query, view, self.mesh.shape)
+        # cuDNN's rule gives the bias's gradient the bias's own type, so with `check_vma` it would
+        # not be summed over the devices that share the batch.
+        return jax.shard_map(
+            kernel, mesh=self.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+        )(query, seen, view)
+
+    def in_microbatches(self, batch: T) -> T:
+        """Adds a first axis. Each microbatch takes some of every device's rows, so none moves."""
+
+        def split(array: jax.Array) -> jax.Array:
+            row = array.shape[1:]
+            parts = array.reshape(self.batch_shards, self.microbatches, -1, *row).swapaxes(0, 1)
+            return parts.reshape(self.microbatches, -1, *row)
+
+        sharding = NamedSharding(self.mesh, PartitionSpec(None, (DATA, FSDP)))
+        return jax.lax.with_sharding_constraint(jax.tree.map(split, batch), sharding)
+
+    def rows_here(self, batch_size: int) -> Int[np.ndarray, " rows"]:
+        """The rows of a batch that this host's devices work on."""
+        slices = self.by_example.addressable_devices_indices_map((batch_size,)).values()
+        return np.unique([np.arange(batch_size)[index] for index in slices])
+
+    def rows_counted_here(self, batch_size: int) -> Int[np.ndarray, " rows"]:
+        """Where in `rows_here` those are that no other host answers for."""
+        owners = np.empty(batch_size, int)
+        slices: Mapping[Any, Any] = self.by_example.devices_indices_map((batch_size,))
+        for device, index in slices.items():
+            owners[index] = device.process_index
+        return np.flatnonzero(owners[self.rows_here(batch_size)] == jax.process_index())
+
+    def put_share(self, share: HostBatch, batch_size: int) -> Batch:
+        """Makes one batch on the devices out of every host's `rows_here`."""
+        if not hosts.several():
+            return jax.device_put(share, self.by_example)
+        return {
+            name: jax.make_array_from_process_local_data(
+                self.by_example, column, (batch_size, *column.shape[1:])
+            )
+            for name, column in share.items()
+        }
+
+    def put(self, batch: Mapping[str, np.ndarray]) -> Batch:
+        """For a batch of which every host has the whole."""
+        size = len(next(iter(batch.values())))
+        rows = self.rows_here(size)
+        return self.put_share({name: column[rows] for name, column in batch.items()}, size)
+
+
+@functools.cache
+def _mesh(shape: tuple[tuple[str, int], ...]) -> Mesh:
+    """The last axis joins the closest devices, as tensor parallelism needs."""
+    names, sizes = zip(*shape, strict=True)
+    devices = mesh_utils.create_device_mesh(sizes, allow_split_physical_axes=True)
+    return Mesh(devices, names, axis_types=(AxisType.Auto,) * len(names))

@@ -1,0 +1,65 @@
+"""SIGTERM ends the program at once, unless it has work to save first."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from isoflop.errors import Stopped
+from isoflop.training.distributed import hosts
+
+_requested = threading.Event()
+_deferrals: list[None] = []
+
+
+def request() -> None:
+    _requested.set()
+
+
+@contextlib.contextmanager
+def on_sigterm() -> Iterator[None]:
+    def handle(*_: object) -> None:
+        repeated = _requested.is_set()
+        request()
+        if not (_deferrals or repeated):
+            raise Stopped
+
+    previous = signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        _requested.clear()
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """The code within asks for itself whether to stop."""
+    _deferrals.append(None)
+    try:
+        yield
+    finally:
+        _deferrals.pop()
+
+
+def check() -> None:
+    """Raises on every host if any was asked to stop."""
+    if hosts.any_host(_requested.is_set()):
+        raise Stopped
+
+
+class Poll:
+    """For a loop that keeps the devices busy. All hosts get the same answer in the same round."""
+
+    def __init__(self) -> None:
+        self._votes: Any = [0]
+
+    def says_stop(self) -> bool:
+        if not hosts.several():
+            return _requested.is_set()
+        # The last round's votes are in, where this round's would wait for the step before them.
+        counted, self._votes = self._votes, hosts.total([_requested.is_set()])
+        return bool(np.asarray(counted).any())

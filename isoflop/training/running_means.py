@@ -1,0 +1,73 @@
+"""Sums of losses and metrics, carried from the device and added up on the host."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from isoflop.errors import UserError
+from isoflop.objectives.base import Mean, Outcome
+
+_RESERVED = frozenset({"step", "loss", "flops", "tokens", "learning_rate", "gradient_norm"})
+_BATCHES = "step"  # A name that no figure has.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sums:
+    """One batch's totals and weights in a single array, which takes a single transfer."""
+
+    values: Float[Array, "figures 2"]
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    coefficients: tuple[float, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Sums":
+        """The losses come first, one for each coefficient."""
+        names = (*outcome.losses, *outcome.metrics)
+        if taken := [name for name in names if name in _RESERVED or names.count(name) > 1]:
+            raise UserError(f"The objective logs {taken[0]!r}, a name that is taken. Rename it.")
+        coefficients = tuple(float(outcome.coefficients.get(name, 1)) for name in outcome.losses)
+        means = [*outcome.losses.values(), *outcome.metrics.values()]
+        return cls(jnp.array(means, jnp.float32), names, coefficients)
+
+    def is_ready(self) -> bool:
+        """Whether the device has finished, so that reading these would not wait."""
+        return self.values.is_ready()  # type: ignore[attr-defined]
+
+    def adding(self, **means: Mean) -> "Sums":
+        values = jnp.concatenate([self.values, jnp.array(list(means.values()), jnp.float32)])
+        return Sums(values, (*self.names, *means), self.coefficients)
+
+
+class RunningMeans:
+    """Total over total weight, for any number of batches.
+
+    In `loss`, a term counts for the share of the batches that had it: objectives may take turns.
+    """
+
+    def __init__(self, sums: Mapping[str, list[float]] | None = None) -> None:
+        self.sums = dict(sums or {})
+
+    def add(self, batch: Sums) -> None:
+        coefficients = dict(zip(batch.names, batch.coefficients, strict=False))
+        for name, (total, weight) in zip(
+            batch.names, np.asarray(batch.values).tolist(), strict=True
+        ):
+            self._add(name, total, weight, coefficients.get(name, 0.0))
+        self._add(_BATCHES, 0, 1, 0)
+
+    def figures(self) -> dict[str, float]:
+        means = {
+            name: total / (weight or math.inf) for name, (total, weight, _) in self.sums.items()
+        }
+        loss = sum(means[name] * sums[2] for name, sums in self.sums.items() if sums[2])
+        del means[_BATCHES]
+        return {"loss": loss / self.sums[_BATCHES][1], **means}
+
+    def _add(self, name: str, *more: float) -> None:
+        self.sums[name] = [a + b for a, b in zip(self.sums.get(name, [0.0] * 3), more, strict=True)]

@@ -1,0 +1,1 @@
+"""Pretraining, fine-tuning, evaluation and inference, each as one call."""

@@ -1,0 +1,282 @@
+"""The job of runs/finetune.gin: a pretrained model learns a task, or a mixture of them."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from etils import epath
+
+from isoflop import storage
+from isoflop.data.batching import Rows
+from isoflop.data.shuffle import shuffled
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.evaluation import evaluator
+from isoflop.evaluation.evaluator import Evaluator
+from isoflop.models import TransformerConfig
+from isoflop.models.config import Dtype
+from isoflop.models.decoding import Greedy, Strategy
+from isoflop.objectives import Denoising, SpanCorruption
+from isoflop.objectives.downstream.base import DownstreamObjective
+from isoflop.objectives.downstream.label_heads import (
+    Classification,
+    Head,
+    MultipleChoice,
+    Regression,
+    Tagging,
+)
+from isoflop.objectives.downstream.span_extraction import SpanExtraction
+from isoflop.objectives.edit_tagging import NO_TWEAKS, EditTagging, Tweaks
+from isoflop.objectives.learner import Learner
+from isoflop.objectives.losses import check_loss_settings
+from isoflop.settings import incidental
+from isoflop.tasks import training_data
+from isoflop.tasks.catalog import open_store
+from isoflop.tasks.training_data import MixtureComponent, TaskData
+from isoflop.training import user_code
+from isoflop.training.checkpointing import checkpoints
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.cold_start import ColdStart
+from isoflop.training.run import Run
+from isoflop.workflows import edit_tags, jobs, validation
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 2000
+_GREEDY, _T5S_CORRUPTION = Greedy(), SpanCorruption()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """A run, and for each task the examples on which its best checkpoint is chosen, if any."""
+
+    run: Run
+    choosers: Mapping[str, Evaluator]
+
+    def choose_best(self, folder: epath.Path) -> None:
+        """Records each task's best checkpoint by its primary metric. A tie goes to the later."""
+        run = self.run
+        best: dict[str, dict[str, Any]] = {}
+        for checkpoint in Checkpoint.all_in(folder) if self.choosers else ():
+            params = jobs.params_of(checkpoint, run.learner, run.rows)
+            for task, exam in self.choosers.items():
+                answers = exam.predict(params, run.vocabulary, run.training.batch_size)
+                metric, value = next(iter(exam.values(answers).items()))
+                logger.debug("%s, step %d: %s %.2f", task, checkpoint.step, metric, value)
+                if task not in best or value >= best[task]["value"]:
+                    found = {"step": checkpoint.step, "metric": metric, "value": value}
+                    best[task] = found | {"split": exam.store.about["split"]}
+        if best:
+            record = {"format_version": checkpoints.FORMAT_VERSION, "tasks": best}
+            storage.write_json(folder / checkpoints.BEST_NAME, record)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FineTuning(jobs.TrainingJob):
+    """The architecture and the vocabulary are the checkpoint's.
+
+    Attributes:
+        method: "finetune" trains everything, "adapters" small layers added to each block and the
+            norms, and "probe" a head on the frozen model.
+        view: "text" has a decoder write the answer, and "head" adds a head. By default a model
+            with a decoder writes, unless it is probed or must tag.
+        decoder_layers: of the decoder that an encoder gets when it must write; by default as
+            many as it has itself.
+        swap_pairs: a head also learns MRPC and STS-B with their sentences swapped.
+        joint_spans: predict a span's end from its start, as ELECTRA does and BERT does not.
+        gradual_unfreezing: the layers start to learn one by one from the top, evenly over the run.
+        frozen_share: of the steps, in which only the head learns.
+        candidates: keep so many evenly spaced checkpoints, and choose the best for each task.
+        choose_on: a split. By default a tenth of the training examples is held out for it.
+        corruption: for a corpus among the tasks.
+        z_loss, label_smoothing: of a decoder that writes; by default `corruption`'s.
+        num_tags: of a model that corrects, by default 5,000. A later stage keeps the first one's.
+        tags_from: tasks whose training sets also count in choosing the tags.
+        tweaks: how such a model corrects, unless told otherwise.
+        group_size: on a CPU, each batch is sorted by length, and so many rows at a time are cut
+            to the width that they need. None leaves the padding.
+    """
+
+    checkpoint: str = ""
+    method: Literal["finetune", "adapters", "probe"] = "finetune"
+    view: Literal["text", "head"] | None = None
+    dropout_rate: float = 0.1
+    dtype: Dtype = "auto"
+    adapter_size: int = 64
+    decoder_layers: int | None = None
+    decoding: Strategy = _GREEDY
+    swap_pairs: bool = True
+    joint_spans: bool = True
+    gradual_unfreezing: bool = False
+    frozen_share: float = 0.0
+    candidates: int = 1
+    choose_on: str | None = None
+    corruption: Denoising = _T5S_CORRUPTION
+    num_tags: int | None = None
+    tags_from: tuple[str, ...] | None = None
+    tweaks: Tweaks = NO_TWEAKS
+    z_loss: float | None = None
+    label_smoothing: float | None = None
+    group_size: int | None = incidental(8)
+
+    def check(self) -> None:
+        super().check()
+        check_loss_settings(self)
+        self.require_positive("adapter_size", "decoder_layers", "candidates", "group_size")
+        self.require(
+            "choose_on", not self.choose_on or self.candidates > 1, "None without candidates"
+        )
+        self.require("frozen_share", 0 <= self.frozen_share <= 1, "from 0 to 1")
+        self.require("num_tags", self.num_tags is None or self.num_tags > 2, "3 or more")
+
+    def plan(
+        self, data: TaskData, model: TransformerConfig, vocabulary: Vocabulary, start: Any
+    ) -> Tuning:
+        """`start` identifies the pretrained weights, which need not exist yet."""
+        tasks = [part for part in data.parts if part.kind != "corpus"]
+        if data.parts and not tasks:
+            raise UserError(f"{data.parts[0].name} is a corpus, and has no labels to learn.")
+        if data.streamed and self.candidates > 1:
+            raise UserError("A streamed Task has no best checkpoint. Score each with `eval`.")
+        scored = [*tasks, *(twin for twin in data.twins if twin.kind != "corpus")]
+        holds_out = self.candidates > 1 and self.choose_on is None
+        held = {part.name: _held_out(len(part.store)) for part in scored if holds_out}
+        writes = self._writes(data, model)
+        model = self._adapted(model, writes)
+
+        objective: DownstreamObjective
+        rows: Rows
+        if writes:
+            loss = {"z_loss": self.z_loss, "label_smoothing": self.label_smoothing}
+            given: dict[str, Any] = {name: v for name, v in loss.items() if v is not None}
+            objective, rows, identity = training_data.text_run(
+                data, model, vocabulary, self.feature_lengths, self.mixing, self.packing,
+                dataclasses.replace(self.corruption, **given), held,
+            )  # fmt: skip
+            objective = dataclasses.replace(objective, method=self.method, decoding=self.decoding)
+        else:
+            (part,) = tasks
+            objective = self._head(part, model, vocabulary)
+            identity = {"tokens": part.store.fingerprint}
+            swap = {"swap": True} if self.swap_pairs and part.store.about["symmetric"] else {}
+            whole = evaluator.rows_of(Learner(model, vocabulary.ids, objective), part.store, **swap)
+            rows, identity = (
+                training_data.learnable(whole, part.store, held.get(part.name)),
+                identity | swap,
+            )
+        if self.candidates > 1:
+            identity |= {"candidates": self.candidates, "choose_on": self.choose_on}
+
+        learner = Learner(model, vocabulary.ids, objective)
+        code = user_code.fingerprints(self.training)
+        provenance = {"data": identity, "initial_checkpoint": start, "code": code}
+        run = Run(
+            learner=learner, training=self.training, rows=rows, vocabulary=vocabulary,
+            provenance=provenance, group_size=self.group_size,
+        )  # fmt: skip
+        choosers = {
+            part.name: self._chooser(learner, part, vocabulary, held)
+            for part in scored
+            if self.candidates > 1
+        }
+        sources = [part.source for part in (*data.parts, *data.twins)]
+        run = validation.with_validation(run, lambda: sources or [m.source for m in self.members()])
+        return Tuning(self._timed(run), choosers)
+
+    def _writes(self, data: TaskData, model: TransformerConfig) -> bool:
+        kinds = [part.kind for part in data.parts]
+        must = len(kinds) != 1 or kinds == ["generation"]
+        by_head = self.view == "head" or self.method == "probe"
+        if must and by_head:
+            raise UserError(
+                "A mixture, a streamed Task or a task whose answer is free text needs a decoder "
+                "that learns, and so neither a probe nor FineTuning.view = 'head'."
+            )
+        usually = model.has_decoder and not by_head and kinds != ["tagging"]
+        writes = must or usually or self.view == "text"
+        if writes and self.method != "finetune" and not model.has_decoder:
+            raise UserError("A fresh decoder must be trained whole. Use the method 'finetune'.")
+        if self.packing and not writes:
+            raise UserError("PACKING is for text-to-text training, and this task gets a head.")
+        if (self.z_loss or self.label_smoothing) and not writes:
+            raise UserError(
+                "Z_LOSS and LABEL_SMOOTHING are for text-to-text training, and this task gets a "
+                "head."
+            )
+        return writes
+
+    def _adapted(self, model: TransformerConfig, writes: bool) -> TransformerConfig:
+        changes: dict[str, Any] = {
+            "dropout_rate": 0 if self.method == "probe" else self.dropout_rate
+        }
+        changes |= {"dtype": self.dtype} if self.dtype != "auto" else {}
+        changes |= {"adapter_size": self.adapter_size} if self.method == "adapters" else {}
+        if writes and not model.has_decoder:
+            changes |= {"stacks": "encoder_decoder", "grafted": True}
+            changes |= {"num_decoder_layers": self.decoder_layers}
+        return dataclasses.replace(model, **changes)
+
+    def _head(
+        self, part: MixtureComponent, model: TransformerConfig, vocabulary: Vocabulary
+    ) -> Head:
+        length = self.feature_lengths["inputs"]
+        common: dict[str, Any] = {
+            "input_length": min(length, model.max_positions)
+            if model.positions == "learned"
+            else length,
+            "method": self.method,
+        }
+        if part.kind == "correction":
+            others = (self.catalog.task(name) for name in self.tags_from or ())
+            stores = [part.store, *(open_store(other, "train", vocabulary) for other in others)]
+            start = Checkpoint.find(self.checkpoint) if self.checkpoint else None
+            tags = edit_tags.tags_for(stores, self.num_tags, start)
+            return EditTagging(labels=tags, tweaks=self.tweaks, **common)
+        if part.kind == "span":
+            unanswerable = bool((part.store["labels"].lengths() == 0).any())
+            return SpanExtraction(joint=self.joint_spans, answerability=unanswerable, **common)
+        if part.kind in ("classification", "tagging"):
+            head = Classification if part.kind == "classification" else Tagging
+            return head(labels=part.store.about["labels"], **common)
+        return Regression(**common) if part.kind == "regression" else MultipleChoice(**common)
+
+    def _chooser(
+        self,
+        learner: Learner,
+        part: MixtureComponent,
+        vocabulary: Vocabulary,
+        held: Mapping[str, np.ndarray],
+    ) -> Evaluator:
+        if self.choose_on is None:
+            return Evaluator(learner, part.source, part.store, held[part.name])
+        return Evaluator.of(
+            learner, part.source, open_store(part.source, self.choose_on, vocabulary), None
+        )
+
+    def _timed(self, run: Run) -> Run:
+        """The run, with the settings that depend on how many steps it has."""
+        changes: dict[str, Any] = {}
+        if self.candidates > 1:
+            period = max(1, math.ceil(run.steps / self.candidates))
+            changes |= {"checkpoint_period": period, "checkpoints_kept": self.candidates}
+            changes |= {"keep_period": None}  # Whatever is kept is a candidate.
+        optimizer = run.training.optimizer
+        if run.learner.model.grafted and optimizer.layer_decay != 1:
+            optimizer = dataclasses.replace(optimizer, fresh_decoder=True)
+        if self.gradual_unfreezing:
+            optimizer = dataclasses.replace(optimizer, unfreezing_steps=run.steps)
+        # A model that writes has no head, and a probe's backbone never learns.
+        if self.frozen_share and isinstance(run.learner.objective, Head) and self.method != "probe":
+            optimizer = ColdStart(optimizer=optimizer, steps=round(self.frozen_share * run.steps))
+        changes |= {"optimizer": optimizer}
+        return dataclasses.replace(run, training=dataclasses.replace(run.training, **changes))
+
+
+def _held_out(examples: int) -> np.ndarray:
+    count = min(max(1, round(_HELD_OUT_SHARE * examples)), _MOST_HELD_OUT)
+    held = np.zeros(examples, bool)
+    held[shuffled(np.arange(count), examples, seed=0)] = True
+    return held

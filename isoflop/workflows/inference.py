@@ -1,0 +1,287 @@
+"""The job of runs/infer.gin, and the ways in which checkpoints answer prompts."""
+
+import abc
+import dataclasses
+import functools
+import itertools
+import logging
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from isoflop.data.dataset import Declaration, Example
+from isoflop.data.edits import plain_text
+from isoflop.errors import UserError
+from isoflop.evaluation import scoring
+from isoflop.evaluation.correction import Corrector, taggers_of
+from isoflop.evaluation.generation import Ensemble
+from isoflop.models.config import Dtype
+from isoflop.models.decoding import Greedy, Strategy
+from isoflop.objectives.downstream.base import framing_of
+from isoflop.objectives.downstream.label_heads import Head
+from isoflop.objectives.downstream.text_to_text import TextToText
+from isoflop.objectives.edit_tagging import NO_TWEAKS, EditTagging, Tweaks
+from isoflop.objectives.learner import BACKBONE
+from isoflop.settings import Settings
+from isoflop.tasks import records
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.correction.lines import corrected_lines
+from isoflop.tasks.prompts import Prompt
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.workflows import jobs
+
+logger = logging.getLogger(__name__)
+
+Result = dict[str, Any]
+
+_USUAL_INPUTS = 512
+_TEXTS_TAKEN = {
+    "classification": (1, 2, "one text, or a list of two"),
+    "regression": (1, 2, "one text, or a list of two"),
+    "tagging": (0, math.inf, "a text, or a list of words"),
+    "span": (2, 2, "a list of a question and its context"),
+    "multiple_choice": (2, math.inf, "a list of a text and then its choices"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inference(Settings):
+    """Several checkpoints are an ensemble. Without `task`, the command names the inputs."""
+
+    catalog: Catalog
+    checkpoints: tuple[str, ...]
+    decoding: Strategy
+    feature_lengths: dict[str, int]
+    tweaks: Tweaks = NO_TWEAKS
+    output_dir: str | None = None
+    task: tuple[str, ...] | None = None
+    split: str = "validation"
+    max_examples: int | None = None
+    batch_size: int = 32
+    seed: int = 0
+    dtype: Dtype = "auto"
+
+    def check(self) -> None:
+        self.require_positive("max_examples", "batch_size")
+        self.require("checkpoints", len(self.checkpoints) > 0, "one or more")
+        self.require("seed", 0 <= self.seed < 2**31, "from 0 to 2³¹ − 1")
+        jobs.check_feature_lengths({"inputs": _USUAL_INPUTS} | self.feature_lengths)
+
+
+class Answerer(abc.ABC):
+    def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
+        self.job, self.learner = job, checkpoints[0].learner().with_model(dtype=job.dtype)
+        self.vocabulary = jobs.vocabulary_of(checkpoints[0], job.catalog)
+        self._special, self._warned = special, False
+
+    @abc.abstractmethod
+    def check(self, prompt: Prompt) -> None:
+        """Refuses a prompt that `answer` could not take."""
+
+    @abc.abstractmethod
+    def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
+        """`first` is the first prompt's number."""
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if self._special:
+            return list(map(self.vocabulary.encode_with_special, texts))
+        names = [] if self._warned else self.vocabulary.pieces.special_names.values()
+        if name := next((name for text in texts for name in names if name in text), None):
+            logger.warning("%s is read as plain text. --special_tokens makes it a token.", name)
+            self._warned = True
+        return self.vocabulary.encode(texts)
+
+
+def answerer_for(job: Inference, task: str | None, score: bool, special: bool) -> Answerer:
+    checkpoints = [Checkpoint.find(path, task) for path in job.checkpoints]
+    first = checkpoints[0]
+    if isinstance(first.learner().objective, EditTagging) and not score:
+        return _EditTagger(job, checkpoints, special)
+    if isinstance(first.learner().objective, Head) and not (score or checkpoints[1:]):
+        return _Labeller(job, checkpoints, special)
+    for checkpoint in checkpoints:
+        objective = checkpoint.learner().objective
+        if isinstance(objective, Head):
+            raise UserError(
+                f"{checkpoint.folder} answers with a head. --score and ensembles are for models "
+                "that write text."
+            )
+        if not checkpoint.model.has_decoder:
+            raise UserError(
+                f"{checkpoint.folder} is an encoder with no task to answer. Train it with "
+                "runs/finetune.gin or runs/probe.gin first."
+            )
+        if _reads(checkpoint) != _reads(first):
+            raise UserError(
+                f"{checkpoint.folder} and {first.folder} differ in their vocabulary, or in how "
+                "they read their input, so they cannot vote together."
+            )
+    return (_Scorer if score else _Writer)(job, checkpoints, special)
+
+
+def _reads(checkpoint: Checkpoint) -> object:
+    continues = checkpoint.learner().objective.continues_text
+    return checkpoint.vocabulary.fingerprint, checkpoint.model.reads_cls, continues
+
+
+class _Labeller(Answerer):
+    """A head answers as it does when it is scored."""
+
+    def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
+        super().__init__(job, checkpoints, special)
+        assert isinstance(self.learner.objective, Head)
+        self.head = self.learner.objective
+        if job.decoding != Greedy() or job.feature_lengths or special:
+            logger.warning(
+                "DECODING, TASK_FEATURE_LENGTHS and --special_tokens do not affect a head."
+            )
+        self._params = checkpoints[0].restore_params(checkpoints[0].shapes)
+        self._task = Declaration("prompts", self.head.kind, getattr(self.head, "labels", ()))  # type: ignore[arg-type]
+
+    def check(self, prompt: Prompt) -> None:
+        least, most, wanted = _TEXTS_TAKEN[self.head.kind]
+        if not least <= len(self._example(prompt).texts) <= most:
+            raise prompt.refuse(f"this model takes {wanted}.")
+
+    def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
+        examples = list(map(self._example, prompts))
+        results: list[Result] = [{"prediction": []} for _ in prompts]
+        # One text and a pair have different fields, and a blank line has no words to tag.
+        shapes = [min(len(e.texts), 1 if self.head.kind == "tagging" else 2) for e in examples]
+        for shape in set(shapes) - {0}:
+            alike = [n for n in range(len(prompts)) if shapes[n] == shape]
+            fields = records.in_memory(self._task, (examples[n] for n in alike), self.vocabulary)
+            rows = self.head.rows(fields, self.learner.model, self.learner.ids)
+            about, size = dataclasses.asdict(self._task), self.job.batch_size
+            answers = scoring.answer(
+                self.learner, self._params, self.vocabulary, fields, about, rows, size
+            )
+            for n, guess, cut in zip(
+                alike, answers.predictions, rows.tokens_cut.tolist(), strict=True
+            ):
+                results[n] = {"prediction": guess} | ({"tokens_cut": cut} if cut else {})
+        return results
+
+    def _example(self, prompt: Prompt) -> Example:
+        texts, kind = prompt.texts, self.head.kind
+        if isinstance(texts, str):
+            texts = tuple(texts.split()) if kind == "tagging" else (texts,)
+        if kind == "tagging":  # Only a labelled word is tagged.
+            scored = prompt.example.labels if prompt.example else texts
+            return Example(texts, tuple(label and self._task.labels[0] for label in scored))
+        if kind == "multiple_choice":
+            choices = prompt.record.get("choices") if prompt.example else texts[1:]
+            return Example(texts, about={"choices": choices})
+        return Example(texts, () if kind == "span" else (None,))
+
+
+class _EditTagger(Answerer):
+    """A task's sentences are tokenised. Other text may be plain."""
+
+    def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
+        super().__init__(job, checkpoints, special)
+        self._taggers = taggers_of(checkpoints)
+
+    def check(self, prompt: Prompt) -> None:
+        if not (prompt.example or isinstance(prompt.texts, str)):
+            raise prompt.refuse("this model takes one string, not a list.")
+
+    def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
+        corrector = Corrector(self._taggers, self.job.batch_size)
+        tweaks = self.job.tweaks.over(self._taggers[0].head.tweaks)
+        correct = functools.partial(corrector.correct, tweaks=tweaks)
+        lines = ["".join(prompt.texts) for prompt in prompts]
+        tokenised = bool(prompts[0].example) or plain_text.is_tokenised(lines)
+        return [{"prediction": line} for line in corrected_lines(lines, correct, tokenised)]
+
+
+class _Decoder(Answerer):
+    def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
+        super().__init__(job, checkpoints, special)
+        self.ensemble = Ensemble(
+            tuple(dataclasses.replace(c.model, dtype=job.dtype) for c in checkpoints),
+            [c.restore_params({BACKBONE: c.shapes[BACKBONE]})[BACKBONE] for c in checkpoints],
+            self.vocabulary.ids,
+            job.batch_size,
+        )
+        self.continues = self.learner.objective.continues_text
+        framing = framing_of(checkpoints[0].model, self.vocabulary.ids)
+        self.opening, self.closing = list(framing.opening), [framing.closing] * (not self.continues)
+
+    def check(self, prompt: Prompt) -> None:
+        if not isinstance(prompt.texts, str):
+            raise prompt.refuse("this model takes one string, not a list.")
+
+    def inputs(
+        self, whole: Sequence[list[int]], longest_target: int
+    ) -> tuple[list[list[int]], list[Result]]:
+        """A prompt to continue loses its start if it is too long, and any other its end."""
+        limit = self.job.feature_lengths.get("inputs", _USUAL_INPUTS)
+        if (most := self.ensemble.most_inputs(longest_target)) is not None:
+            limit = min(limit, most)
+        if (room := limit - len(self.opening + self.closing)) < 1:
+            raise UserError(
+                f"Targets of {longest_target} tokens leave the model no position for its inputs. "
+                "Shorten them, or lower 'targets' in TASK_FEATURE_LENGTHS."
+            )
+        kept = [tokens[-room:] if self.continues else tokens[:room] for tokens in whole]
+        cuts: list[Result] = [{"tokens_cut": len(t) - room} if t[room:] else {} for t in whole]
+        return [
+            (self.opening + tokens + self.closing) or [self.vocabulary.ids.eos] for tokens in kept
+        ], cuts
+
+
+class _Writer(_Decoder):
+    def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
+        job, objective = self.job, self.learner.objective
+        usual = objective.target_length if isinstance(objective, TextToText) else 128
+        max_length = job.feature_lengths.get("targets", usual)
+        inputs, cuts = self.inputs(self.encode([str(p.texts) for p in prompts]), max_length)
+        generated = self.ensemble.generate(inputs, job.decoding, max_length, job.seed, first)
+        return [
+            {"prediction": self._text(before, tokens), "log_probability": log_probability}
+            | cut
+            | ({} if ended else {"cut_off": True})
+            for before, (tokens, log_probability, ended), cut in zip(
+                inputs, generated, cuts, strict=True
+            )
+        ]
+
+    def _text(self, before: list[int], tokens: list[int]) -> str:
+        """A continuation keeps the space that parts it from its prompt."""
+        decode = self.vocabulary.decode
+        if self.continues and before != [self.vocabulary.ids.eos]:
+            return decode(before + tokens).removeprefix(decode(before))
+        return decode(tokens)
+
+
+class _Scorer(_Decoder):
+    def check(self, prompt: Prompt) -> None:
+        super().check(prompt)
+        if prompt.targets is None:
+            raise prompt.refuse('--score needs JSON Lines like {"inputs": "…", "targets": "…"}.')
+
+    def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
+        whole, targets = zip(*map(self._encoded, prompts), strict=True)
+        results: list[Result] = [{"log_probability": 0.0, "target_tokens": 0} for _ in prompts]
+        # Targets are never cut. With learned positions, long ones leave the inputs less room,
+        # so only those of like length share a batch.
+        sizes = [-(-len(tokens) // 32) * 32 for tokens in targets]
+        for size in set(sizes) - {0}:
+            alike = [n for n in range(len(prompts)) if sizes[n] == size]
+            inputs, cuts = self.inputs([whole[n] for n in alike], size)
+            totals = self.ensemble.score(inputs, [targets[n] for n in alike])
+            for n, total, cut in zip(alike, totals, cuts, strict=True):
+                results[n] = {"log_probability": total, "target_tokens": len(targets[n])} | cut
+        return results
+
+    def _encoded(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+        """A continuation is tokenised with its prompt. A token that spans both is a target."""
+        inputs, targets = str(prompt.texts), prompt.targets or ""
+        if not self.continues:
+            first, second = self.encode([inputs, targets])
+            return first, [*second, self.vocabulary.ids.eos]
+        alone, joined = self.encode([inputs, inputs + targets])
+        shared = sum(itertools.accumulate(map(operator.eq, alone, joined), operator.and_))
+        return joined[:shared], joined[shared:]

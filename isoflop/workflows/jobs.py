@@ -1,0 +1,287 @@
+"""The jobs that runs/*.gin describe, and how each becomes a run for the trainer."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from isoflop.data.batching import HostBatch, Mixture, Rows, most_repeats
+from isoflop.data.rows.annotated_windows import blank_batch, corpus_rows
+from isoflop.data.store import TokenStore
+from isoflop.data.token_ids import TokenIds
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError, suggest
+from isoflop.models import TransformerConfig
+from isoflop.models.config import Dtype
+from isoflop.models.decoding import Greedy, Strategy
+from isoflop.objectives import Denoising, Objective, PretrainingObjective
+from isoflop.objectives.edit_tagging import NO_TWEAKS, Tweaks
+from isoflop.objectives.learner import Learner, Params
+from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.settings import Settings
+from isoflop.tasks import training_data
+from isoflop.tasks.catalog import Catalog, CorpusNames, Member, Source, TaskNames, open_store
+from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.training_data import TaskData
+from isoflop.training import user_code
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.run import Run, Training
+from isoflop.workflows import validation
+
+logger = logging.getLogger(__name__)
+
+_MANY_REPEATS = 4
+_PROPORTIONAL = Mixing()
+_GREEDY = Greedy()
+
+Corpora = Sequence[tuple[TokenStore, float]]  # Each with its weight.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingJob(Settings):
+    """What pretraining and fine-tuning share.
+
+    Attributes:
+        feature_lengths: T5X's TASK_FEATURE_LENGTHS.
+        mixing: the rates of several tasks.
+        packing: put several examples in a row. BATCH_SIZE counts rows.
+        checkpoint: training goes on from its weights, with its architecture and vocabulary.
+    """
+
+    catalog: Catalog
+    training: Training
+    feature_lengths: dict[str, int]
+    model_dir: str = ""
+    task: TaskNames | None = None
+    mixing: Mixing = _PROPORTIONAL
+    packing: bool = False
+    checkpoint: str | None = None
+
+    def check(self) -> None:
+        check_feature_lengths(self.feature_lengths)
+
+    def members(self) -> list[Member]:
+        return self.catalog.members(self.task or (), self.feature_lengths, self.mixing.leave_out)
+
+
+def check_feature_lengths(lengths: dict[str, int]) -> None:
+    if name := min(lengths.keys() - {"inputs", "targets"}, default=None):
+        raise UserError(
+            f"TASK_FEATURE_LENGTHS has no key {name!r}.{suggest(name, ['inputs', 'targets'])}"
+        )
+    if lengths.get("inputs", 0) < 4 or lengths.get("targets", 1) < 1:
+        raise UserError(
+            f"TASK_FEATURE_LENGTHS must be at least {{'inputs': 4, 'targets': 1}}, not {lengths}."
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pretraining(TrainingJob):
+    """The length of the targets follows from the inputs' and the objective.
+
+    Attributes:
+        corpus: paths, folders or globs, or a weight for each. `task` may name Tasks instead,
+            and under a Denoising objective labelled ones too.
+        corpus_tokens: use only the first so many. A mixture's corpora share them by weight.
+        join_documents: let rows run on from one document into the next, unless the objective
+            reads whole sentences.
+        vocabulary_corpus: what the vocabulary is trained on, if not on the corpus.
+    """
+
+    model: TransformerConfig | None
+    objective: PretrainingObjective
+    corpus: CorpusNames | None = None
+    corpus_tokens: int | None = None
+    join_documents: bool = True
+    vocabulary_corpus: CorpusNames | None = None
+    dropout_rate: float = 0.0
+
+    def check(self) -> None:
+        super().check()
+        self.require_positive("corpus_tokens")
+        if self.model is None and self.checkpoint is None:
+            raise UserError("MODEL is not set. Add a file such as --gin_file=models/tiny.gin.")
+
+    @functools.cached_property
+    def start(self) -> Checkpoint | None:
+        return None if self.checkpoint is None else Checkpoint.find(self.checkpoint)
+
+    @functools.cached_property
+    def architecture(self) -> TransformerConfig:
+        if self.start is None:
+            assert self.model
+            return self.model
+        saved = self.start.model
+        if self.model is None:
+            return dataclasses.replace(saved, dropout_rate=self.dropout_rate)
+        if differences := self.model.differences(saved):
+            raise UserError(
+                f"The model is not that of {self.start.folder}: {'; '.join(differences)}. Leave "
+                "the model's gin file out: the checkpoint carries its architecture."
+            )
+        stored = ("pooler", "relative_bias_scale", "vocabulary_multiple")
+        return dataclasses.replace(self.model, **{name: getattr(saved, name) for name in stored})
+
+    @property
+    def window(self) -> int:
+        return self.objective.window(self.feature_lengths["inputs"])
+
+    def blank_batch(self) -> HostBatch:
+        """Shaped like a batch of the corpus, which need not exist."""
+        return blank_batch(self.training.batch_size, self.window, self.objective.columns)
+
+    def token_ids(self) -> TokenIds:
+        """Those of the run's vocabulary, which need not be trained yet."""
+        if self.start:
+            return vocabulary_of(self.start, self.catalog).ids
+        if self.catalog.vocabulary:
+            return Vocabulary.load(self.catalog.vocabulary).ids
+        return TokenIds.of_size(self.catalog.vocabulary_size)
+
+    def learner(self, ids: TokenIds) -> Learner:
+        return Learner(self.architecture, ids, self.objective)
+
+    def open_corpus(self) -> tuple[Corpora | TaskData, Vocabulary]:
+        members = self.members() if self.task else []
+        mixture = [(member.source, member.rate or 1.0) for member in members]
+        mixture = mixture or self.catalog.mixture(None, self.corpus)
+        if self.start:
+            vocabulary = vocabulary_of(self.start, self.catalog)
+        elif self.vocabulary_corpus:
+            vocabulary = self.catalog.vocabulary_for(
+                self.catalog.mixture(None, self.vocabulary_corpus)
+            )
+        else:
+            vocabulary = self.catalog.vocabulary_for(mixture)
+        if members and isinstance(self.objective, Denoising):
+            data = TaskData.open(self.catalog, members, vocabulary)
+            if data.streamed or any(part.kind != "corpus" for part in data.parts):
+                return data, vocabulary
+        if len(members) > 1 and not isinstance(self.objective, Denoising):
+            kinds = (open_store(source, "train", vocabulary).about["kind"] for source, _ in mixture)
+            if set(kinds) != {"corpus"}:
+                raise UserError(
+                    "Labelled tasks mix with text only under one Denoising objective, such as "
+                    "objectives/span_corruption.gin."
+                )
+        corpora = [(open_store(s, "train", vocabulary, labelled=False), w) for s, w in mixture]
+        # In the order of their content, so that what they are called changes no batch.
+        return sorted(corpora, key=lambda c: (c[0].fingerprint, c[1])), vocabulary
+
+    def plan(self, data: Corpora | TaskData, vocabulary: Vocabulary) -> Run:
+        objective: Objective = self.objective
+        if isinstance(data, TaskData):
+            assert isinstance(objective, Denoising)
+            objective, rows, identity = training_data.text_run(
+                data, self.architecture, vocabulary, self.feature_lengths, self.mixing,
+                self.packing, objective,
+            )  # fmt: skip
+        elif self.packing:
+            raise UserError("PACKING is for labelled tasks. JOIN_DOCUMENTS fills a corpus's rows.")
+        else:
+            rows, identity = self._corpus_rows(data, vocabulary)
+        run = Run(
+            learner=Learner(self.architecture, vocabulary.ids, objective),
+            training=self.training,
+            rows=rows,
+            vocabulary=vocabulary,
+            provenance={
+                "data": identity,
+                "code": user_code.fingerprints(self.model, self.objective, self.training),
+                **({"initial_checkpoint": self.start.identity} if self.start else {}),
+            },
+            start=self.start,
+        )
+        return validation.with_validation(run, self._sources)
+
+    def _sources(self) -> list[Source]:
+        if self.task:
+            return [member.source for member in self.members()]
+        return [source for source, _ in self.catalog.mixture(None, self.corpus)]
+
+    def _corpus_rows(self, corpora: Corpora, vocabulary: Vocabulary) -> tuple[Rows, dict[str, Any]]:
+        total = sum(weight for _, weight in corpora)
+        shares = [weight / total for _, weight in corpora]
+        windows = [self._windows(store, vocabulary, weight / total) for store, weight in corpora]
+        data: dict[str, Any] = {
+            "tokens": "+".join(store.fingerprint for store, _ in corpora),
+            "window": self.window,
+            "join_documents": self.join_documents,
+        }
+        data |= {"shares": shares} if len(corpora) > 1 else {}
+        data |= {"corpus_tokens": self.corpus_tokens} if self.corpus_tokens else {}
+        return Mixture(windows, shares) if len(corpora) > 1 else windows[0], data
+
+    def _windows(self, store: TokenStore, vocabulary: Vocabulary, share: float) -> Rows:
+        tokens = store["tokens"]
+        wanted = self.corpus_tokens and max(1, round(share * self.corpus_tokens))
+        if wanted and wanted > tokens.total:
+            raise UserError(
+                f"CORPUS_TOKENS asks for {wanted:,} tokens of a corpus that has {tokens.total:,}. "
+                "Lower it."
+            )
+        columns = self.objective.columns
+        return corpus_rows(tokens, vocabulary, self.window, columns, self.join_documents, wanted)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation(Settings):
+    """A checkpoint is scored on each task, and a pretrained one on held-out text too."""
+
+    catalog: Catalog
+    checkpoint: str
+    output_dir: str
+    feature_lengths: dict[str, int]
+    decoding: Strategy = _GREEDY
+    tweaks: Tweaks = NO_TWEAKS
+    dtype: Dtype = "auto"
+    task: TaskNames | None = None
+    corpus: tuple[str, ...] | None = None
+    split: str = "validation"
+    max_examples: int | None = None
+    batch_size: int = 64
+
+    def check(self) -> None:
+        self.require_positive("max_examples", "batch_size")
+        check_feature_lengths({"inputs": 4} | self.feature_lengths)
+
+
+def vocabulary_of(checkpoint: Checkpoint, catalog: Catalog) -> Vocabulary:
+    """The checkpoint's vocabulary. Naming another is an error, since ids would change meaning."""
+    own = checkpoint.vocabulary
+    if catalog.vocabulary and (named := Vocabulary.load(catalog.vocabulary)).model != own.model:
+        raise UserError(
+            f"VOCABULARY ({catalog.vocabulary}, {named.ids.size:,} ids) is not the vocabulary that "
+            f"{checkpoint.folder} was trained with ({own.ids.size:,} ids). Leave VOCABULARY "
+            "unset: the checkpoint carries its own."
+        )
+    return own
+
+
+def warn_of_repeats(name: str, pretraining: Run) -> None:
+    drawn = pretraining.steps * pretraining.training.batch_size
+    if (repeats := most_repeats(pretraining.rows, drawn)) > _MANY_REPEATS:
+        logger.warning(
+            "%s sees the same text %s times, and may learn it by heart. Add text, or lower the "
+            "budget.",
+            name, f"{repeats:,.1f}",
+        )  # fmt: skip
+
+
+def params_of(checkpoint: Checkpoint, learner: Learner, rows: Rows) -> Params:
+    return checkpoint.restore_params(learner.shapes(rows.take(np.zeros(1, np.int64))))
+
+
+def windows_as_trained(checkpoint: Checkpoint, store: TokenStore) -> Rows:
+    cut = checkpoint.about["provenance"].get("data", {})
+    objective = checkpoint.learner().objective
+    if "window" not in cut or isinstance(objective, NoPretraining):
+        raise UserError(f"{checkpoint.folder} has no pretraining head to read text with.")
+    assert isinstance(objective, PretrainingObjective)
+    return corpus_rows(
+        store["tokens"], checkpoint.vocabulary, cut["window"], objective.columns,
+        cut["join_documents"],
+    )  # fmt: skip

@@ -1,0 +1,137 @@
+"""What a study chooses for each arm: its learning rates, and its best size."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import isoflop as package
+from isoflop.config.gin_flags import GinFlags, split_off_bindings
+from isoflop.errors import UserError
+from isoflop.study.plan import plan_study
+from tests import tiny
+
+ONE_ARM = ["--gin.ARMS={'mlm': ['objectives/mlm.gin']}", "--gin.SEEDS=[0]", "--gin.BUDGETS=[1e8]"]
+GRIDS = [
+    "--gin.LEARNING_RATES=[0.03, 0.01, 1e9]", "--gin.FINETUNE_LEARNING_RATES=[1e-6, 0.1]",
+    "--gin.SEARCH_BUDGET=2e8",
+]  # fmt: skip
+
+
+@pytest.fixture
+def study(corpus, data_dir, tmp_path):
+    return tiny.study_flags(corpus, data_dir, tmp_path / "out")
+
+
+def planned(*flags):
+    bindings, _ = split_off_bindings(flags)
+    return plan_study(GinFlags((tiny.STUDY_GIN.partition("=")[2],), (), tuple(bindings)))
+
+
+def peak(run):
+    return run.training.schedule.peak
+
+
+def test_every_arm_is_tried_alike_and_never_on_the_reported_split(study):
+    plan = planned(*study, *GRIDS)
+    grids = {
+        its.title: [(peak(t.run), t.budget, peak(r.run)) for t in its.trials for r in t.readouts]
+        for its in plan.searches.values()
+    }
+    whole = [(rate, 2e8, own) for rate in (0.01, 0.03, 1e9) for own in (1e-6, 0.1)]
+    assert list(grids.values()) == 3 * [whole] + 2 * [[(1, 0, 1e-6), (1, 0, 0.1)]]
+    for trial in plan.trials:
+        assert trial.seed not in plan.study.seeds
+        for readout in trial.readouts:
+            assert (readout.exam.store.about["split"], readout.exam.examples) == ("train", 40)
+            learned, asked = set(readout.run.rows.owners), set(readout.exam.rows.owners)
+            assert (len(learned), len(learned | asked)) == (360, 400)
+
+
+def test_nothing_is_chosen_on_the_reported_examples_under_another_name(study, data_dir, tmp_path):
+    treebank = shutil.copytree(data_dir / "ud", tmp_path / "data/ud")
+    flags = [
+        *study, *ONE_ARM, f"--gin.DATA_DIR={treebank.parent}", "--gin.TASKS=ud_pos",
+        "--gin.FineTuning.candidates=2", "--gin.FineTuning.choose_on=test",
+    ]  # fmt: skip
+    (readout,) = planned(*flags).cells[0].readouts
+    assert readout.exam.examples == 51
+    (treebank / "xx-ud-train.conllu").unlink()  # Now the test file stands in for validation.
+    with pytest.raises(UserError, match="the test split of ud_pos holds those"):
+        planned(*flags)
+
+
+def test_each_task_gets_its_best_rate_and_pretraining_the_best_mean_of_those(study):
+    plan = planned(*study, *ONE_ARM, *GRIDS, "--gin.TASKS=[glue_sst2, ud_pos]")
+    scores = {  # At the read-out's lower and higher rate.
+        0.01: {"glue_sst2": (70, 70), "ud_pos": (70, 70)},
+        0.03: {"glue_sst2": (75, 20), "ud_pos": (np.nan, 68)},
+        1e9: {"glue_sst2": (99, 99), "ud_pos": (np.nan, np.nan)},
+    }
+    cell = plan.cells[0]
+    outcome = plan.search_for(cell).outcome(
+        lambda trial, readout: scores[peak(trial.run)][readout.task][peak(readout.run) == 0.1]
+    )
+    assert outcome.pretraining.scores == [70, 71.5, None]
+    assert not outcome.pretraining.is_at_edge
+    settled = outcome.applied_to(cell)
+    assert [peak(settled.run), *(peak(r.run) for r in settled.readouts)] == [0.03, 1e-6, 0.1]
+    # The same jobs as if the rates had been written down.
+    by_hand = planned(*study, *ONE_ARM, "--gin.LEARNING_RATE=0.03", "--gin.TASKS=ud_pos").cells[0]
+    assert (settled.key, settled.readouts[1].key) == (by_hand.key, by_hand.readouts[0].key)
+
+
+def test_a_study_runs_at_the_rates_it_found_and_warns_of_an_edge(isoflop, study, tmp_path):
+    flags = [
+        *study,
+        *ONE_ARM,
+        *GRIDS,
+        "--gin.SCHEDULE=@Trapezoid()",
+        "--gin.Trapezoid.warmup_steps=2",
+    ]
+    out, folder = isoflop(*flags).out, tmp_path / "out"
+    assert "To run: 6 of 6 pretraining jobs and 10 of 10 read-outs" in out
+    assert "1e+09: diverged" in out
+    assert "(encoder 1×32) is at the edge of FINETUNE_LEARNING_RATES" in out
+    (found,) = (json.loads(file.read_text()) for file in folder.glob("search/mlm*/rates.json"))
+    results = package.load_results(folder)
+    assert list(results["pretrain_seed"]) == [0, 0]
+    for run, choice in (
+        (results["pretrain_run"][0], found["pretraining"]),
+        (results["finetune_run"][0], found["readouts"]["glue_sst2 by probe"]),
+    ):
+        best = choice["rates"][np.nanargmax(np.array(choice["scores"], float))]
+        config = json.loads((folder / run / "run.json").read_text())["config"]
+        assert config["training"]["schedule"]["peak"] == best
+    assert json.loads((folder / "ledger.json").read_text())["totals"]["search"]["flops"] > 4e8
+    assert "To run: 0 of 6 pretraining jobs and 0 of 10" in isoflop(*flags, "--dry_run").out
+    more = isoflop(*flags, "--gin.SEEDS=[0, 1]", "--dry_run").out
+    assert "To run: 2 of 8 pretraining jobs and 2 of 12" in more
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (GRIDS[:1], "needs both SEARCH_BUDGET"),
+        (GRIDS[2:], "needs both SEARCH_BUDGET"),
+        ([*GRIDS, "--gin.LEARNING_RATES=0.1"], "two or more"),
+        ([*GRIDS, "--gin.SEARCH_SEEDS=[1]"], "unlike SEEDS"),
+        (["--gin.SIZES=['NOISE_DENSITY = 0.2', 'NOISE_DENSITY = 0.3']"], "the same model"),
+    ],
+)
+def test_a_search_that_makes_no_sense_is_refused(isoflop, study, changes, message):
+    assert message in isoflop(*study, *changes, "--dry_run", status=2).err
+
+
+@pytest.mark.slow
+def test_the_best_size_is_chosen_on_held_out_examples(isoflop, study, tmp_path):
+    sizes = [f"TransformerConfig.hidden_size = {width}" for width in (32, 16)]
+    out = isoflop(*study, *ONE_ARM, f"--gin.SIZES={sizes}").out
+    results = package.load_results(tmp_path / "out")
+    assert len(results) == 4
+    assert (results["held_out"] * 40 / 100).round(6).map(float.is_integer).all()
+    arms = results.query("arm == 'mlm'").sort_values("parameters")
+    assert list(arms["model"]) == ["encoder 1×16", "encoder 1×32"]
+    assert f"the best size is {arms['model'][arms['held_out'].idxmax()]}" in out
+    assert (tmp_path / "out/profiles.pdf").exists()

@@ -1,7 +1,10 @@
 """For this much compute, which pretraining objective gives the best model?
 
-results = isoflop.load_results("out/quickstart")
-isoflop.plot(results)
+from isoflop import models, objectives
+
+model = isoflop.pretrain(objectives.MaskedLanguageModel(), model=models.preset("tiny"),
+                         corpus="corpus", flops=1e11, output="out/mlm")
+model.fill("The [MASK] sat down.")
 """
 
 import importlib
@@ -10,16 +13,57 @@ from typing import TYPE_CHECKING, Any
 from isoflop.version import __version__
 
 if TYPE_CHECKING:
-    from isoflop.analysis.figures.scores import plot
-    from isoflop.analysis.merging import load_results
+    from isoflop.analysis.figures.scores import plot as plot
+    from isoflop.analysis.merging import load_results as load_results
+    from isoflop.errors import DivergedError as DivergedError
+    from isoflop.errors import FailedError as FailedError
+    from isoflop.errors import UserError as UserError
+    from isoflop.models.beam_search import BeamSearch as BeamSearch
+    from isoflop.models.decoding import Greedy as Greedy
+    from isoflop.models.decoding import Sampling as Sampling
+    from isoflop.tasks.mixing import Mixing as Mixing
+    from isoflop.tasks.table_folder import Columns as Columns
+    from isoflop.training.optimizers import Adafactor as Adafactor
+    from isoflop.training.optimizers import AdamW as AdamW
+    from isoflop.training.optimizers import Lamb as Lamb
+    from isoflop.training.optimizers import Muon as Muon
+    from isoflop.training.schedules import Constant as Constant
+    from isoflop.training.schedules import InverseSqrt as InverseSqrt
+    from isoflop.training.schedules import LinearDecay as LinearDecay
+    from isoflop.training.schedules import Trapezoid as Trapezoid
+    from isoflop.workflows.count_flops import count_flops as count_flops
+    from isoflop.workflows.evaluate import evaluate as evaluate
+    from isoflop.workflows.load import Model as Model
+    from isoflop.workflows.load import load as load
+    from isoflop.workflows.train import finetune as finetune
+    from isoflop.workflows.train import pretrain as pretrain
 
-__all__ = ["__version__", "load_results", "plot"]
+# Each is loaded on first use, so that the command line answers without importing JAX or pandas.
+_NAMES = {
+    "analysis.figures.scores": ("plot",),
+    "analysis.merging": ("load_results",),
+    "errors": ("DivergedError", "FailedError", "UserError"),
+    "models.beam_search": ("BeamSearch",),
+    "models.decoding": ("Greedy", "Sampling"),
+    "tasks.mixing": ("Mixing",),
+    "tasks.table_folder": ("Columns",),
+    "training.optimizers": ("Adafactor", "AdamW", "Lamb", "Muon"),
+    "training.schedules": ("Constant", "InverseSqrt", "LinearDecay", "Trapezoid"),
+    "workflows.count_flops": ("count_flops",),
+    "workflows.evaluate": ("evaluate",),
+    "workflows.load": ("Model", "load"),
+    "workflows.train": ("finetune", "pretrain"),
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
-_HOMES = {"load_results": "isoflop.analysis.merging", "plot": "isoflop.analysis.figures.scores"}
+__all__ = ["__version__", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that the command line answers without importing pandas.
     if name not in _HOMES:
         raise AttributeError(f"module 'isoflop' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"isoflop.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -9,6 +9,7 @@ import jax
 
 from isoflop.analysis.terms import flops_text
 from isoflop.cli import report, terminal
+from isoflop.cli.progress import ProgressBars
 from isoflop.config.gin_flags import GinFlags
 from isoflop.errors import FailedError
 from isoflop.study import results
@@ -44,7 +45,8 @@ def run(
         with hosts.sole_writer(study.folder.path):
             hosts.on_first(study.write_results)
             if not report_only:
-                study.run()
+                with ProgressBars() as bars:
+                    study.run(bars)
             conclude(study)
 
 

@@ -11,7 +11,8 @@ from typing import Any
 from etils import epath
 
 from isoflop import storage
-from isoflop.cli import infer, terminal
+from isoflop.cli import terminal
+from isoflop.data import line_output
 from isoflop.data.edits import alignment, plain_text, tag_vocabulary
 from isoflop.data.readers import text_files
 from isoflop.data.readers.text_files import ReadWarnings
@@ -50,7 +51,7 @@ def _correct(
     tokenised: bool | None,
     **tweaks: float | None,
 ) -> None:
-    destination = infer.destination_of(output, file)
+    destination = line_output.destination_of(output, file)
     given = {name: value for name, value in tweaks.items() if value is not None}
     correct = correct_with(checkpoints, batch_size, given, beams)
     if file and annotated.is_m2(storage.path_of(file)):
@@ -63,7 +64,7 @@ def _correct(
                 f"{file or 'The input'} is M2. Pass it as a file whose name ends in .m2."
             )
         tokenised = plain_text.is_tokenised(lines) if tokenised is None else tokenised
-    with infer.opened(destination) as out:
+    with line_output.opened(destination, sys.stdout) as out:
         for start in range(0, len(lines), _LINES_AT_ONCE):
             chunk = corrected_lines(lines[start : start + _LINES_AT_ONCE], correct, tokenised)
             out.writelines(f"{line}\n" for line in chunk)
@@ -109,7 +110,7 @@ def _tags(notes: ReadWarnings, files: list[str]) -> None:
     for sentence in list(_sentences(files, notes)):
         for reference in dict.fromkeys(sentence.references):
             tags = alignment.tags_between(sentence.source, reference)
-            print(infer.as_line({"words": ["$START", *sentence.source], "tags": tags}))
+            print(line_output.as_line({"words": ["$START", *sentence.source], "tags": tags}))
 
 
 def _coverage(notes: ReadWarnings, files: list[str], on: str, sizes: list[int] | None) -> None:

@@ -123,6 +123,21 @@ def _parser() -> argparse.ArgumentParser:
         "--special_tokens", action="store_true", help="read <extra_id_0> and the like as tokens"
     )
 
+    embed = add("embed", "Give a vector for each line of text.", gin=False)
+    embed.add_argument("file", nargs="?", help="lines or JSON Lines; by default standard input")
+    embed.add_argument("--checkpoint", required=True, help="a run folder or an imported model")
+    embed.add_argument("--output", help="JSON Lines, or a .npy file; by default standard output")
+    embed.add_argument("--pooling", choices=("mean", "first", "last"), default="mean")
+    embed.add_argument("--layer", type=int, help="0 is the first layer's input; by default the top")
+    embed.add_argument("--max_length", type=positive, default=512, help="tokens (default: 512)")
+    embed.add_argument("--batch_size", type=positive, default=64)
+
+    fill = add("fill", "Show the likeliest tokens for each [MASK] in a text.", gin=False)
+    fill.add_argument("texts", nargs="+", metavar="TEXT", help='as in "The [MASK] sat down."')
+    fill.add_argument("--checkpoint", required=True, help="a run folder or an imported model")
+    fill.add_argument("--top_k", type=positive, default=5, help="how many tokens (default: 5)")
+    fill.add_argument("--json", action="store_true", dest="as_json", help="print JSON Lines")
+
     import_ = add("import", "Make a checkpoint of a Transformers or T5X model.", gin=False)
     import_.add_argument("source", help="a folder, or a Hugging Face name: google-t5/t5-small")
     import_.add_argument("--output", required=True, help="the folder to write")

@@ -7,6 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from isoflop.logs import OnceFilter
+
 # Without markup, a name such as "[red]" is printed as it is.
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -40,17 +42,13 @@ def pass_on(line: str) -> None:
 
 
 class LogHandler(logging.Handler):
-    """A record logged with extra={"once": True} is shown only the first time."""
+    """Shows the library's log on standard error, with warnings in colour."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._shown: set[str] = set()
+        self.addFilter(OnceFilter())
 
     def emit(self, record: logging.LogRecord) -> None:
-        if getattr(record, "once", False):
-            if record.getMessage() in self._shown:
-                return
-            self._shown.add(record.getMessage())
         if record.levelno >= logging.WARNING:
             err.print(_WARNING + record.getMessage(), style="yellow", soft_wrap=True)
         else:

@@ -21,9 +21,9 @@ from isoflop.training.duration import Duration
 from isoflop.training.optimizers import Adafactor, AdamW, Lamb, Muon
 from isoflop.training.run import Training
 from isoflop.training.schedules import Constant, InverseSqrt, LinearDecay, Trapezoid
-from isoflop.workflows.finetuning import FineTuning
-from isoflop.workflows.inference import Inference
 from isoflop.workflows.jobs import Evaluation, Pretraining
+from isoflop.workflows.jobs.finetuning import FineTuning
+from isoflop.workflows.jobs.inference import Inference
 
 
 @functools.cache
@@ -33,7 +33,6 @@ def register() -> None:
         *(Cleaning, Rules),
         *(Corrections, Tweaks),
         *(Columns, Mixing, Greedy, BeamSearch, Sampling),
-        TransformerConfig,
         *(objectives.Denoising, objectives.SpanCorruption, objectives.CausalLanguageModel),
         *(objectives.MaskedLanguageModel, objectives.ReplacedTokenDetection),
         *(objectives.ReplaceMlm, objectives.AllTokensMlm),
@@ -44,6 +43,7 @@ def register() -> None:
         *(Constant, InverseSqrt, LinearDecay, Trapezoid),
     ):
         gin.external_configurable(settings, module="isoflop")
+    gin.external_configurable(TransformerConfig, module="isoflop", denylist=["vocabulary_size"])
     gin.external_configurable(scaled, module="isoflop")
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import gin
 
 from isoflop.config import configurables, gin_sources, t5x_lines, t5x_names
+from isoflop.config.gin_flags import GinFlags
 from isoflop.config.gin_sources import GinSource
 from isoflop.errors import UserError, suggest
 
@@ -87,6 +88,15 @@ def resolve(
         return Resolved(value, gin.operative_config_str(), used, set_by_user)
     finally:
         gin.clear_config()
+
+
+def resolve_job(flags: GinFlags, kind: type, run_file: str | None, refusal: str) -> Resolved:
+    """Resolves a command's JOB, which must be a `kind`. `run_file` is what the command implies."""
+    resolved = resolve(gin_sources.collect(flags, [run_file] if run_file else []))
+    if not isinstance(resolved.value, kind):
+        raise UserError(refusal)
+    check_all_used([resolved])
+    return resolved
 
 
 def check_all_used(resolutions: Sequence[Resolved]) -> None:

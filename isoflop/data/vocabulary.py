@@ -85,6 +85,14 @@ class Vocabulary:
         """Each word as it is spelt within a sentence. None comes out empty."""
         return [pieces or [self.ids.unk] for pieces in self.pieces.encode_words(list(words))]
 
+    def encode_after_word(self, text: str) -> list[int]:
+        """The ids of text that goes on from a word. Alone, SentencePiece would give it a space."""
+        for word in ("the", "0"):
+            alone, joined = self.encode([word, word + text])
+            if joined[: len(alone)] == alone:
+                return joined[len(alone) :]
+        return self.encode([text])[0]
+
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and where in the text each begins and ends."""
         return self.pieces.encode_with_offsets(text)

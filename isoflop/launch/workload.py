@@ -59,7 +59,7 @@ class Workload:
         if isinstance(job := resolved.value, jobs.TrainingJob):
             return cls("train", flags, job.model_dir, sources, (job,))
         if isinstance(job, jobs.Evaluation):
-            return cls("eval", flags, job.output_dir, sources, (job,))
+            return cls("eval", flags, job.output_dir or "", sources, (job,))
         raise UserError("Only training, evaluation and studies can be launched.")
 
     @property

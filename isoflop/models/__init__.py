@@ -2,7 +2,8 @@
 
 from isoflop.models.config import TransformerConfig
 from isoflop.models.heads import TokenHead, VocabularyHead
+from isoflop.models.presets import preset
 from isoflop.models.randomness import KeyStream
 from isoflop.models.transformer import Transformer
 
-__all__ = ["KeyStream", "TokenHead", "Transformer", "TransformerConfig", "VocabularyHead"]
+__all__ = ["KeyStream", "TokenHead", "Transformer", "TransformerConfig", "VocabularyHead", "preset"]

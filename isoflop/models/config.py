@@ -17,7 +17,7 @@ Recompute = Literal["nothing", "all_but_projections", "everything"]
 _NOT_ARCHITECTURE = frozenset({
     "pooler", "relative_bias_scale", "vocabulary_multiple", "weight_std", "embedding_std",
     "dropout_rate", "dropout_in_mlp", "dropout_in_attention", "dtype", "scan_layers",
-    "fused_attention", "recompute",
+    "fused_attention", "recompute", "vocabulary_size",
 })  # fmt: skip
 
 
@@ -113,6 +113,10 @@ class TransformerConfig(Settings):
     scan_layers: bool | None = None
     fused_attention: bool = True
     recompute: Recompute = incidental("nothing")
+    # A preset's VOCABULARY_SIZE. The vocabulary itself is what a network and its key depend on.
+    vocabulary_size: int | None = dataclasses.field(
+        default=None, compare=False, repr=False, metadata={"incidental": True}
+    )
 
     def check(self) -> None:
         self.require_positive(

@@ -141,6 +141,15 @@ class PretrainingObjective(Objective):
         """How many raw tokens make an input of `input_length`."""
         return input_length
 
+    def fill_logits(
+        self, model: Transformer, batch: Batch, random: KeyStream
+    ) -> Float[Array, "batch vocabulary"]:
+        """Optional, for `Model.fill`: the logits of the token at each row's `position`.
+
+        `batch` has framed `tokens`, their `length`, and `blanks`, which marks the hidden ones.
+        """
+        raise UserError(f"A model trained by {type(self).__name__} cannot fill a [MASK].")
+
 
 def real_positions(length: Int[Array, "*batch"], width: int) -> Bool[Array, "*batch width"]:
     return jnp.arange(width) < length[..., None]

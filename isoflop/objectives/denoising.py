@@ -5,6 +5,7 @@ import dataclasses
 from typing import ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from isoflop.data.token_ids import TokenIds
 from isoflop.models import KeyStream, Transformer
@@ -148,6 +149,17 @@ class Denoising(PretrainingObjective):
                 "targets": Shown(targets, target_mask, lost),
             },
         )
+
+    def fill_logits(
+        self, model: Transformer, batch: Batch, random: KeyStream
+    ) -> Float[Array, "batch vocabulary"]:
+        """The first token of the span that a row's one blank stands for."""
+        if self.targets != "spans":
+            return super().fill_logits(model, batch, random)
+        model.ids.require_sentinels(1)
+        inputs = jnp.where(batch["blanks"], model.ids.first_sentinel, batch["tokens"])
+        targets = jnp.full((len(inputs), 2), model.ids.first_sentinel)
+        return model.target_logits(inputs, batch["length"], targets)[:, 1]
 
     def _inputs(
         self, tokens: Tokens, real: Mask, noise: Mask, ids: TokenIds, random: KeyStream

@@ -2,6 +2,7 @@
 
 import abc
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -9,8 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Float, Int
 
+from isoflop.errors import UserError
 from isoflop.models import KeyStream, Transformer, TransformerConfig
 from isoflop.objectives.base import Batch, Objective, Outcome, Params, PretrainingObjective
 
@@ -50,6 +52,15 @@ class TakingTurns(PretrainingObjective):
 
     def trains(self, path: tuple[str, ...]) -> bool:
         return any(objective.trains(path) for objective in self.objectives)
+
+    def fill_logits(
+        self, model: Transformer, batch: Batch, random: KeyStream
+    ) -> Float[Array, "batch vocabulary"]:
+        """By the last of the objectives that can."""
+        for objective in reversed(self.objectives):
+            with contextlib.suppress(UserError):
+                return objective.fill_logits(model, batch, random)
+        return super().fill_logits(model, batch, random)
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         raise NotImplementedError("Each of turns() has its own loss.")

@@ -3,10 +3,14 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
 from isoflop.data.token_ids import TokenIds
 from isoflop.models import KeyStream, Transformer, VocabularyHead
 from isoflop.models.embeddings import Tokens
 from isoflop.models.heads import LabelHead, Pooler
+from isoflop.models.layers import States
 from isoflop.models.stack import Mask
 from isoflop.objectives import corruption, sentence_pairs
 from isoflop.objectives.base import Batch, Outcome, PretrainingObjective, Shown
@@ -103,6 +107,13 @@ class MaskedLanguageModel(Masking):
     def is_split(self) -> bool:
         return self.two_segments or self.pairs is not None
 
+    def fill_logits(
+        self, model: Transformer, batch: Batch, random: KeyStream
+    ) -> Float[Array, "batch vocabulary"]:
+        states = model.encode(with_masks(batch, model.ids), batch["length"]).final
+        head = VocabularyHead(model.config, name=MLM_HEAD)
+        return head(at_position(states, batch), model.embeddings)[:, 0]
+
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         if self.pairs:
             batch, altered, asked = sentence_pairs.paired(batch, self.pairs, random)
@@ -131,3 +142,12 @@ class MaskedLanguageModel(Masking):
                 "targets": Shown(targets, slots.filled, slots.filled),
             },
         )
+
+
+def with_masks(batch: Batch, ids: TokenIds) -> Tokens:
+    """The tokens of a batch to fill, with [MASK] at its blanks."""
+    return jnp.where(batch["blanks"], ids.require_mask(), batch["tokens"])
+
+
+def at_position(states: States, batch: Batch) -> Float[Array, "batch 1 hidden"]:
+    return jnp.take_along_axis(states, batch["position"][:, None, None], axis=1)

@@ -12,8 +12,8 @@ from isoflop.config.gin_config import Resolved
 from isoflop.config.gin_flags import GinFlags
 from isoflop.errors import UserError
 from isoflop.study.design import Study
-from isoflop.workflows.finetuning import FineTuning
 from isoflop.workflows.jobs import Pretraining, TrainingJob
+from isoflop.workflows.jobs.finetuning import FineTuning
 
 Job = TypeVar("Job", bound=TrainingJob)
 

@@ -14,7 +14,7 @@ from isoflop.evaluation.evaluator import Evaluator
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
 from isoflop.training.run import Run
-from isoflop.workflows.finetuning import Tuning
+from isoflop.workflows.jobs.finetuning import Tuning
 
 
 @dataclasses.dataclass(frozen=True)

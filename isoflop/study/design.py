@@ -6,7 +6,7 @@ from typing import Literal
 from isoflop.analysis.terms import BASELINE, Variable
 from isoflop.errors import UserError
 from isoflop.settings import Settings
-from isoflop.workflows.finetuning import FineTuning
+from isoflop.workflows.jobs.finetuning import FineTuning
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

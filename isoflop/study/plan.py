@@ -34,8 +34,8 @@ from isoflop.training.duration import Duration
 from isoflop.training.optimizers import Adafactor
 from isoflop.training.run import Run, Training
 from isoflop.training.schedules import Constant
-from isoflop.workflows.finetuning import FineTuning
 from isoflop.workflows.jobs import Corpora, warn_of_repeats
+from isoflop.workflows.jobs.finetuning import FineTuning
 
 logger = logging.getLogger(__name__)
 

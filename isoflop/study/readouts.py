@@ -15,7 +15,7 @@ from isoflop.tasks.training_data import MixtureComponent, TaskData
 from isoflop.training import user_code
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.run import Run
-from isoflop.workflows.finetuning import FineTuning, Tuning
+from isoflop.workflows.jobs.finetuning import FineTuning, Tuning
 
 
 class ReadoutPlanner:

@@ -29,7 +29,7 @@ from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts, stopping
 from isoflop.training.run import Run
 from isoflop.workflows import jobs
-from isoflop.workflows.progress import ProgressBars
+from isoflop.workflows.progress import ProgressCallback, ProgressTracker
 
 # Not counted, or added arms and seeds would change how a read-out rounds.
 _READOUTS_ALIKE = 10
@@ -43,7 +43,7 @@ class StudyRunner:
     """
 
     def __init__(self, plan: Plan, folder: StudyFolder) -> None:
-        self._plan, self.folder, self._bars, self._meter = plan, folder, ProgressBars(), Meter()
+        self._plan, self.folder, self._bars, self._meter = plan, folder, ProgressTracker(), Meter()
         self._next_update = -math.inf
         # Baselines first, as they try every task at no cost; then the longest, for even workers.
         chains = sorted(plan.chains, key=lambda c: (c[0].budget > 0, -c[-1].budget, c[0].seed))
@@ -51,18 +51,23 @@ class StudyRunner:
         main = (job for chain in chains for job in self._chain_jobs(chain))
         self.graph = JobGraph(folder.path, (*searching, *main))
 
-    def run(self) -> None:
+    def run(self, progress: ProgressCallback | None = None) -> None:
         """Runs every unfinished job in this process."""
         # Programs that span devices must start in one order, and threads that share a GPU stall.
         one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
         at_once = self._plan.study.parallel_jobs if one_cpu else 1
         self.share_device_among(at_once)
-        with self._bars, stopping.deferred():
+        self._bars = ProgressTracker(progress)
+        with stopping.deferred():
             self._bars.expect(self._flops_left())
             self.graph.run(self.graph.attempt, at_once, self._update_results)
 
     def hand_out(
-        self, attempt: Callable[[Job], str], at_once: int, halt: Callable[[], None]
+        self,
+        attempt: Callable[[Job], str],
+        at_once: int,
+        halt: Callable[[], None],
+        progress: ProgressCallback | None = None,
     ) -> None:
         """Has other processes run every unfinished job."""
 
@@ -71,9 +76,9 @@ class StudyRunner:
             self._bars.advance(job.flops)
             return how
 
-        with self._bars:
-            self._bars.expect(self._flops_left())
-            self.graph.run(credited, at_once, self._update_results, halt)
+        self._bars = ProgressTracker(progress)
+        self._bars.expect(self._flops_left())
+        self.graph.run(credited, at_once, self._update_results, halt)
 
     def share_device_among(self, jobs_at_once: int) -> None:
         self._meter = Meter(jobs_at_once)

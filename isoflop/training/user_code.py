@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from isoflop import settings
+from isoflop.training.live_code import Definition
 
 _INSTALLED = [
     pathlib.Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")
@@ -19,12 +20,18 @@ _INSTALLED = [
 def fingerprints(*values: Any, modules: Sequence[str] = ()) -> dict[str, str]:
     """Hashes the modules that define these settings' classes, and the user's that they import.
 
-    Comments and layout do not count. Of installed packages, only a class's own is followed.
+    Comments and layout do not count. Of installed packages, only a class's own is followed. Of a
+    notebook or a script, only the class and what it refers to count.
     """
-    roots = {cls.__module__ for value in values for cls in _classes(value)} | set(modules)
+    classes = {cls for value in values for cls in _classes(value)}
+    roots = {cls.__module__ for cls in classes} - {"__main__"} | set(modules)
     packages = {name.partition(".")[0] for name in roots} - {"isoflop", *sys.stdlib_module_names}
     found: dict[str, str] = {}
     waiting = list(roots)
+    for cls in (cls for cls in classes if cls.__module__ == "__main__"):
+        definition = Definition(cls)
+        found[f"__main__.{cls.__qualname__}"] = settings.fingerprint(definition.parts)
+        waiting += definition.modules
     while waiting:
         name = waiting.pop()
         package = name.partition(".")[0]

@@ -17,7 +17,7 @@ from isoflop.tasks.correction.datasets import PREFIX
 from isoflop.tasks.correction.lines import Correct
 from isoflop.tasks.prompts import Prompt
 from isoflop.training.checkpointing.checkpoints import Checkpoint
-from isoflop.workflows.inference import Inference, answerer_for
+from isoflop.workflows.jobs.inference import Inference, answerer_for
 
 logger = logging.getLogger(__name__)
 

@@ -1,94 +1,160 @@
-"""Progress bars with tokens/s, FLOP/s and time left. Without a terminal, a line now and then."""
+"""Reports how far training has come, to a callback. The command line draws bars from it."""
 
 import contextlib
+import dataclasses
 import datetime
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 
-import rich.progress
-from rich.table import Column
-
-from isoflop.cli import terminal
 from isoflop.training.run import Run
 from isoflop.training.trainer import Progress
 
 logger = logging.getLogger(__name__)
 
+STUDY_TITLE = "the study"
+
 _SECONDS_BETWEEN_UPDATES = 0.25
 _SECONDS_BETWEEN_LINES = 30
 
 
-class ProgressBars:
-    """A bar for each run under way and, if told what to `expect`, one for all of them."""
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """The state of one run, or of a whole study.
 
-    def __init__(self) -> None:
-        self.speed: str | None = None  # The latest that any run showed.
-        self.loss: float | None = None
-        self._display = rich.progress.Progress(
-            rich.progress.TextColumn(
-                "{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=36)
-            ),
-            rich.progress.BarColumn(bar_width=12),
-            rich.progress.TextColumn("{task.fields[status]}", markup=False, table_column=Column()),
-            console=terminal.err,
-            transient=True,
-            refresh_per_second=2,
-            disable=not terminal.err.is_terminal,
-        )
-        self._overall: rich.progress.TaskID | None = None
+    Attributes:
+        title: which run it is. Several may be under way at once.
+        share: of the work that is done, from 0 to 1.
+        status: steps, loss, speed and time left, in words.
+        finished: this is the last update with this title, whether or not the work succeeded.
+        step, loss, speed: of a run, once they are known.
+    """
+
+    title: str
+    share: float
+    status: str
+    finished: bool = False
+    step: int | None = None
+    loss: float | None = None
+    speed: str | None = None
+
+
+ProgressCallback = Callable[[Update], None]
+
+
+class ProgressTracker:
+    """Turns the trainer's steps into updates: for each run and, after `expect`, for all of them.
+
+    Without a callback, a notebook shows them in place, and elsewhere a line is logged now and then.
+    """
+
+    def __init__(self, callback: ProgressCallback | None = None) -> None:
+        self._callback = callback or (_NotebookBars() if _in_notebook() else LoggedProgress())
+        self._expected = self._done = 0.0
         self._started = time.monotonic()
 
-    def __enter__(self) -> "ProgressBars":
-        self._display.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._display.disable:
-            self._display.stop()
-
     def expect(self, flops: float) -> None:
-        self._overall = self._display.add_task("the study", total=flops, status="")
+        """Starts to report on a study that has this many FLOPs left to spend."""
+        self._expected, self._done, self._started = flops, 0.0, time.monotonic()
+        self.advance(0)
+
+    def advance(self, flops: float) -> None:
+        """Credits the study with FLOPs, such as those that another process spent."""
+        if not self._expected:
+            return
+        self._done += flops
+        status = ""
+        if share := min(1.0, self._done / self._expected):
+            left = (time.monotonic() - self._started) * (1 / share - 1)
+            status = f"{share:.0%}, {_clock(left)} left"
+        self._callback(Update(STUDY_TITLE, share, status, finished=share == 1))
 
     @contextlib.contextmanager
     def following(self, title: str, run: Run) -> Iterator[Callable[[Progress], None]]:
-        bar = self._display.add_task(title, total=run.steps, status="compiling")
+        """Gives the trainer's `on_step` for one run."""
+        latest = Update(title, 0.0, "compiling")
         first: tuple[float, Progress] | None = None  # Speeds count from here, after compiling.
-        shown = printed = time.monotonic()
-        credited = 0
+        reported, credited = time.monotonic(), 0
 
-        def update(progress: Progress) -> None:
-            nonlocal first, shown, printed, credited
+        def on_step(progress: Progress) -> None:
+            nonlocal latest, first, reported, credited
             now = time.monotonic()
-            first, self.loss = first or (now, progress), progress.loss
-            if now - shown < _SECONDS_BETWEEN_UPDATES or progress is first[1]:
+            first = first or (now, progress)
+            share = progress.step / run.steps
+            latest = dataclasses.replace(
+                latest, share=share, step=progress.step, loss=progress.loss
+            )
+            if now - reported < _SECONDS_BETWEEN_UPDATES or progress is first[1]:
                 return
-            self.speed = _speed(first[1], progress, now - first[0], run.peak_flops)
-            status = status_line(first[1], progress, now - first[0], run.steps, run.peak_flops)
-            self._display.update(bar, completed=progress.step, status=status)
+            seconds = now - first[0]
+            latest = dataclasses.replace(
+                latest,
+                status=status_line(first[1], progress, seconds, run.steps, run.peak_flops),
+                speed=_speed(first[1], progress, seconds, run.peak_flops),
+            )
+            self._callback(latest)
             self.advance(progress.flops - credited)
-            shown, credited = now, progress.flops
-            if self._display.disable and now - printed >= _SECONDS_BETWEEN_LINES:
-                logger.info("%s: %s", title, status)
-                printed = now
+            reported, credited = now, progress.flops
 
+        self._callback(latest)
         try:
-            yield update
+            yield on_step
         finally:
+            self._callback(dataclasses.replace(latest, finished=True))
             self.advance(run.total_flops - credited)
-            self._display.remove_task(bar)
 
-    def advance(self, flops: float) -> None:
-        if self._overall is not None:
-            self._display.advance(self._overall, flops)
-            if share := self._display.tasks[0].percentage / 100:
-                left = (time.monotonic() - self._started) * (1 / share - 1)
-                self._display.update(self._overall, status=f"{share:.0%}, {_clock(left)} left")
+
+class LoggedProgress:
+    """A callback that logs each run's status twice a minute."""
+
+    def __init__(self) -> None:
+        self._logged: dict[str, float] = {}
+
+    def __call__(self, update: Update) -> None:
+        now = time.monotonic()
+        if update.finished or update.step is None:
+            self._logged.pop(update.title, None)
+        elif now - self._logged.setdefault(update.title, now) >= _SECONDS_BETWEEN_LINES:
+            logger.info("%s: %s", update.title, update.status)
+            self._logged[update.title] = now
+
+
+class _NotebookBars:
+    """A callback that keeps one output of a notebook's cell up to date. It needs no widgets."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, Update] = {}
+        self._output = None
+
+    def __call__(self, update: Update) -> None:
+        self._running[update.title] = update
+        if update.finished:
+            del self._running[update.title]
+        lines = map(_text_bar, list(self._running.values()) or [update])
+        content = {"text/plain": "\n".join(lines)}
+        if self._output is None:
+            display = sys.modules["IPython.display"].display
+            self._output = display(content, raw=True, display_id=True)
+        else:
+            self._output.update(content, raw=True)
+
+
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython() is not None
+
+
+def _text_bar(update: Update) -> str:
+    status = update.status
+    if update.finished and update.share == 1:
+        status = "done" if update.loss is None else f"{update.step:,} steps, loss {update.loss:.3f}"
+    return f"{'█' * round(20 * update.share):░<20} {update.title}: {status}"
 
 
 def status_line(
     earlier: Progress, now: Progress, seconds: float, steps: int, peak_flops: float | None = None
 ) -> str:
+    """For example "30/930, loss 4.250, 25k tokens/s, 2G FLOP/s, 0:01:30 left"."""
     speed = _speed(earlier, now, seconds, peak_flops)
     left = seconds * (steps - now.step) / (now.step - earlier.step)
     return f"{now.step:,}/{steps:,}, loss {now.loss:.3f}, {speed}, {_clock(left)} left"

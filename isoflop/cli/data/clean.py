@@ -6,13 +6,12 @@ from typing import Any
 
 from isoflop import storage
 from isoflop.cli import terminal
-from isoflop.config import gin_config, gin_sources
+from isoflop.config import gin_config
 from isoflop.config.gin_flags import GinFlags
 from isoflop.corpus.cleaning import crawl
 from isoflop.corpus.cleaning.job import Cleaning
 from isoflop.data.readers import c4_format
 from isoflop.data.workers import Workers
-from isoflop.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +21,10 @@ _SAMPLE_CHARACTERS = 48
 def run(
     flags: GinFlags, inputs: list[str], output: str, bad_words: str | None, workers: Workers
 ) -> None:
-    sources = gin_sources.collect(flags.binding(BAD_WORDS=bad_words), ["runs/clean.gin"])
-    resolved = gin_config.resolve(sources)
-    cleaning = resolved.value
-    if not isinstance(cleaning, Cleaning):
-        raise UserError("This config does not clean. `isoflop clean` needs no run file.")
-    gin_config.check_all_used([resolved])
+    cleaning = gin_config.resolve_job(
+        flags.binding(BAD_WORDS=bad_words), Cleaning, "runs/clean.gin",
+        "This config does not clean. `isoflop clean` needs no run file.",
+    ).value  # fmt: skip
 
     folder = storage.path_of(output)
     stats = crawl.clean(inputs, folder, cleaning, workers)

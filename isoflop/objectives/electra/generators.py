@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from isoflop.models import KeyStream, Transformer, TransformerConfig, VocabularyHead
-from isoflop.models.embeddings import Embeddings
+from isoflop.models.attention import Lengths
+from isoflop.models.embeddings import Embeddings, Tokens
 from isoflop.models.layers import States
 from isoflop.models.stack import Stack
 from isoflop.objectives import corruption
 from isoflop.objectives.base import Batch, Mean, Params
 from isoflop.objectives.learner import BACKBONE, overlaid
 from isoflop.objectives.losses import accuracy, cross_entropy
-from isoflop.objectives.mlm import MLM_HEAD, Masked
+from isoflop.objectives.mlm import MLM_HEAD, Masked, at_position, with_masks
 from isoflop.settings import Settings
 
 GENERATOR = "generator"
@@ -100,11 +101,9 @@ class Generator(TokenSource):
         self, model: Transformer, masked: Masked, batch: Batch, random: KeyStream
     ) -> Proposal:
         frozen, slots = self.tying == "frozen_copy", masked.slots
-        states, embeddings = self._read(model, masked)
-        head = VocabularyHead(
-            self.config(model.config), name=MLM_HEAD if frozen else "generator_head"
-        )
-        logits = head(slots.take(states), embeddings)
+        original = masked.original
+        states, embeddings = self._read(model, masked.inputs, original.length, original.segments)
+        logits = self._head(model)(slots.take(states), embeddings)
 
         targets = slots.take(masked.original.tokens)
         loss = {"generator_loss": cross_entropy(logits, targets, slots.filled)}
@@ -113,6 +112,10 @@ class Generator(TokenSource):
         return Proposal(
             corruption.sample(random, logits), losses, metrics, slots.take(states), logits
         )
+
+    def fill_logits(self, model: Transformer, batch: Batch) -> Float[Array, "batch vocabulary"]:
+        states, embeddings = self._read(model, with_masks(batch, model.ids), batch["length"])
+        return self._head(model)(at_position(states, batch), embeddings)[:, 0]
 
     def trains(self, path: tuple[str, ...]) -> bool:
         if self.tying == "disentangled":
@@ -136,15 +139,20 @@ class Generator(TokenSource):
         tables = jax.tree.map(jnp.add, shared, params[_DELTAS])
         return overlaid(params, {BACKBONE: {"embeddings": tables}})
 
-    def _read(self, model: Transformer, masked: Masked) -> tuple[States, Embeddings]:
-        config, (original, tokens, *_) = self.config(model.config), masked
+    def _read(
+        self, model: Transformer, tokens: Tokens, length: Lengths, segments: Tokens | None = None
+    ) -> tuple[States, Embeddings]:
+        config = self.config(model.config)
         if self.tying == "embeddings":
             stack = Stack(config, config.num_layers, model.random, name=GENERATOR)
-            embedded = model.embeddings(tokens, original.segments)
-            return stack(embedded, original.length).final, model.embeddings
+            return stack(model.embeddings(tokens, segments), length).final, model.embeddings
         if self.tying != "all":
             model = Transformer(config, model.ids, model.random, name=GENERATOR)
-        return model.encode(tokens, original.length, original.segments).final, model.embeddings
+        return model.encode(tokens, length, segments).final, model.embeddings
+
+    def _head(self, model: Transformer) -> VocabularyHead:
+        name = MLM_HEAD if self.tying == "frozen_copy" else "generator_head"
+        return VocabularyHead(self.config(model.config), name=name)
 
 
 def _tables(network: Params) -> Params:

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+from jaxtyping import Array, Float
+
 from isoflop.models import KeyStream, Transformer
 from isoflop.models.embeddings import Tokens
 from isoflop.models.layers import States
@@ -49,6 +51,13 @@ class Replacing(Masking):
         inputs = masked.slots.put(original.tokens, proposal.tokens)
         states = model.encode(inputs, original.length, original.segments).final
         return Replaced(masked, proposal, inputs, states)
+
+    def fill_logits(
+        self, model: Transformer, batch: Batch, random: KeyStream
+    ) -> Float[Array, "batch vocabulary"]:
+        if not isinstance(self.generator, Generator):
+            return super().fill_logits(model, batch, random)
+        return self.generator.fill_logits(model, batch)
 
     def trains(self, path: tuple[str, ...]) -> bool:
         return self.generator.trains(path)

@@ -2,11 +2,9 @@
 
 import dataclasses
 
-from isoflop.cli import terminal
 from isoflop.errors import UserError
 from isoflop.objectives.learner import Learner
 from isoflop.training.cost import accelerators, memory
-from isoflop.training.cost.accelerators import GIB
 from isoflop.training.cost.flops import BatchShape, step_cost
 from isoflop.training.run import Training
 
@@ -25,24 +23,6 @@ class HardwarePlan:
     fits: bool | None
     utilisation: float
     hours: float | None
-
-    def print(self) -> None:
-        mesh = " × ".join(f"{size} {name}" for name, size in self.mesh.items())
-        terminal.print_table(
-            f"Memory on each device ({mesh}; microbatches: {self.microbatches})",
-            ("use", "GiB"),
-            [(use, f"{size / GIB:,.2f}") for use, size in self.memory.items()],
-        )
-        if self.fits is False:
-            terminal.say(
-                f"\nThat is likely too much for one {self.accelerator}. Set MICROBATCH_SIZE or "
-                "RECOMPUTE, or shard over more devices."
-            )
-        if self.hours is not None:
-            terminal.say(
-                f"\nOn {self.devices} × {self.accelerator} at {self.utilisation:.0%} of the peak: "
-                f"{self.hours:,.2f} hours, or {self.hours * self.devices:,.1f} device hours."
-            )
 
 
 def plan(

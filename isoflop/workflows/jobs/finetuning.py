@@ -41,7 +41,8 @@ from isoflop.training.checkpointing import checkpoints
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.cold_start import ColdStart
 from isoflop.training.run import Run
-from isoflop.workflows import edit_tags, jobs, validation
+from isoflop.workflows import edit_tags
+from isoflop.workflows.jobs import base, validation
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Tuning:
         run = self.run
         best: dict[str, dict[str, Any]] = {}
         for checkpoint in Checkpoint.all_in(folder) if self.choosers else ():
-            params = jobs.params_of(checkpoint, run.learner, run.rows)
+            params = base.params_of(checkpoint, run.learner, run.rows)
             for task, exam in self.choosers.items():
                 answers = exam.predict(params, run.vocabulary, run.training.batch_size)
                 metric, value = next(iter(exam.values(answers).items()))
@@ -75,7 +76,7 @@ class Tuning:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FineTuning(jobs.TrainingJob):
+class FineTuning(base.TrainingJob):
     """The architecture and the vocabulary are the checkpoint's.
 
     Attributes:

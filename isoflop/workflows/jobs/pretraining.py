@@ -1,4 +1,4 @@
-"""The jobs that runs/*.gin describe, and how each becomes a run for the trainer."""
+"""The job of runs/pretrain.gin: a model learns from text, under one objective."""
 
 import dataclasses
 import functools
@@ -6,76 +6,29 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from isoflop.data.batching import HostBatch, Mixture, Rows, most_repeats
 from isoflop.data.rows.annotated_windows import blank_batch, corpus_rows
 from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import UserError, suggest
+from isoflop.errors import UserError
 from isoflop.models import TransformerConfig
-from isoflop.models.config import Dtype
-from isoflop.models.decoding import Greedy, Strategy
 from isoflop.objectives import Denoising, Objective, PretrainingObjective
-from isoflop.objectives.edit_tagging import NO_TWEAKS, Tweaks
-from isoflop.objectives.learner import Learner, Params
-from isoflop.objectives.no_pretraining import NoPretraining
-from isoflop.settings import Settings
+from isoflop.objectives.learner import Learner
 from isoflop.tasks import training_data
-from isoflop.tasks.catalog import Catalog, CorpusNames, Member, Source, TaskNames, open_store
-from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.catalog import CorpusNames, Source, open_store
 from isoflop.tasks.training_data import TaskData
 from isoflop.training import user_code
 from isoflop.training.checkpointing.checkpoints import Checkpoint
-from isoflop.training.run import Run, Training
-from isoflop.workflows import validation
+from isoflop.training.run import Run
+from isoflop.workflows.jobs import validation
+from isoflop.workflows.jobs.base import TrainingJob, vocabulary_of
 
 logger = logging.getLogger(__name__)
 
 _MANY_REPEATS = 4
-_PROPORTIONAL = Mixing()
-_GREEDY = Greedy()
 
 Corpora = Sequence[tuple[TokenStore, float]]  # Each with its weight.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainingJob(Settings):
-    """What pretraining and fine-tuning share.
-
-    Attributes:
-        feature_lengths: T5X's TASK_FEATURE_LENGTHS.
-        mixing: the rates of several tasks.
-        packing: put several examples in a row. BATCH_SIZE counts rows.
-        checkpoint: training goes on from its weights, with its architecture and vocabulary.
-    """
-
-    catalog: Catalog
-    training: Training
-    feature_lengths: dict[str, int]
-    model_dir: str = ""
-    task: TaskNames | None = None
-    mixing: Mixing = _PROPORTIONAL
-    packing: bool = False
-    checkpoint: str | None = None
-
-    def check(self) -> None:
-        check_feature_lengths(self.feature_lengths)
-
-    def members(self) -> list[Member]:
-        return self.catalog.members(self.task or (), self.feature_lengths, self.mixing.leave_out)
-
-
-def check_feature_lengths(lengths: dict[str, int]) -> None:
-    if name := min(lengths.keys() - {"inputs", "targets"}, default=None):
-        raise UserError(
-            f"TASK_FEATURE_LENGTHS has no key {name!r}.{suggest(name, ['inputs', 'targets'])}"
-        )
-    if lengths.get("inputs", 0) < 4 or lengths.get("targets", 1) < 1:
-        raise UserError(
-            f"TASK_FEATURE_LENGTHS must be at least {{'inputs': 4, 'targets': 1}}, not {lengths}."
-        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -227,40 +180,6 @@ class Pretraining(TrainingJob):
         return corpus_rows(tokens, vocabulary, self.window, columns, self.join_documents, wanted)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluation(Settings):
-    """A checkpoint is scored on each task, and a pretrained one on held-out text too."""
-
-    catalog: Catalog
-    checkpoint: str
-    output_dir: str
-    feature_lengths: dict[str, int]
-    decoding: Strategy = _GREEDY
-    tweaks: Tweaks = NO_TWEAKS
-    dtype: Dtype = "auto"
-    task: TaskNames | None = None
-    corpus: tuple[str, ...] | None = None
-    split: str = "validation"
-    max_examples: int | None = None
-    batch_size: int = 64
-
-    def check(self) -> None:
-        self.require_positive("max_examples", "batch_size")
-        check_feature_lengths({"inputs": 4} | self.feature_lengths)
-
-
-def vocabulary_of(checkpoint: Checkpoint, catalog: Catalog) -> Vocabulary:
-    """The checkpoint's vocabulary. Naming another is an error, since ids would change meaning."""
-    own = checkpoint.vocabulary
-    if catalog.vocabulary and (named := Vocabulary.load(catalog.vocabulary)).model != own.model:
-        raise UserError(
-            f"VOCABULARY ({catalog.vocabulary}, {named.ids.size:,} ids) is not the vocabulary that "
-            f"{checkpoint.folder} was trained with ({own.ids.size:,} ids). Leave VOCABULARY "
-            "unset: the checkpoint carries its own."
-        )
-    return own
-
-
 def warn_of_repeats(name: str, pretraining: Run) -> None:
     drawn = pretraining.steps * pretraining.training.batch_size
     if (repeats := most_repeats(pretraining.rows, drawn)) > _MANY_REPEATS:
@@ -269,19 +188,3 @@ def warn_of_repeats(name: str, pretraining: Run) -> None:
             "budget.",
             name, f"{repeats:,.1f}",
         )  # fmt: skip
-
-
-def params_of(checkpoint: Checkpoint, learner: Learner, rows: Rows) -> Params:
-    return checkpoint.restore_params(learner.shapes(rows.take(np.zeros(1, np.int64))))
-
-
-def windows_as_trained(checkpoint: Checkpoint, store: TokenStore) -> Rows:
-    cut = checkpoint.about["provenance"].get("data", {})
-    objective = checkpoint.learner().objective
-    if "window" not in cut or isinstance(objective, NoPretraining):
-        raise UserError(f"{checkpoint.folder} has no pretraining head to read text with.")
-    assert isinstance(objective, PretrainingObjective)
-    return corpus_rows(
-        store["tokens"], checkpoint.vocabulary, cut["window"], objective.columns,
-        cut["join_documents"],
-    )  # fmt: skip

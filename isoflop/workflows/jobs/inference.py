@@ -29,7 +29,7 @@ from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.correction.lines import corrected_lines
 from isoflop.tasks.prompts import Prompt
 from isoflop.training.checkpointing.checkpoints import Checkpoint
-from isoflop.workflows import jobs
+from isoflop.workflows.jobs import base
 
 logger = logging.getLogger(__name__)
 
@@ -66,13 +66,13 @@ class Inference(Settings):
         self.require_positive("max_examples", "batch_size")
         self.require("checkpoints", len(self.checkpoints) > 0, "one or more")
         self.require("seed", 0 <= self.seed < 2**31, "from 0 to 2³¹ − 1")
-        jobs.check_feature_lengths({"inputs": _USUAL_INPUTS} | self.feature_lengths)
+        base.check_feature_lengths({"inputs": _USUAL_INPUTS} | self.feature_lengths)
 
 
 class Answerer(abc.ABC):
     def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
         self.job, self.learner = job, checkpoints[0].learner().with_model(dtype=job.dtype)
-        self.vocabulary = jobs.vocabulary_of(checkpoints[0], job.catalog)
+        self.vocabulary = base.vocabulary_of(checkpoints[0], job.catalog)
         self._special, self._warned = special, False
 
     @abc.abstractmethod

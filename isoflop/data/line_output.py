@@ -1,0 +1,48 @@
+"""Writes lines of results to a file that appears whole, or to a stream."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from typing import TextIO
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def destination_of(output: str | None, file: str | None) -> epath.Path | None:
+    """The file to write, if one is named. It must not be a folder, nor the input `file`."""
+    if not output:
+        return None
+    path = storage.path_of(output)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file to write.")
+    if file and path.resolve() == storage.path_of(file).resolve():
+        raise UserError(f"{path} is the input too. Choose another --output.")
+    return path
+
+
+@contextlib.contextmanager
+def opened(destination: epath.Path | None, otherwise: TextIO) -> Iterator[TextIO]:
+    if destination is None:
+        yield otherwise
+        return
+    # A pipe or a device is written to, and not replaced.
+    special = os.path.exists(destination) and not os.path.isfile(destination)
+    place = (
+        contextlib.nullcontext(destination) if special else storage.replacing(destination.resolve())
+    )
+    with place as partial, partial.open("w", encoding="utf-8") as out:
+        yield out
+    logger.info("Wrote %s.", destination)
+
+
+def as_line(record: dict[str, object]) -> str:
+    """Readable, unless a character would pass for a line's end or could not be written."""
+    line = json.dumps(record, ensure_ascii=False)
+    return line if line.isprintable() else json.dumps(record)

@@ -1,0 +1,58 @@
+"""The sizes and block styles of gin/models, for use from Python. A test holds the two equal."""
+
+from typing import Any
+
+from isoflop.errors import UserError, suggest
+from isoflop.models.config import TransformerConfig
+
+_T5 = {"vocabulary_size": 32_100}
+_T5_1_1 = _T5 | {"activation": "gelu_tanh", "gated_mlp": True, "tie_output": False}
+_BERT = {
+    "vocabulary_size": 30_522, "positions": "learned", "num_segments": 2, "embedding_norm": True,
+    "vocabulary_multiple": 1, "norm": "layer", "norm_position": "post", "norm_epsilon": 1e-12,
+    "activation": "gelu", "use_bias": True, "scale_attention": True, "scale_tied_output": False,
+    "weight_std": 0.02, "embedding_std": 0.02, "dropout_in_mlp": False,
+}  # fmt: skip
+_ALBERT = _BERT | {
+    "vocabulary_size": 30_000, "embedding_size": 128, "layer_sets": 1, "always_project": True,
+    "activation": "gelu_tanh", "pooler": "tanh",
+}  # fmt: skip
+_TINY = {"vocabulary_size": 1024, "relative_bias_scale": 8.0, "scan_layers": False}
+
+_SIZES = ("num_layers", "hidden_size", "num_heads", "head_size", "mlp_size")
+PRESETS: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
+    "tiny": (_TINY, (2, 64, 4, 16, 128)),
+    "bert_small": (_BERT | {"embedding_size": 128}, (12, 256, 4, 64, 1024)),
+    "bert_base": (_BERT, (12, 768, 12, 64, 3072)),
+    "bert_large": (_BERT, (24, 1024, 16, 64, 4096)),
+    "albert_base": (_ALBERT, (12, 768, 12, 64, 3072)),
+    "albert_large": (_ALBERT, (24, 1024, 16, 64, 4096)),
+    "albert_xlarge": (_ALBERT, (24, 2048, 32, 64, 8192)),
+    "albert_xxlarge": (_ALBERT, (12, 4096, 64, 64, 16_384)),
+    "t5_small": (_T5, (6, 512, 8, 64, 2048)),
+    "t5_base": (_T5, (12, 768, 12, 64, 3072)),
+    "t5_large": (_T5, (24, 1024, 16, 64, 4096)),
+    "t5_3b": (_T5, (24, 1024, 32, 128, 16_384)),
+    "t5_11b": (_T5, (24, 1024, 128, 128, 65_536)),
+    "t5_1_1_small": (_T5_1_1, (8, 512, 6, 64, 1024)),
+    "t5_1_1_base": (_T5_1_1, (12, 768, 12, 64, 2048)),
+    "t5_1_1_large": (_T5_1_1, (24, 1024, 16, 64, 2816)),
+    "t5_1_1_xl": (_T5_1_1, (24, 2048, 32, 64, 5120)),
+    "t5_1_1_xxl": (_T5_1_1, (24, 4096, 64, 64, 10_240)),
+}
+
+
+def preset(name: str, **changes: Any) -> TransformerConfig:
+    """Returns the model of `models/NAME.gin`, with any fields of TransformerConfig changed.
+
+        preset("bert_small", num_layers=6)
+
+    Unless `stacks` is given, training gives it the stacks that its objective needs.
+    """
+    if name not in PRESETS:
+        raise UserError(
+            f"There is no preset {name!r}.{suggest(name, PRESETS)} There are {', '.join(PRESETS)}."
+        )
+    style, sizes = PRESETS[name]
+    fields: dict[str, Any] = style | dict(zip(_SIZES, sizes, strict=True)) | changes
+    return TransformerConfig(**fields)

@@ -1,0 +1,213 @@
+"""`evaluate`: scores a checkpoint on tasks, or on held-out text."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.data.store import TokenStore
+from isoflop.errors import UserError
+from isoflop.evaluation import scoring
+from isoflop.evaluation.evaluator import Evaluator
+from isoflop.logs import warnings_once
+from isoflop.metrics.averages import AVERAGES, complete_averages
+from isoflop.models.config import Dtype
+from isoflop.models.decoding import Strategy
+from isoflop.objectives import Denoising
+from isoflop.objectives.downstream.base import DownstreamObjective
+from isoflop.objectives.downstream.label_heads import Head
+from isoflop.objectives.downstream.text_to_text import TextToText
+from isoflop.objectives.edit_tagging import EditTagging, Tweaks
+from isoflop.objectives.learner import Learner
+from isoflop.storage import PathLike
+from isoflop.tasks import training_data
+from isoflop.tasks.catalog import Catalog, Source, open_store
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.distributed import hosts
+from isoflop.workflows import jobs, options
+from isoflop.workflows.load import Model
+from isoflop.workflows.options import DataOptions, Names
+
+logger = logging.getLogger(__name__)
+
+Figures = dict[str, Any]
+
+FILE_NAME = "metrics.json"
+
+_T5S_INPUTS = 512
+_USUAL_SPLIT = "validation"
+
+
+class EvaluationOptions(DataOptions, total=False):
+    """The fields of `Evaluation`. Lengths are by default those that the model was tuned with."""
+
+    corpus: Names | None
+    split: str
+    max_examples: int | None
+    batch_size: int
+    feature_lengths: Mapping[str, int]
+    decoding: Strategy
+    tweaks: Tweaks
+    dtype: Dtype
+
+
+@warnings_once()
+def evaluate(
+    model: Model | PathLike,
+    tasks: Names | None = None,
+    *,
+    output: PathLike | None = None,
+    **settings: Unpack[EvaluationOptions],
+) -> dict[str, Figures]:
+    """Scores a model on tasks or, given `corpus`, on that corpus's held-out text.
+
+        evaluate(tuned, ["glue_sst2"], data_dir="data")
+        # {"glue_sst2": {"examples": 872, "accuracy": 77.4, "loss": 0.48}}
+
+    Returns what metrics.json holds. With `output`, that file and the predictions are written there.
+    """
+    given: dict[str, Any] = {"feature_lengths": {}, **options.checked(settings, EvaluationOptions)}
+    given |= options.plain({"checkpoint": model, "task": tasks, "output_dir": output})
+    catalog = options.built(Catalog, given)
+    return run_evaluation(options.built(jobs.Evaluation, given | {"catalog": catalog}))
+
+
+def run_evaluation(
+    job: jobs.Evaluation, on_scores: Callable[[str, Figures], None] = lambda title, figures: None
+) -> dict[str, Figures]:
+    """Returns each task's scores, with those that `output_dir` held already and any averages.
+
+    `on_scores` is given a title and the figures as each task, and then each average, is known.
+    """
+    output = storage.path_of(job.output_dir) if job.output_dir else None
+    scores: dict[str, Figures] = {}
+    if output:
+        storage.require_writable(output)
+    if job.task:
+        sources = [member.source for member in job.catalog.members(job.task, job.feature_lengths)]
+    else:
+        sources = [job.catalog.named_or_corpus(None, job.corpus)]
+    # Whatever can be refused is refused before anything is scored.
+    prepared = [_prepare(job, source) for source in sources]
+    # An encoder has a checkpoint for each task, so its scores come from several calls.
+    if output and (output / FILE_NAME).exists():
+        scores = json.loads((output / FILE_NAME).read_bytes())
+
+    def save(content: Mapping[str, Figures]) -> None:
+        if output:
+            hosts.on_first(lambda: storage.write_json(output / FILE_NAME, content))
+
+    for checkpoint, store, evaluator in prepared:
+        if evaluator:
+            figures = _on_task(job, checkpoint, evaluator, output)
+        else:
+            figures = _on_text(job, checkpoint, store)
+        on_scores(f"{store.about['name']} ({job.split})", figures)
+        split = {} if job.split == _USUAL_SPLIT else {"split": job.split}
+        scores[store.about["name"]] = figures | split
+        save(scores)
+    scores = {name: figures for name, figures in scores.items() if name not in AVERAGES}
+    averages = _averages(
+        {name: one for name, one in scores.items() if one.get("split", _USUAL_SPLIT) == job.split}
+    )
+    for name, figures in averages.items():
+        on_scores(name, figures)
+    save(scores | averages)
+    return scores | averages
+
+
+def _prepare(
+    job: jobs.Evaluation, source: Source
+) -> tuple[Checkpoint, TokenStore, Evaluator | None]:
+    vocabulary = jobs.vocabulary_of(Checkpoint.find(job.checkpoint), job.catalog)
+    store = open_store(source, job.split, vocabulary)
+    checkpoint = Checkpoint.find(job.checkpoint, store.about["name"])
+    learner = checkpoint.learner().with_model(**{"dtype": job.dtype} if job.dtype != "auto" else {})
+    if store.about["kind"] == "corpus":
+        return checkpoint, store, None
+    learner = dataclasses.replace(learner, objective=_objective(job, checkpoint, learner, store))
+    return checkpoint, store, Evaluator.of(learner, source, store, job.max_examples)
+
+
+def _objective(
+    job: jobs.Evaluation, checkpoint: Checkpoint, learner: Learner, store: TokenStore
+) -> DownstreamObjective:
+    objective, about, lengths = learner.objective, store.about, job.feature_lengths
+    if isinstance(objective, Head):
+        ours = getattr(objective, "labels", None) if about["labels"] else None
+        theirs = ours and about["labels"]
+        if (
+            objective.kind != about["kind"]
+            or str(list(ours or ())).lower() != str(theirs or []).lower()
+        ):
+            trained = f"the labels {', '.join(ours)}" if ours else f"a {objective.kind} task"
+            raise UserError(
+                f"{checkpoint.folder} was trained on {trained}, unlike {about['name']}."
+            )
+        changes: dict[str, Any] = {"labels": theirs} if ours else {}
+        if isinstance(objective, EditTagging):
+            changes["tweaks"] = job.tweaks.over(objective.tweaks)
+        return dataclasses.replace(
+            objective, input_length=lengths.get("inputs", objective.input_length), **changes
+        )
+    if about["kind"] == "tagging" or not isinstance(objective, TextToText | Denoising):
+        raise UserError(
+            f"{checkpoint.folder} is only pretrained, or has no head for {about['name']}. Train it "
+            "with runs/finetune.gin or runs/probe.gin first."
+        )
+    if isinstance(objective, TextToText):
+        usual = {"inputs": objective.input_length, "targets": objective.target_length}
+    else:
+        longest = training_data.LONGEST_TEXT.get(about["kind"], 1)
+        usual = {"inputs": _T5S_INPUTS, "targets": longest}
+    lengths = usual | lengths
+    written = TextToText(
+        input_length=lengths["inputs"], target_length=lengths["targets"], decoding=job.decoding
+    )
+    return training_data.fitted(written, learner.model)
+
+
+def _on_task(
+    job: jobs.Evaluation, checkpoint: Checkpoint, evaluator: Evaluator, output: epath.Path | None
+) -> Figures:
+    name = evaluator.store.about["name"]
+    if Checkpoint.best_in(storage.path_of(job.checkpoint)).get(name, {}).get("split") == job.split:
+        logger.warning("%s: the checkpoint was chosen on this split, which flatters it.", name)
+    params = jobs.params_of(checkpoint, evaluator.learner, evaluator.rows)
+    answers = evaluator.predict(params, checkpoint.vocabulary, job.batch_size)
+    if output:
+        hosts.on_first(lambda: answers.write(output / f"{name}.predictions.jsonl"))
+    partial = {"partial": True} if evaluator.partial else {}
+    return {
+        "examples": evaluator.examples,
+        **evaluator.values(answers),
+        "loss": answers.loss,
+        **partial,
+    }
+
+
+def _on_text(job: jobs.Evaluation, checkpoint: Checkpoint, store: TokenStore) -> Figures:
+    rows, learner = jobs.windows_as_trained(checkpoint, store), checkpoint.learner()
+    count = min(len(rows), job.max_examples or len(rows))
+    params = jobs.params_of(checkpoint, learner, rows)
+    figures = scoring.held_out_figures(learner, params, rows, job.batch_size, count)
+    return {"examples": count} | figures
+
+
+def _averages(scores: dict[str, Figures]) -> dict[str, Figures]:
+    averages: dict[str, Figures] = {}
+    scored = {(task, metric) for task, figures in scores.items() for metric in figures}
+    for name, weights in complete_averages(scored).items():
+        tasks = [scores[task] for task in {task for task, _ in weights}]
+        averages[name] = {
+            "examples": sum(figures["examples"] for figures in tasks),
+            "score": sum(
+                weight * scores[task][metric] for (task, metric), weight in weights.items()
+            ),
+            **({"partial": True} if any("partial" in figures for figures in tasks) else {}),
+        }
+    return averages

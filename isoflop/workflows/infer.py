@@ -1,0 +1,196 @@
+"""Runs checkpoints over a file, a stream or a task, and writes a line of JSON for each input."""
+
+import functools
+import io
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+import numpy as np
+from etils import epath
+
+from isoflop import storage
+from isoflop.data.dataset import Dataset
+from isoflop.data.line_output import as_line, destination_of, opened
+from isoflop.data.readers import text_files
+from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.errors import UserError
+from isoflop.objectives.downstream.label_heads import Head
+from isoflop.objectives.downstream.written_answers import answer_of
+from isoflop.tasks.benchmarks import submissions
+from isoflop.tasks.catalog import Prepared, Source
+from isoflop.tasks.prompts import Prompt, read_prompts
+from isoflop.workflows.jobs.inference import Answerer, Inference, answerer_for
+from isoflop.workflows.load import Model
+
+logger = logging.getLogger(__name__)
+
+_Reader = Callable[[ReadWarnings], Iterator[Prompt]]
+
+# So many batches are sorted by length together, and then written.
+_BATCHES_AT_ONCE = 64
+
+
+def infer(
+    job: Inference,
+    stdin: TextIO,
+    stdout: TextIO,
+    *,
+    file: str | None = None,
+    output: str | None = None,
+    input_format: str | None = None,
+    score: bool = False,
+    special_tokens: bool = False,
+) -> None:
+    """Reads the job's task, `file` or else `stdin`, and writes to `output` or else `stdout`.
+
+    `score` gives each target's log probability, and generates nothing.
+    """
+    if job.task and file:
+        raise UserError("Name a file or MIXTURE_OR_TASK_NAME, not both.")
+    job.catalog.user_tasks()  # The user's module may define the checkpoint's objective.
+    dataset = _as_text(job.catalog.named_or_corpus(job.task, None), job) if job.task else None
+    answerer = answerer_for(
+        job, dataset.declaration.name if dataset else None, score, special_tokens
+    )
+
+    typed = not job.task and file in (None, "-") and stdin.isatty()
+    if dataset:
+        read: _Reader = functools.partial(_task_prompts, job, dataset, answerer)
+    else:
+        read = _file_reader(file, input_format, stdin, typed)
+    notes = ReadWarnings()
+    if not typed:  # A broken line should not be found after hours of work.
+        for prompt in itertools.islice(read(notes), job.max_examples):
+            answerer.check(prompt)
+    for message in notes.messages():
+        logger.warning("%s", message)
+
+    prompts = itertools.islice(read(ReadWarnings()), job.max_examples)
+    at_once = 1 if typed else _BATCHES_AT_ONCE * job.batch_size
+    count = cut = 0
+    if job.output_dir and not output:
+        output = str(storage.path_of(job.output_dir) / "predictions.jsonl")
+    with opened(destination_of(output, file), stdout) as out:
+        while chunk := list(itertools.islice(prompts, at_once)):
+            for prompt in chunk if typed else ():
+                answerer.check(prompt)
+            for prompt, result in zip(chunk, answerer.answer(chunk, count), strict=True):
+                out.write(as_line(prompt.record | result) + "\n")
+                cut += "tokens_cut" in result
+            out.flush()
+            count += len(chunk)
+    if cut:
+        logger.warning('%d of %d inputs were too long. "tokens_cut" says by how much.', cut, count)
+
+
+def embed(
+    model: Model,
+    stdin: TextIO,
+    stdout: TextIO,
+    file: str | None,
+    output: str | None,
+    **options: Any,
+) -> None:
+    """Writes each input with its "embedding", or to a file that ends in .npy one array of them.
+
+    Inputs are read as `infer` reads them, and `options` are `Model.embed`'s.
+    """
+    destination, notes = destination_of(output, file), ReadWarnings()
+    prompts = list(_file_reader(file, None, stdin, typed=False)(notes))
+    for message in notes.messages():
+        logger.warning("%s", message)
+    for prompt in prompts:
+        if not isinstance(prompt.texts, str) or "embedding" in prompt.record:
+            raise prompt.refuse('an input to embed is one string, and has no "embedding" yet.')
+    vectors = model.embed([str(prompt.texts) for prompt in prompts], **options)
+    if destination and destination.suffix.lower() == ".npy":
+        with storage.replacing(destination) as partial, partial.open("wb") as stored:
+            np.save(stored, vectors)
+        logger.info("Wrote %s, of shape %s.", destination, vectors.shape)
+        return
+    with opened(destination, stdout) as out:
+        for prompt, vector in zip(prompts, vectors, strict=True):
+            out.write(as_line(prompt.record | {"embedding": vector.tolist()}) + "\n")
+
+
+def _file_reader(file: str | None, input_format: str | None, stdin: TextIO, typed: bool) -> _Reader:
+    if file and file != "-":
+        if not (path := storage.path_of(file)).exists():
+            raise UserError(f"There is no file {file}.")
+        with path.open("rb") as stream:  # A pipe can be read only once.
+            content = None if stream.seekable() else stream.read()
+    elif typed:
+        lines = enumerate((line.rstrip("\n") for line in stdin), start=1)
+        return lambda _: read_prompts(lines, "standard input", input_format)
+    else:
+        path, content = epath.Path("standard input"), stdin.buffer.read()
+
+    def read(notes: ReadWarnings) -> Iterator[Prompt]:
+        stream = None if content is None else io.BytesIO(content)
+        return read_prompts(text_files.read_lines(path, notes, stream), str(path), input_format)
+
+    return read
+
+
+def _as_text(source: Source, job: Inference) -> Dataset:
+    if isinstance(source, Prepared) or source.declaration.kind == "corpus":
+        raise UserError("MIXTURE_OR_TASK_NAME has no inputs as text. Name a labelled task.")
+    source.require_split(job.split)
+    return source
+
+
+def _task_prompts(
+    job: Inference, dataset: Dataset, answerer: Answerer, notes: ReadWarnings
+) -> Iterator[Prompt]:
+    declaration, head = dataset.declaration, answerer.learner.objective
+    if isinstance(head, Head) and head.kind != declaration.kind:
+        raise UserError(f"The checkpoint has a {head.kind} head, unlike {declaration.name}.")
+    for number, example in enumerate(dataset.read(job.split, notes), start=1):
+        place, reference = (
+            f"{declaration.name}, example {number}",
+            declaration.reference_of(example),
+        )
+        record = {key: value for key, value in reference.items() if key in ("id", "choices")}
+        if isinstance(head, Head):
+            record |= {"inputs": example.texts, "targets": reference["target"]}
+            yield Prompt(record, example.texts, None, place, example)
+        else:
+            inputs, targets = declaration.text_of(example)
+            yield Prompt(
+                record | {"inputs": inputs, "targets": targets}, inputs, targets, place, example
+            )
+
+
+def write_submission(job: Inference, folder: epath.Path, special_tokens: bool = False) -> None:
+    """Writes the files that GLUE's or SuperGLUE's leaderboard takes, for the job's tasks."""
+    job.catalog.user_tasks()
+    sources = [member.source for member in job.catalog.members(job.task)] if job.task else [None]
+    for source in sources:
+        submissions.require_leaderboard(source)
+    if job.max_examples:
+        raise UserError("A submission has every example. Unset MAX_EXAMPLES.")
+    for dataset in (_as_text(source, job) for source in sources if source):
+        declaration, notes = dataset.declaration, ReadWarnings()
+        answerer = answerer_for(job, declaration.name, False, special_tokens)
+        prompts = list(_task_prompts(job, dataset, answerer, notes))
+        if skipped := notes.losses():
+            raise UserError(f"A submission has every example. Mend these: {skipped[0]}")
+        guesses = [result["prediction"] for result in answerer.answer(prompts, 0)]
+        if not isinstance(answerer.learner.objective, Head):
+            references = (declaration.reference_of(p.example) for p in prompts if p.example)
+            guesses = [
+                answer_of(
+                    text, reference, declaration.kind, declaration.labels, answerer.vocabulary
+                )
+                for text, reference in zip(guesses, references, strict=True)
+            ]
+        ids = [prompt.record["id"] for prompt in prompts]
+        name, content, mended = submissions.submission(dataset, ids, guesses)
+        storage.write_atomically(folder / name, content)
+        logger.info("Wrote %s: the %s split's %d examples.", folder / name, job.split, len(ids))
+        for message in notes.messages() + [
+            f"{mended} answers were no label, and became the first"
+        ] * bool(mended):
+            logger.warning("%s: %s", declaration.name, message)

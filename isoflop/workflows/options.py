@@ -1,0 +1,209 @@
+"""The Python API's keywords, and the jobs that they make.
+
+Each keyword is a field that gin can bind, and has the default that gin/runs gives it. So equal
+settings make an equal job, with the same key, whichever way they were written.
+"""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+
+from isoflop.data.tokenizers.vocabulary_training import VocabularyKind
+from isoflop.errors import UserError, suggest
+from isoflop.models import TransformerConfig
+from isoflop.models.config import Dtype, Recompute
+from isoflop.models.decoding import Strategy
+from isoflop.objectives import Denoising, PretrainingObjective
+from isoflop.objectives.edit_tagging import Tweaks
+from isoflop.storage import PathLike
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.correction.datasets import Corrections
+from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.table_folder import Columns
+from isoflop.training.distributed.layout import Layout
+from isoflop.training.duration import Duration
+from isoflop.training.optimizers import Adafactor, AdamW, Optimizer
+from isoflop.training.run import Training
+from isoflop.training.schedules import LinearDecay, Schedule
+from isoflop.workflows.jobs import FineTuning, Pretraining
+
+T = TypeVar("T")
+
+# One name or path, several, or a weight for each.
+Names = PathLike | Sequence[PathLike] | Mapping[str, float]
+
+
+class DataOptions(TypedDict, total=False):
+    """Where data comes from: the fields of `Catalog`, which describes them."""
+
+    data_dir: PathLike | None
+    modules: Sequence[str] | None
+    stream: bool
+    use_cached: bool | None
+    cache_dirs: Sequence[PathLike]
+    tfds_data_dir: PathLike | None
+    columns: Columns
+    columns_by_folder: Mapping[str, Columns] | None
+    corrections: Corrections
+    vocabulary: PathLike | None
+    vocabulary_size: int
+    vocabulary_kind: VocabularyKind
+    byte_fallback: bool
+    vocabulary_sample: int | None
+
+
+class TrainingOptions(DataOptions, total=False):
+    """How to train: the fields of `Duration`, `Training`, `Layout` and `TrainingJob`.
+
+    Attributes:
+        steps, flops, tokens, epochs: the run's length. Give one.
+        learning_rate: the schedule's peak.
+        feature_lengths: tokens in a row, as in {"inputs": 128}.
+    """
+
+    steps: int | None
+    flops: float | None
+    tokens: float | None
+    epochs: float | None
+    batch_size: int
+    optimizer: Optimizer
+    schedule: Schedule
+    learning_rate: float
+    seed: int
+    dropout_rate: float
+    feature_lengths: Mapping[str, int]
+    mixing: Mixing
+    packing: bool
+    log_period: int
+    eval_period: int | None
+    eval_steps: int | None
+    checkpoint_period: int
+    checkpoints_kept: int
+    keep_period: int | None
+    peak_flops: float | None
+    fsdp_shards: int | None
+    tensor_shards: int
+    microbatch_size: int | None
+    recompute: Recompute | None
+
+
+class PretrainingOptions(TrainingOptions, total=False):
+    """The fields of `Pretraining`. `checkpoint` is a model to go on from, in place of `model`."""
+
+    model: TransformerConfig | None
+    checkpoint: PathLike | None
+    corpus: Names | None
+    task: Names | None
+    corpus_tokens: int | None
+    join_documents: bool
+    vocabulary_corpus: Names | None
+
+
+class FineTuningOptions(TrainingOptions, total=False):
+    """The fields of `FineTuning`, which describes them."""
+
+    method: Literal["finetune", "adapters", "probe"]
+    view: Literal["text", "head"] | None
+    dtype: Dtype
+    adapter_size: int
+    decoder_layers: int | None
+    decoding: Strategy
+    swap_pairs: bool
+    joint_spans: bool
+    gradual_unfreezing: bool
+    frozen_share: float
+    candidates: int
+    choose_on: str | None
+    corruption: Denoising
+    num_tags: int | None
+    tags_from: Sequence[str] | None
+    tweaks: Tweaks
+    z_loss: float | None
+    label_smoothing: float | None
+    group_size: int | None
+
+
+def pretraining_job(
+    objective: PretrainingObjective, output: PathLike = "", **options: Unpack[PretrainingOptions]
+) -> Pretraining:
+    """Returns the job that runs/pretrain.gin would give with these settings."""
+    given = checked(options, PretrainingOptions)
+    if not isinstance(objective, PretrainingObjective):
+        raise UserError(
+            f"An objective is an instance, such as objectives.MaskedLanguageModel(), not "
+            f"{objective!r}."
+        )
+    if isinstance(model := given.setdefault("model", None), TransformerConfig):
+        given["model"] = _fitted(model, objective, given.get("dropout_rate"))
+        if model.vocabulary_size:
+            given.setdefault("vocabulary_size", model.vocabulary_size)
+    elif model or not given.get("checkpoint"):
+        raise UserError(f'Give a model, such as model=models.preset("tiny"), not {model!r}.')
+    given |= {"objective": objective, "model_dir": os.fspath(output)}
+    return _job(Pretraining, {"optimizer": Adafactor(), "schedule": LinearDecay(0.01)} | given)
+
+
+def finetuning_job(
+    checkpoint: PathLike = "",
+    task: Names | None = None,
+    output: PathLike = "",
+    **options: Unpack[FineTuningOptions],
+) -> FineTuning:
+    """Returns the job that runs/finetune.gin would give, or runs/probe.gin for a probe."""
+    given = checked(options, FineTuningOptions)
+    if given.get("method") == "probe":
+        optimizer, rate = AdamW(weight_decay=0), 0.03
+    else:
+        optimizer, rate = AdamW(weight_decay=0, bias_correction=False, layer_decay=0.8), 3e-4
+    defaults: dict[str, Any] = {"optimizer": optimizer, "schedule": LinearDecay(rate)}
+    if built(Duration, given) == Duration():
+        given["epochs"] = 3
+    named = plain({"checkpoint": checkpoint, "task": task, "model_dir": output})
+    return _job(FineTuning, defaults | given | named)
+
+
+def checked(options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    """Returns the options with paths as strings. A keyword that `known` lacks is an error."""
+    names = known.__annotations__
+    if unknown := sorted(options.keys() - names.keys()):
+        raise UserError(f"There is no setting {unknown[0]}.{suggest(unknown[0], names)}")
+    return plain(options)
+
+
+def plain(value: Any) -> Any:
+    """Returns the value with each path in it as a string, as settings hold them."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def built(settings: type[T], options: Mapping[str, Any]) -> T:
+    """Makes a dataclass of those options that are its fields."""
+    names = {field.name for field in dataclasses.fields(settings)}  # type: ignore[arg-type]
+    return settings(**{name: options[name] for name in names & options.keys()})
+
+
+def _job(job: type[T], options: dict[str, Any]) -> T:
+    options = {"batch_size": 32, "feature_lengths": {"inputs": 128}, **options}
+    if "learning_rate" in options:
+        options["schedule"] = dataclasses.replace(
+            options["schedule"], peak=options["learning_rate"]
+        )
+    options |= {"duration": built(Duration, options), "layout": built(Layout, options)}
+    options |= {"training": built(Training, options), "catalog": built(Catalog, options)}
+    return built(job, options)
+
+
+def _fitted(
+    model: TransformerConfig, objective: PretrainingObjective, dropout_rate: float | None
+) -> TransformerConfig:
+    """In gin, the objective's file chooses the stacks. Here an encoder stands for no choice."""
+    if model.stacks == "encoder":
+        each = [turn.stacks for turn in objective.turns()]
+        fitting = [stacks for stacks in each[0] if all(stacks in others for others in each)]
+        if fitting and "encoder" not in fitting:
+            model = dataclasses.replace(model, stacks=fitting[0])
+    return model if dropout_rate is None else dataclasses.replace(model, dropout_rate=dropout_rate)

@@ -1,0 +1,127 @@
+"""Trains one model: `pretrain` and `finetune`, and the two steps that both take."""
+
+import dataclasses
+import logging
+import re
+from typing import Unpack
+
+from isoflop import storage
+from isoflop.logs import warnings_once
+from isoflop.objectives import PretrainingObjective
+from isoflop.objectives.learner import BACKBONE
+from isoflop.storage import PathLike
+from isoflop.tasks import preparation
+from isoflop.tasks.training_data import TaskData
+from isoflop.training import trainer
+from isoflop.training.checkpointing import bucket_checkpoints
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.run import Run
+from isoflop.workflows import jobs, options
+from isoflop.workflows.jobs.finetuning import Tuning
+from isoflop.workflows.load import Model, load
+from isoflop.workflows.options import FineTuningOptions, Names, PretrainingOptions
+from isoflop.workflows.progress import ProgressCallback, ProgressTracker
+
+logger = logging.getLogger(__name__)
+
+
+@warnings_once()
+def pretrain(
+    objective: PretrainingObjective,
+    *,
+    output: PathLike,
+    progress: ProgressCallback | None = None,
+    **settings: Unpack[PretrainingOptions],
+) -> Model:
+    """Pretrains a model into the run folder `output`, and returns it.
+
+        pretrain(objectives.MaskedLanguageModel(), model=models.preset("tiny"),
+                 corpus="corpus", flops=1e11, output="out/mlm")
+
+    The same call resumes an interrupted run, and returns at once from a finished one.
+
+    Raises:
+        UserError: for a wrong setting or file, or if `output` holds another run.
+        DivergedError: if the loss stops being finite.
+    """
+    job = options.pretraining_job(objective, output, **settings)
+    return train(plan_training(job), output, progress)
+
+
+@warnings_once()
+def finetune(
+    model: Model | PathLike,
+    task: Names,
+    *,
+    output: PathLike,
+    progress: ProgressCallback | None = None,
+    **settings: Unpack[FineTuningOptions],
+) -> Model:
+    """Trains a model, or a run folder's, on a task or a mixture, and returns the new model.
+
+        finetune(model, "glue_sst2", data_dir="data", output="out/sst2")
+
+    `method="probe"` trains only a head on the frozen model. It resumes and raises as `pretrain`.
+    """
+    job = options.finetuning_job(model, task, output, **settings)
+    return train(plan_training(job), output, progress)
+
+
+def plan_training(job: jobs.TrainingJob) -> Tuning:
+    """Prepares the job's data, and works out its run. Nothing is trained."""
+    folder = storage.path_of(job.model_dir)
+    bucket_checkpoints.require_writable(folder)
+    with preparation.shared_in(folder):
+        if isinstance(job, jobs.Pretraining):
+            plan = Tuning(job.plan(*job.open_corpus()), choosers={})
+            jobs.warn_of_repeats("This run", plan.run)
+        else:
+            assert isinstance(job, jobs.FineTuning)
+            plan = _plan_finetuning(job)
+    if plan.run.start:
+        _warn_of_t5x_steps(plan.run, plan.run.start)
+    return plan
+
+
+def train(
+    plan: Tuning,
+    output: PathLike,
+    progress: ProgressCallback | None = None,
+    gin_text: str | None = None,
+) -> Model:
+    """Trains to the end, from the newest checkpoint in `output`. `gin_text` is stored there."""
+    folder, run = storage.path_of(output), plan.run
+    if resumed := Checkpoint.newest(folder):
+        logger.info("Found the checkpoint %s", resumed.folder)
+    title = type(run.learner.objective).__name__
+    with ProgressTracker(progress).following(title, run) as on_step:
+        trainer.train(run, folder, gin_text=gin_text, on_step=on_step)
+    plan.choose_best(folder)
+    return load(folder)
+
+
+def untrained_parts(run: Run, start: Checkpoint) -> list[str]:
+    """The names of the heads and stacks that `start` has no weights for."""
+    shapes = run.learner.shapes(run.batch_shape)
+    kept = start.inheritance(run.learner, shapes)
+    return sorted((shapes.keys() - kept.keys()) | (shapes[BACKBONE].keys() - kept[BACKBONE].keys()))
+
+
+def _warn_of_t5x_steps(planned: Run, start: Checkpoint) -> None:
+    source = start.about["provenance"].get("imported_from", "")
+    found, steps = re.search(r"checkpoint_(\d+)/?$", source), planned.training.duration.steps
+    if found and steps and 0 < (before := int(found[1])) < steps:
+        logger.warning(
+            "TRAIN_STEPS counts from 0 here, and in T5X from this checkpoint's step %d. For T5X's "
+            "length, set TRAIN_STEPS = %d.",
+            before, steps - before,
+        )  # fmt: skip
+
+
+def _plan_finetuning(job: jobs.FineTuning) -> Tuning:
+    members = job.members()
+    checkpoint = Checkpoint.find(job.checkpoint)
+    vocabulary = jobs.vocabulary_of(checkpoint, job.catalog)
+    data = TaskData.open(job.catalog, members, vocabulary)
+    tuning = job.plan(data, checkpoint.model, vocabulary, checkpoint.identity)
+    return dataclasses.replace(tuning, run=dataclasses.replace(tuning.run, start=checkpoint))

@@ -9,7 +9,9 @@ import gin
 import hypothesis
 import pytest
 
-from tests import made_up, made_up_benchmarks, made_up_harder
+from tests import made_up
+from tests.made_up import gec_and_star
+from tests.made_up.benchmarks import write_all
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TFDS_DATA_DIR"] = os.devnull  # Not the data sets of whoever runs the tests.
@@ -81,12 +83,12 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def data_dir(tmp_path_factory):
-    return made_up_harder.write_all(made_up.write_benchmarks(tmp_path_factory.mktemp("data")))
+    return gec_and_star.write_all(made_up.write_benchmarks(tmp_path_factory.mktemp("data")))
 
 
 @pytest.fixture(scope="session")
 def benchmarks(tmp_path_factory):
-    return made_up_benchmarks.write_all(tmp_path_factory.mktemp("benchmarks"))
+    return write_all(tmp_path_factory.mktemp("benchmarks"))
 
 
 @pytest.fixture(scope="session")
@@ -99,7 +101,7 @@ def vocabulary(corpus):
 
 @pytest.fixture(scope="session")
 def bucket_servers():
-    from tests import buckets
+    from tests.stand_ins import buckets
 
     with pytest.MonkeyPatch.context() as patch, buckets.running(patch) as servers:
         yield servers

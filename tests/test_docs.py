@@ -15,7 +15,8 @@ import pytest
 import isoflop as package
 from isoflop.config.gin_flags import GinFlags
 from isoflop.study.arms import resolve_study
-from tests import made_up_crawl, tiny
+from tests import tiny
+from tests.made_up import crawls
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 SMALLER_STUDY = [
@@ -70,7 +71,7 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
     shutil.copytree(data_dir / "glue/SST-2", tmp_path / "reviews")
     (tmp_path / "docs").symlink_to(tiny.ROOT / "docs")
     (tmp_path / "prompts.txt").write_text("translate English to German: Good morning.\n")
-    made_up_crawl.write_crawl(tmp_path)
+    crawls.write_crawl(tmp_path)
     monkeypatch.chdir(tmp_path)
     for language, text in blocks(page):
         if re.match(r"# \w+\.(gin|py)\n", text):

@@ -10,7 +10,7 @@ from isoflop.analysis.statistics import resamples
 from isoflop.analysis.statistics.points import MEAN, gain, summarise
 from isoflop.analysis.summary import Analysis
 from isoflop.metrics.labels import accuracy, word_accuracy
-from tests.made_up_studies import rows
+from tests.made_up.studies import rows
 
 
 def answered(arm, *seeds, **more):

@@ -9,7 +9,7 @@ from isoflop.analysis.ledger import Entry, Ledger
 from isoflop.analysis.results import write_results
 from isoflop.analysis.statistics.points import gain, summarise
 from isoflop.errors import UserError
-from tests.made_up_studies import curve, rows
+from tests.made_up.studies import curve, rows
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from isoflop.analysis.summary import Analysis
-from tests.made_up_studies import BUDGETS, curve, rows
+from tests.made_up.studies import BUDGETS, curve, rows
 
 BASELINE = rows("no_pretraining", [49.9, 50, 50.1], budget=0)
 REFERENCE = curve("ref", [60, 64, 68, 72])  # Four points for each fourfold.

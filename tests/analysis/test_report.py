@@ -16,7 +16,7 @@ import isoflop as package
 from isoflop.analysis.report.tables import Table
 from isoflop.analysis.results import write_results
 from isoflop.errors import UserError
-from tests.made_up_studies import curve
+from tests.made_up.studies import curve
 
 MINIMAL = """\
 arm,budget,pretrain_flops,pretrain_seed,finetune_seed,task,metric,value,examples

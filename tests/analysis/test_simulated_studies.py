@@ -7,7 +7,7 @@ import pytest
 
 from isoflop.analysis.statistics.multipliers import multipliers
 from isoflop.analysis.statistics.points import curves, summarise
-from tests.made_up_studies import BUDGETS, World
+from tests.made_up.studies import BUDGETS, World
 
 WORLDS = {
     "usual": World(),

@@ -12,7 +12,9 @@ import pytest
 
 from isoflop import storage
 from isoflop.training.distributed import hosts
-from tests import buckets, made_up, made_up_crawl, processes, tiny
+from tests import made_up, processes, tiny
+from tests.made_up import crawls
+from tests.stand_ins import buckets
 
 
 @pytest.fixture
@@ -140,7 +142,7 @@ def test_without_credentials_s3_says_how_to_sign_in(isoflop, bucket_servers, cor
 @in_ci("gs")
 def test_every_command_reads_and_writes_a_bucket(isoflop, server, data_dir, tmp_path, empty_cache):
     given = tmp_path / "given"
-    made_up_crawl.write_crawl(given / "crawl")
+    crawls.write_crawl(given / "crawl")
     (given / "text/more").mkdir(parents=True)
     (given / "text/a.txt").write_text("\n\n".join(made_up.documents(700)))
     (given / "text/more/b.txt.gz").write_bytes(

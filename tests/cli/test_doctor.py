@@ -16,7 +16,8 @@ from isoflop.training.distributed import hosts
 from isoflop.training.distributed.layout import Layout
 from isoflop.training.distributed.sharding import Placement
 from isoflop.training.doctor import kernels, resuming, speed
-from tests import pretend, tiny
+from tests import tiny
+from tests.stand_ins import pretend
 
 
 def doctor(folder):

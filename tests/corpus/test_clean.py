@@ -14,10 +14,11 @@ from isoflop.data.sentences import split_sentences
 from isoflop.data.store import TokenStore
 from isoflop.data.workers import Workers
 from isoflop.tasks import text_corpus as corpus_module
-from tests import made_up_crawl, processes, tiny
-from tests.made_up_crawl import write_wet, written
+from tests import processes, tiny
+from tests.made_up import crawls
+from tests.made_up.crawls import write_wet, written
 
-PAGES = list(made_up_crawl.pages(5000))
+PAGES = list(crawls.pages(5000))
 A, B, C, D, E, F = (f"The letter {letter} is one that we all know." for letter in "abcdef")
 
 
@@ -63,7 +64,7 @@ def test_every_page_and_line_is_accounted_for(cleaned):
     assert stats["dropped"]["duplicate_url"]["pages"] == 5000 - len(dict(PAGES))
     assert stats["dropped"]["no_end_mark"]["lines"] == len(dict(PAGES))
     assert [s["text"] for s in stats["dropped"]["no_end_mark"]["samples"]] == [
-        made_up_crawl.BOILERPLATE[0]
+        crawls.BOILERPLATE[0]
     ] * 3
     assert sum(kept["lines"] for kept in stats["kept"].values()) == len(lines) == len(set(lines))
     assert stats["kept"]["validation"]["pages"] == len(written(cleaned, "validation")) > 0

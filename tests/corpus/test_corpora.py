@@ -15,7 +15,8 @@ from isoflop.data.rows.windows import Windows
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.study.plan import plan_study
-from tests import made_up, made_up_crawl, tiny
+from tests import made_up, tiny
+from tests.made_up import crawls
 
 EASY, MIDDLING = "The cat sat. The cat ran.", "Seven yellow parrots repeated the question."
 HARD = "Institutional considerations necessitate administrative reorganisation."
@@ -92,7 +93,7 @@ def test_selection_takes_whole_documents_up_to_the_budget(stats, tmp_path, end, 
         len(expected) + 45,
     )
     figures = stats(texts, f"--select={end}", f"--tokens={budget}", f"--output={tmp_path}/out")
-    assert made_up_crawl.written(tmp_path / "out") == [{"text": MIDDLING}, {"text": expected}]
+    assert crawls.written(tmp_path / "out") == [{"text": MIDDLING}, {"text": expected}]
     assert figures["selection"]["tokens"] == len(expected) + len(MIDDLING)
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from isoflop.corpus.cleaning import salvage, spill
 from isoflop.corpus.cleaning.reading import read_documents
 from isoflop.data.readers.text_files import ReadWarnings
-from tests.made_up_crawl import record
+from tests.made_up.crawls import record
 
 LINE = st.text(st.characters(exclude_categories=("C", "Z")), min_size=1)
 TEXT = st.lists(LINE, min_size=1, max_size=5).map("\n".join)

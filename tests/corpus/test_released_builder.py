@@ -19,7 +19,7 @@ from isoflop.corpus.cleaning.rules import Rules, admit, clean_lines
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.sentences import split_sentences
 from isoflop.data.workers import Workers
-from tests import made_up_crawl
+from tests.made_up import crawls
 
 THEIR_NAMES = {
     "long_word": "line-filtered:too_long_word",
@@ -127,8 +127,8 @@ def test_the_whole_pipeline_gives_the_builders_corpus(c4_utils, pages, request, 
         data = request.getfixturevalue("real") / "data"
         files, words = sorted((data / "commoncrawl").iterdir()), data / "ldnoobw/en"
     else:
-        dated = [(*page, f"2019-{n:04d}") for n, page in enumerate(made_up_crawl.pages(150))]
-        files, words = [made_up_crawl.write_wet(tmp_path / "a.wet.gz", dated)], tmp_path / "words"
+        dated = [(*page, f"2019-{n:04d}") for n, page in enumerate(crawls.pages(150))]
+        files, words = [crawls.write_wet(tmp_path / "a.wet.gz", dated)], tmp_path / "words"
         words.write_text("cruel horse")
     theirs = built_by_them(c4_utils, files, words.read_text().splitlines(), tmp_path / "theirs")
 
@@ -136,6 +136,6 @@ def test_the_whole_pipeline_gives_the_builders_corpus(c4_utils, pages, request, 
     crawl.clean(list(map(str, files)), epath.Path(tmp_path / "ours"), Cleaning(rules), Workers(1))
     held_out = c4_utils.get_hashed_url_filter_fn(lambda hashed: hashed % 10 == 0)
     for split in ("train", "validation"):
-        ours = {r["url"]: r["text"] for r in made_up_crawl.written(tmp_path / "ours", split)}
+        ours = {r["url"]: r["text"] for r in crawls.written(tmp_path / "ours", split)}
         assert ours == {p.url: p.text for p in theirs if held_out(p) == (split == "validation")}
         assert ours

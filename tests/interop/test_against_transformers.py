@@ -25,7 +25,7 @@ from isoflop.tasks import preparation
 from isoflop.tasks.text_corpus import Corpus
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from tests import made_up, peers, tiny
-from tests.peers import torch, transformers
+from tests.interop.peers import torch, transformers
 
 pytestmark = pytest.mark.peers
 

@@ -14,7 +14,8 @@ import sys
 import pytest
 
 from isoflop.launch.tpu import launcher, tpu_host, tpu_slice
-from tests import buckets, tiny
+from tests import tiny
+from tests.stand_ins import buckets
 
 NASTY = 'it\'s a $(touch hacked) `dir`; "x"  y'
 POD = "--create=v4-16", "--runtime=tpu-ubuntu2204-base"
@@ -56,7 +57,7 @@ class Cloud:
         (folder / "bin").mkdir(parents=True)
         for name in "bash mkdir tar gzip mv cp cat touch sleep".split():
             (folder / "bin" / name).symlink_to(shutil.which(name))
-        stand_in = shlex.join([sys.executable, "-SE", str(tiny.ROOT / "tests/stand_in_gcloud.py")])
+        stand_in = shlex.join([sys.executable, "-SE", str(tiny.ROOT / "tests/stand_ins/gcloud.py")])
         self.add(gcloud=f'exec {stand_in} "$@"', python3=PYTHON3, uv=UV, program=PROGRAM)
         self.add(**dict.fromkeys(("ssh-keygen", "ssh-add"), "echo 3072 SHA256:ours me"))
         self.set()

@@ -7,7 +7,8 @@ from scipy import stats
 from isoflop.models import KeyStream, Transformer, attention
 from isoflop.models.attention import AttentionMask, KeysAndValues
 from isoflop.models.randomness import dropout
-from tests import pretend, tiny
+from tests import tiny
+from tests.stand_ins import pretend
 
 
 @pytest.mark.parametrize(("lengths", "causal"), [(True, False), (False, True), (True, True)])

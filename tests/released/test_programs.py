@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests import made_up_crawl
+from tests.made_up import crawls
 
 HERE = pathlib.Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -133,7 +133,7 @@ def test_the_programs_run(steps, isoflop, stored, data_dir):
     shutil.copytree("data/glue/SST-2", "reviews")
     (stored / "docs").symlink_to(ROOT / "docs")
     (stored / "prompts.txt").write_text("translate English to German: Good morning.\n")
-    made_up_crawl.write_crawl(stored)
+    crawls.write_crawl(stored)
     for kind, text in steps:
         if kind == "file":
             (stored / text.split()[1]).write_text(text)

@@ -7,7 +7,8 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.errors import FailedError, UserError
-from tests import buckets, tiny
+from tests import tiny
+from tests.stand_ins import buckets
 
 FILES = {
     "run/a.txt": "é".encode(),

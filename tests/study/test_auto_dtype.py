@@ -11,7 +11,8 @@ from isoflop.cli import main as cli
 from isoflop.config.gin_flags import GinFlags, split_off_bindings
 from isoflop.errors import UserError
 from isoflop.study.plan import plan_study
-from tests import pretend, tiny
+from tests import tiny
+from tests.stand_ins import pretend
 
 ONE_CELL = (
     "--gin.ARMS={'mlm': ['objectives/mlm.gin']}", "--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]",

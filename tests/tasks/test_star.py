@@ -12,7 +12,7 @@ from isoflop.metrics import metrics_named
 from isoflop.objectives.downstream.written_answers import target_of
 from isoflop.tasks.benchmarks import situations
 from isoflop.tasks.benchmarks.star import StarBlind, StarGraph
-from tests.made_up_harder import frame, question
+from tests.made_up.gec_and_star import frame, question
 
 HOLD, OPEN, CLOSE, PUT = ACTIONS = (
     ("hold", "book"), ("open", "door"), ("close", "door"), ("put", "towel"),

@@ -15,7 +15,8 @@ from isoflop.objectives.learner import BACKBONE
 from isoflop.training import gradients
 from isoflop.training.distributed.layout import Layout
 from isoflop.training.distributed.sharding import Placement
-from tests import pretend, tiny
+from tests import tiny
+from tests.stand_ins import pretend
 
 
 def results(learner, params, batch, placement):

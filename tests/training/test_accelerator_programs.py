@@ -34,7 +34,8 @@ from isoflop.training import step
 from isoflop.training.cost import flops, memory
 from isoflop.training.distributed.sharding import Placement
 from isoflop.training.optimizers import AdamW, Muon
-from tests import pretend, tiny
+from tests import tiny
+from tests.stand_ins import pretend
 
 
 def packaged(*folders):

@@ -24,7 +24,8 @@ from isoflop.training.distributed import axes
 from isoflop.training.distributed.layout import Layout
 from isoflop.training.distributed.sharding import Placement
 from isoflop.training.optimizers import AdamW
-from tests import pretend, tiny
+from tests import tiny
+from tests.stand_ins import pretend
 
 T5_11B = [
     "models/t5_11b.gin", "objectives/span_corruption.gin", "BATCH_SIZE=2048",

@@ -18,8 +18,8 @@ from isoflop.training.optimizers import Adafactor, AdamW, Lamb, Muon
 from isoflop.training.running_means import RunningMeans
 from isoflop.training.schedules import InverseSqrt, LinearDecay
 from isoflop.training.step import compiled
-from tests import plain_transformer as plain
 from tests import tiny
+from tests.training import plain_transformer as plain
 
 RATE = 0.01
 ADAMW = (

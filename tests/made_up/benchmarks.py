@@ -6,7 +6,8 @@ import json
 import random
 import tarfile
 
-from tests import made_up, made_up_harder
+from tests import made_up
+from tests.made_up import gec_and_star
 
 SIZES = {"train": 24, "dev": 9, "test": 4}
 GLUE = {
@@ -25,7 +26,7 @@ GLUE_LABELS = {"STS-B": ["0.1", "2.5", "4.333"], "MNLI": NLI} | dict.fromkeys(
 
 
 def write_all(folder):
-    made_up_harder.write_all(made_up.write_benchmarks(folder))
+    gec_and_star.write_all(made_up.write_benchmarks(folder))
     chance = random.Random(2)
 
     def text(sentences=2):

@@ -85,17 +85,17 @@ def baselines(
 ) -> Iterator[tuple[str, float]]:
     """For each loss of the model's own, the least that one without context could have."""
     for name in figures:
-        turn, term = name[: name.rfind("/") + 1], name.rpartition("/")[2]
-        share = figures.get(f"{turn}replaced_share", 0)
+        component, term = name[: name.rfind("/") + 1], name.rpartition("/")[2]
+        share = figures.get(f"{component}replaced_share", 0)
         prior = stats.entropy([share, 1 - share])
         if term == "discriminator_loss":
             yield name, prior
         elif term == "all_tokens_loss":  # Copying alone would beat a unigram model.
-            yield name, prior + share * unigram[turn]
+            yield name, prior + share * unigram[component]
         elif term == "pair_loss":
             yield name, np.log(2)
         elif term in ("span_loss", "denoising_loss", "mlm_loss", "lm_loss"):
-            yield name, unigram[turn]
+            yield name, unigram[component]
 
 
 def pretrain(
@@ -160,8 +160,8 @@ def main() -> None:
     for objective, architecture in itertools.product(arguments.only, ARCHITECTURES):
         job = job_of(objective, architecture, arguments.corpus)
         try:
-            for turn in job.objective.turns():
-                turn.require_fit(job.architecture)
+            for component in job.objective.components():
+                component.require_fit(job.architecture)
         except UserError:
             continue
         folder = arguments.output / objective / architecture.replace(" ", "_")

@@ -70,8 +70,8 @@ def losses(objective: str, *layouts: str) -> dict[str, Any]:
         state, figures = initialise(0, batches[0]), []
         for number, batch in enumerate(batches):
             state, sums = train_step(state, placement.put(batch), 0, number, 0.01)
-            (tally := RunningMeans()).add(sums)
-            figures += [tally.figures()["loss"], tally.figures()["gradient_norm"]]
+            (means := RunningMeans()).add(sums)
+            figures += [means.figures()["loss"], means.figures()["gradient_norm"]]
         up = state.params["backbone"]["encoder"]["layers"]["mlp"]["up"]["kernel"]
         found[name] = {"figures": figures, "share": up.addressable_shards[0].data.size / up.size}
         error = np.divide(figures, found["one device"]["figures"]) - 1

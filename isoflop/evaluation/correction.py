@@ -83,8 +83,8 @@ class Corrector:
     """
 
     def __init__(self, taggers: Sequence[Tagger], batch_size: int) -> None:
-        self._placement = Placement.holding(taggers[0].params)
-        self._taggers, self._batch_size = taggers, self._placement.filled(batch_size)
+        self._placement = Placement.of_params(taggers[0].params)
+        self._taggers, self._batch_size = taggers, self._placement.round_up_batch(batch_size)
         self._opinions: dict[Words, _Opinion] = {}
         self._pieces: list[dict[str, list[int]]] = [{} for _ in taggers]
 
@@ -222,4 +222,4 @@ def _compiled(
         keep, others = tags[..., 0], tags[..., 1:]
         return jnp.stack([others.argmax(-1) + 1, others.max(-1) - keep, wrong], axis=1)
 
-    return jax.jit(opinions, out_shardings=placement.everywhere)
+    return jax.jit(opinions, out_shardings=placement.replicated)

@@ -71,9 +71,9 @@ def _in_batches(
     batch_size: int,
 ) -> Float[np.ndarray, "rows size"]:
     """Rows of like length share a batch. The results are in the order of `rows`."""
-    model, placement = learner.model, Placement.holding(params)
+    model, placement = learner.model, Placement.of_params(params)
     function = _compiled(learner.with_model(dropout_rate=0), placement, method)
-    size = placement.filled(min(batch_size, _power_of_two(len(rows))))
+    size = placement.round_up_batch(min(batch_size, _power_of_two(len(rows))))
     order = np.argsort([-len(row) for row in rows], kind="stable")
     results = []
     for start in range(0, len(rows), size):
@@ -105,4 +105,4 @@ def _compiled(
         keys = example_keys(jax.random.key(0), np.arange(len(batch["length"])))
         return learner.call(method, placement.with_tables_gathered(params), batch, keys)
 
-    return jax.jit(run, out_shardings=placement.everywhere)
+    return jax.jit(run, out_shardings=placement.replicated)

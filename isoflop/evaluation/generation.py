@@ -77,7 +77,7 @@ class Ensemble:
 
     @property
     def _placement(self) -> Placement:
-        return Placement.holding(self.backbones)
+        return Placement.of_params(self.backbones)
 
     def _in_batches(
         self,
@@ -88,7 +88,7 @@ class Ensemble:
         first: int,
     ) -> list[tuple[Any, ...]]:
         inputs, placement = columns["tokens"], self._placement
-        size = placement.filled(min(self.batch_size, _power_of_two(len(inputs))))
+        size = placement.round_up_batch(min(self.batch_size, _power_of_two(len(inputs))))
         limits = {"tokens": self.most_inputs(longest_target), "targets": longest_target}
         order = np.argsort([-len(row) for row in inputs], kind="stable")
         results: list[Any] = [None] * len(inputs)

@@ -25,7 +25,7 @@ from isoflop.objectives.downstream.written_answers import answer_of, target_of
 from isoflop.objectives.learner import BACKBONE, Learner, Params, example_keys
 from isoflop.training.distributed import stopping
 from isoflop.training.distributed.sharding import Placement
-from isoflop.training.length_buckets import narrowed, widths_for
+from isoflop.training.length_buckets import trim_padding, widths_for
 from isoflop.training.running_means import RunningMeans, Sums
 
 Numbers = Int[np.ndarray, " rows"]
@@ -130,14 +130,14 @@ def _evaluated(
     predicts: bool = False,
 ) -> Iterator[tuple[Numbers, HostBatch, tuple[Sums, Any]]]:
     """Every host gets every row's result. Its devices work on their share of the rows."""
-    placement = Placement.holding(params)
-    batch_size = placement.filled(batch_size)
+    placement = Placement.of_params(params)
+    batch_size = placement.round_up_batch(batch_size)
     evaluate = _compiled(learner.with_model(dropout_rate=0), placement, predicts)
     previous = None
     for count, batch in enumerate(ordered_batches(rows, batch_size, order)):
         if widths:
             width = widths[np.searchsorted(widths, batch["length"].max())]
-            batch = narrowed(batch, learner.objective.padded_columns(batch), width)
+            batch = trim_padding(batch, learner.objective.padded_columns(batch), width)
         numbers = order[count * batch_size :][:batch_size]
         placed = placement.put(batch | {"number": np.resize(numbers, batch_size)})
         started = numbers, batch, evaluate(params, placed)
@@ -161,4 +161,4 @@ def _compiled(
             return sums, learner.call(learner.objective.predict, params, batch, keys)
         return sums, None
 
-    return jax.jit(evaluate, out_shardings=placement.everywhere)
+    return jax.jit(evaluate, out_shardings=placement.replicated)

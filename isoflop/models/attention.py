@@ -15,7 +15,7 @@ from isoflop.models.randomness import KeyStream, dropout
 from isoflop.models.rotary import Positions, rotated
 
 Lengths = Int[Array, " batch"]
-Owners = Int[Array, "batch length"]
+SegmentIds = Int[Array, "batch length"]
 Bias = Float[Array, "#batch heads query key"]
 Heads = Float[Array, "batch length heads width"]
 
@@ -35,27 +35,31 @@ class AttentionMask:
     length: Lengths | None = None
     causal: bool = dataclasses.field(default=False, metadata={"static": True})
     bias: Bias | None = None
-    owners: tuple[Owners, Owners] | None = None
+    segment_ids: tuple[SegmentIds, SegmentIds] | None = None
     positions: Positions | None = None
 
     def visible(self, queries: int, keys: int) -> Bool[Array, "#batch 1 #query key"]:
         visible = jnp.tri(queries, keys, dtype=bool)[None, None] if self.causal else False
         if self.length is not None:
             visible |= jnp.arange(keys) < self.length[:, None, None, None]
-        if self.owners is not None:
-            visible &= self.owners[0][:, None, :, None] == self.owners[1][:, None, None, :]
+        if self.segment_ids is not None:
+            visible &= (
+                self.segment_ids[0][:, None, :, None] == self.segment_ids[1][:, None, None, :]
+            )
         return jnp.asarray(visible)
 
-    def for_kernel(self, query: Heads, seen: "KeysAndValues") -> "AttentionMask":
+    def for_kernel(self, query: Heads, kv: "KeysAndValues") -> "AttentionMask":
         """The same view as cuDNN takes it: a length or causality, or else a mask in the bias."""
         bias = None if self.bias is None else self.bias.astype(query.dtype)
-        if self.owners is None and not (self.causal and self.length is not None):
-            bias = None if bias is None else _evened(bias, 2, 3)
+        if self.segment_ids is None and not (self.causal and self.length is not None):
+            bias = None if bias is None else _pad_to_even(bias, 2, 3)
             return AttentionMask(self.length, self.causal, bias)
-        visible = self.visible(query.shape[1], seen.key.shape[2])
-        mask = jnp.where(visible, 0, _MASKED).astype(query.dtype)
+        visible = self.visible(query.shape[1], kv.key.shape[2])
+        as_bias = jnp.where(visible, 0, _MASKED).astype(query.dtype)
         return AttentionMask(
-            bias=_evened(_evened(mask if bias is None else bias + mask, 3, fill=_MASKED), 2)
+            bias=_pad_to_even(
+                _pad_to_even(as_bias if bias is None else bias + as_bias, 3, fill=_MASKED), 2
+            )
         )
 
 
@@ -63,7 +67,7 @@ class KeysAndValues(NamedTuple):
     key: Float[Array, "batch heads slots width"]
     value: Float[Array, "batch heads slots width"]
 
-    def written(self, new: "KeysAndValues", slot: Lengths) -> "KeysAndValues":
+    def with_token(self, new: "KeysAndValues", slot: Lengths) -> "KeysAndValues":
         """These, with one more token in each row."""
         rows = jnp.arange(len(slot))
         return jax.tree.map(lambda old, new: old.at[rows, :, slot].set(new[:, :, 0]), self, new)
@@ -82,63 +86,63 @@ class Attention(nn.Module):
         self.value = dense(config, features, "value")
         self.out = dense(config, config.hidden_size, "out")
 
-    def remember(self, x: States, positions: Positions | None = None) -> KeysAndValues:
+    def project_kv(self, x: States, positions: Positions | None = None) -> KeysAndValues:
         key, value = (self._split(project(x), len(x)) for project in (self.key, self.value))
         key = key if positions is None else rotated(key, positions, self.config)
         return KeysAndValues(key.swapaxes(1, 2), value.swapaxes(1, 2))
 
     def __call__(
-        self, x: States, seen: KeysAndValues, view: AttentionMask, random: KeyStream
+        self, x: States, kv: KeysAndValues, mask: AttentionMask, random: KeyStream
     ) -> States:
         config = self.config
         # Beams that share one row of the memory become that row's queries.
-        query = self._split(self.query(x), len(seen.key))
-        query = query if view.positions is None else rotated(query, view.positions, config)
+        query = self._split(self.query(x), len(kv.key))
+        query = query if mask.positions is None else rotated(query, mask.positions, config)
         if why_plain(config, query):
             scaled = query * config.attention_scale
-            attended = plain(scaled, seen, view, config.attention_dropout_rate, random)
+            attended = plain(scaled, kv, mask, config.attention_dropout_rate, random)
         else:
-            attended = self.fuse(query, seen, view)
+            attended = self.fuse(query, kv, mask)
         return self.out(attended.reshape(*x.shape[:2], -1))
 
-    def fuse(self, query: Heads, seen: KeysAndValues, view: AttentionMask) -> Heads:
+    def fuse(self, query: Heads, kv: KeysAndValues, mask: AttentionMask) -> Heads:
         """Calls the kernel. As a method, it can be intercepted and run on each device's share."""
-        return fused(query, seen, view, self.config.attention_scale)
+        return fused(query, kv, mask, self.config.attention_scale)
 
     def _split(self, x: States, rows: int) -> Heads:
         return x.reshape(rows, -1, self.config.num_heads, self.config.head_width)
 
 
 def plain(
-    query: Heads, seen: KeysAndValues, view: AttentionMask, rate: float, random: KeyStream
+    query: Heads, kv: KeysAndValues, mask: AttentionMask, rate: float, random: KeyStream
 ) -> Heads:
-    logits = jnp.matmul(query.swapaxes(1, 2), seen.key.mT, preferred_element_type=jnp.float32)
-    if view.bias is not None:
-        logits += view.bias
-    weights = softmax(logits, view.visible(*logits.shape[2:]))
+    logits = jnp.matmul(query.swapaxes(1, 2), kv.key.mT, preferred_element_type=jnp.float32)
+    if mask.bias is not None:
+        logits += mask.bias
+    weights = softmax(logits, mask.visible(*logits.shape[2:]))
     weights = dropout(weights.astype(query.dtype), rate, random)
-    return (weights @ seen.value).swapaxes(1, 2)
+    return (weights @ kv.value).swapaxes(1, 2)
 
 
 def fused(
     query: Heads,
-    seen: KeysAndValues,
-    view: AttentionMask,
+    kv: KeysAndValues,
+    mask: AttentionMask,
     scale: float,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Heads:
     """Never holds the attention weights. cuDNN wants rows of even length, so others are padded."""
-    key, value = (_evened(part.swapaxes(1, 2), 1) for part in seen)
-    view = view.for_kernel(query, seen)
-    length = None if view.length is None else jnp.maximum(view.length, 1).astype(jnp.int32)
+    key, value = (_pad_to_even(part.swapaxes(1, 2), 1) for part in kv)
+    mask = mask.for_kernel(query, kv)
+    length = None if mask.length is None else jnp.maximum(mask.length, 1).astype(jnp.int32)
     attended = jax.nn.dot_product_attention(
-        _evened(query, 1), key, value, view.bias, scale=scale, is_causal=view.causal,
+        _pad_to_even(query, 1), key, value, mask.bias, scale=scale, is_causal=mask.causal,
         key_value_seq_lengths=length, implementation=implementation,
     )  # fmt: skip
     return attended[:, : query.shape[1]]
 
 
-def _evened(x: Float[Array, "..."], *axes: int, fill: float = 0) -> Float[Array, "..."]:
+def _pad_to_even(x: Float[Array, "..."], *axes: int, fill: float = 0) -> Float[Array, "..."]:
     """With one more place at the end of each of these axes whose length is odd."""
     padding = [(0, size % 2 if axis in axes else 0) for axis, size in enumerate(x.shape)]
     return jnp.pad(x, padding, constant_values=fill) if any(map(any, padding)) else x

@@ -16,7 +16,7 @@ from isoflop.models.attention import (
     Bias,
     KeysAndValues,
     Lengths,
-    Owners,
+    SegmentIds,
     is_under_vmap,
 )
 from isoflop.models.config import TransformerConfig
@@ -43,7 +43,9 @@ class Memory(NamedTuple):
 
     states: States | KeysAndValues
     length: Lengths
-    owners: tuple[Owners, Owners] | None = None  # Of the decoder's tokens, and of these.
+    segment_ids: tuple[SegmentIds, SegmentIds] | None = (
+        None  # Of the decoder's tokens, and of these.
+    )
 
 
 class LayerCache(NamedTuple):
@@ -56,7 +58,7 @@ class LayerCache(NamedTuple):
 class StackOutput(NamedTuple):
     final: States
     by_layer: Float[Array, "layers+1 batch length hidden"]  # The input first.
-    seen: LayerCache  # With the layers on the first axis.
+    caches: LayerCache  # With the layers on the first axis.
 
 
 class Layer(nn.Module):
@@ -66,12 +68,12 @@ class Layer(nn.Module):
     def __call__(
         self,
         x: States,
-        view: AttentionMask,
+        mask: AttentionMask,
         memory: Memory | None,
         random: KeyStream,
         past: KeysAndValues | None = None,
     ) -> tuple[States, LayerCache]:
-        """With a `past`, x is one token in each row: the last of those that `view` shows."""
+        """With a `past`, x is one token in each row: the last of those that `mask` shows."""
         config, entering = self.config, x
 
         def sublayer(name: str, x: States) -> tuple[States, Callable[[States], States]]:
@@ -84,18 +86,23 @@ class Layer(nn.Module):
 
         read, rejoin = sublayer("attention", x)
         attention = Attention(config, name="attention")
-        own = attention.remember(read, view.positions)
-        if past is not None and view.length is not None:
-            own = past.written(own, view.length - 1)
-        x = rejoin(attention(read, own, view, random))
+        own = attention.project_kv(read, mask.positions)
+        if past is not None and mask.length is not None:
+            own = past.with_token(own, mask.length - 1)
+        x = rejoin(attention(read, own, mask, random))
 
         if memory is not None:
             read, rejoin = sublayer("cross_attention", x)
             attention, theirs = Attention(config, name="cross_attention"), memory.states
-            theirs = theirs if isinstance(theirs, KeysAndValues) else attention.remember(theirs)
+            theirs = theirs if isinstance(theirs, KeysAndValues) else attention.project_kv(theirs)
             memory = memory._replace(states=theirs)
             x = rejoin(
-                attention(read, theirs, AttentionMask(memory.length, owners=memory.owners), random)
+                attention(
+                    read,
+                    theirs,
+                    AttentionMask(memory.length, segment_ids=memory.segment_ids),
+                    random,
+                )
             )
 
         read, rejoin = sublayer("mlp", x)
@@ -115,7 +122,7 @@ class Stack(nn.Module):
     depth: int
     random: KeyStream
     causal: bool = False
-    lender: Callable[[], dict[str, Any]] = dict
+    shared_layers: Callable[[], dict[str, Any]] = dict
 
     def setup(self) -> None:
         self.input_projection = dense(self.config, self.config.hidden_size, "input_projection")
@@ -128,15 +135,15 @@ class Stack(nn.Module):
         embedded: States,
         length: Lengths | None,
         memory: Memory | None = None,
-        owners: Owners | None = None,
+        segment_ids: SegmentIds | None = None,
     ) -> StackOutput:
         """Every token sees the first `length` of its row. A causal stack needs no length."""
         x = self._enter(embedded)
-        view = AttentionMask(
+        mask = AttentionMask(
             length,
             self.causal,
             self._bias(x.shape[1]),
-            None if owners is None else (owners, owners),
+            None if segment_ids is None else (segment_ids, segment_ids),
             self._rotary(jnp.arange(x.shape[1])[None]),
         )
         keys = self.random.next()
@@ -145,7 +152,7 @@ class Stack(nn.Module):
 
         def initialise() -> Any:
             def one(key: Array) -> Any:
-                return plain.init(key, x, view, memory, KeyStream(keys))["params"]
+                return plain.init(key, x, mask, memory, KeyStream(keys))["params"]
 
             def kept(module: str, stacked: Any) -> Any:
                 return jax.tree.map(lambda w: w[: self._sets_used(module).max() + 1], stacked)
@@ -153,19 +160,21 @@ class Stack(nn.Module):
             most = max(self._sets_used(part).max() + 1 for part in ("attention", "mlp"))
             modules = jax.vmap(one)(jax.random.split(self.make_rng("params"), most))
             return {
-                name: kept(name, modules[name]) for name in modules if name not in self.lender()
+                name: kept(name, modules[name])
+                for name in modules
+                if name not in self.shared_layers()
             }
 
         self.variable("params", LAYERS, initialise)
         stored = self.stored_layers()
-        layer = plain if is_under_vmap(x, view, memory, stored) else Layer(self.config, parent=None)
+        layer = plain if is_under_vmap(x, mask, memory, stored) else Layer(self.config, parent=None)
         unshared = {n: w for n, w in stored.items() if self._sets_used(n).max() + 1 == self.depth}
 
         def apply(x: States, numbered: tuple[Any, Any]) -> tuple[States, tuple[States, LayerCache]]:
             number, weights = numbered
             shared = {n: self._set_of(number, n, w) for n, w in stored.items() if n not in weights}
             params = {"params": weights | shared}
-            result: Any = layer.apply(params, x, view, memory, KeyStream(fold_in(keys, number)))
+            result: Any = layer.apply(params, x, mask, memory, KeyStream(fold_in(keys, number)))
             return result[0], result
 
         scans = self.config.scans(self.depth)
@@ -180,11 +189,11 @@ class Stack(nn.Module):
                 last, output = apply(last, numbered)
                 each.append(output)
             outputs = jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
-        states, seen = outputs
-        return StackOutput(self._leave(last), jnp.concatenate([x[None], states]), seen)
+        states, caches = outputs
+        return StackOutput(self._leave(last), jnp.concatenate([x[None], states]), caches)
 
     def stored_layers(self) -> dict[str, Any]:
-        return self.lender() | dict(self.variables["params"][LAYERS])
+        return self.shared_layers() | dict(self.variables["params"][LAYERS])
 
     def layer_weights(self) -> list[Any]:
         layers: list[dict[str, Any]] = [{} for _ in range(self.depth)]
@@ -200,14 +209,14 @@ class Stack(nn.Module):
     ) -> tuple[States, list[LayerCache]]:
         """Reads one more token in each row, without reading the earlier ones again."""
         x = self._enter(embedded)
-        view = AttentionMask(
+        mask = AttentionMask(
             position + 1,
             bias=self._bias(past[0].own.key.shape[2], position),
             positions=self._rotary(position[:, None]),
         )
         layer, present = Layer(self.config, parent=None), []
         for params, (own, memory) in zip(weights, past, strict=True):
-            result: Any = layer.apply({"params": params}, x, view, memory, self.random, own)
+            result: Any = layer.apply({"params": params}, x, mask, memory, self.random, own)
             x = result[0]
             present.append(result[1])
         return self._leave(x), present

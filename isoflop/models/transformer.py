@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
-from isoflop.models.attention import Lengths, Owners
+from isoflop.models.attention import Lengths, SegmentIds
 from isoflop.models.config import TransformerConfig
 from isoflop.models.embeddings import Embeddings, Logits, Tokens
 from isoflop.models.randomness import KeyStream
@@ -21,8 +21,8 @@ NextLogits = Float[Array, "batch vocabulary"]
 class Packing(NamedTuple):
     """Which of a row's examples each token belongs to, counted from 1."""
 
-    inputs: Owners
-    targets: Owners
+    inputs: SegmentIds
+    targets: SegmentIds
 
 
 class Context(NamedTuple):
@@ -57,9 +57,9 @@ class Transformer(nn.Module):
         if config.has_encoder:
             self.encoder = Stack(config, config.num_layers, self.random)
         if config.has_decoder:
-            lender = self.encoder.stored_layers if config.share_stacks else dict
+            shared_layers = self.encoder.stored_layers if config.share_stacks else dict
             self.decoder = Stack(
-                config, config.decoder_depth, self.random, causal=True, lender=lender
+                config, config.decoder_depth, self.random, causal=True, shared_layers=shared_layers
             )
 
     def encode(
@@ -105,10 +105,14 @@ class Transformer(nn.Module):
         logits = self.embeddings.logits(read.final[jnp.arange(len(inputs)), length - 1][:, None])
 
         weights = self.decoder.layer_weights()
-        seen = [jax.tree.map(lambda x, n=n: x[n], read.seen) for n in range(len(weights))]
+        caches = [jax.tree.map(lambda x, n=n: x[n], read.caches) for n in range(len(weights))]
         room = ((0, 0), (0, 0), (0, max_length - 1), (0, 0))
-        layers = [jax.tree.map(lambda x: jnp.pad(x, room), own) for own, _ in seen]
-        return logits[:, 0], Context(weights, [memory for _, memory in seen]), Cache(length, layers)
+        layers = [jax.tree.map(lambda x: jnp.pad(x, room), own) for own, _ in caches]
+        return (
+            logits[:, 0],
+            Context(weights, [memory for _, memory in caches]),
+            Cache(length, layers),
+        )
 
     def extend(
         self, token: Int[Array, " batch"], context: Context, cache: Cache
@@ -127,14 +131,14 @@ class Transformer(nn.Module):
             memory = Memory(self.encode(inputs, length).final, length)
             return self.decoder(self.embeddings(tokens), None, memory)
         embedded = self.embeddings(inputs, positions=_positions(packing.inputs))
-        states = self.encoder(embedded, length, owners=packing.inputs).final
+        states = self.encoder(embedded, length, segment_ids=packing.inputs).final
         memory = Memory(states, length, (packing.targets, packing.inputs))
         embedded = self.embeddings(tokens, positions=_positions(packing.targets))
         return self.decoder(embedded, None, memory, packing.targets)
 
 
-def _positions(owners: Owners) -> Tokens:
+def _positions(segment_ids: SegmentIds) -> Tokens:
     """Each token's place in its own example."""
-    place = jnp.arange(owners.shape[1])
-    starts = jnp.where(owners != jnp.roll(owners, 1, axis=1), place, 0)
+    place = jnp.arange(segment_ids.shape[1])
+    starts = jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=1), place, 0)
     return place - jax.lax.cummax(starts, axis=1)

@@ -32,18 +32,21 @@ class Learner(Settings):
     objective: Objective
 
     def check(self) -> None:
-        for turn in self.objective.turns():
-            turn.require_fit(self.model)
+        for component in self.objective.components():
+            component.require_fit(self.model)
 
-    def turns(self) -> list["Learner"]:
-        return [dataclasses.replace(self, objective=turn) for turn in self.objective.turns()]
+    def components(self) -> list["Learner"]:
+        return [
+            dataclasses.replace(self, objective=component)
+            for component in self.objective.components()
+        ]
 
     def initialise(self, key: Key[Array, ""], batch: Batch) -> Params:
         """Fresh weights. For one key, the backbone's are the same under every objective."""
         keys = jax.random.split(key, len(batch["length"]))
         flat: dict[tuple[str, ...], Array] = {}
-        for turn in self.objective.turns():
-            own = _Scope(self).init(key, turn.loss, batch, keys)["params"]
+        for component in self.objective.components():
+            own = _Scope(self).init(key, component.loss, batch, keys)["params"]
             for path, weights in traverse_util.flatten_dict(own).items():
                 if flat.setdefault(path, weights).shape != weights.shape:
                     raise UserError(
@@ -53,15 +56,15 @@ class Learner(Settings):
         return self.begin(traverse_util.unflatten_dict(flat))
 
     def begin(self, params: Params) -> Params:
-        for turn in self.objective.turns():
-            params = turn.begin(params)
+        for component in self.objective.components():
+            params = component.begin(params)
         return params
 
-    def settled(self, params: Params, turn: int) -> Params:
+    def after_update(self, params: Params, component: int) -> Params:
         """The weights after an update in `turn`, with all that follows from it."""
-        turns = self.objective.turns()
-        params = turns[turn].derive(params)
-        for other in (*turns[:turn], *turns[turn + 1 :]):
+        components = self.objective.components()
+        params = components[component].derive(params)
+        for other in (*components[:component], *components[component + 1 :]):
             params = other.begin(params)
         return params
 
@@ -71,7 +74,10 @@ class Learner(Settings):
 
     def outcome(self, params: Params, batch: Batch, keys: Key[Array, " batch"]) -> Outcome:
         """Of objectives that take turns, it has all their figures and their mean loss."""
-        each = [turn.call(turn.objective.loss, params, batch, keys) for turn in self.turns()]
+        each = [
+            component.call(component.objective.loss, params, batch, keys)
+            for component in self.components()
+        ]
         return Outcome(
             losses={name: term for one in each for name, term in one.losses.items()},
             coefficients={
@@ -118,13 +124,13 @@ class _Scope(nn.Module):
         return method(model, batch, corruption)
 
 
-def overlaid(params: Params, others: Params) -> Params:
+def merge_params(params: Params, others: Params) -> Params:
     """`params`, with the weights that `others` has in place of its own."""
     flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(others)
     return traverse_util.unflatten_dict(flat)
 
 
-def chosen(params: Params, wanted: Callable[[tuple[str, ...]], bool]) -> Params:
+def filter_params(params: Params, wanted: Callable[[tuple[str, ...]], bool]) -> Params:
     flat = traverse_util.flatten_dict(params)
     return traverse_util.unflatten_dict({path: flat[path] for path in flat if wanted(path)})
 

@@ -18,7 +18,7 @@ from isoflop.objectives.base import Batch, Objective, Outcome, Params, Pretraini
 
 
 @dataclasses.dataclass(frozen=True)
-class TakingTurns(PretrainingObjective):
+class CompositeObjective(PretrainingObjective):
     """Each step trains one of `objectives`, and costs what that one costs. Equal heads are shared.
 
     Attributes:
@@ -63,13 +63,13 @@ class TakingTurns(PretrainingObjective):
         return super().fill_logits(model, batch, random)
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
-        raise NotImplementedError("Each of turns() has its own loss.")
+        raise NotImplementedError("Each of components() has its own loss.")
 
-    def turns(self) -> tuple[Objective, ...]:
+    def components(self) -> tuple[Objective, ...]:
         return tuple(
-            _Turn(self, inner, number)
+            _Component(self, inner, number)
             for number, objective in enumerate(self.objectives)
-            for inner in objective.turns()
+            for inner in objective.components()
         )
 
     def step_shares(self, costs: Sequence[int]) -> list[float]:
@@ -104,7 +104,7 @@ class TakingTurns(PretrainingObjective):
         """Each objective with the costs of its own turns."""
         left = iter(costs)
         for objective in self.objectives:
-            yield objective, list(itertools.islice(left, len(objective.turns())))
+            yield objective, list(itertools.islice(left, len(objective.components())))
 
     def _shares(self, costs: Sequence[int]) -> list[float]:
         weights = np.array(self._weights)
@@ -114,7 +114,7 @@ class TakingTurns(PretrainingObjective):
 
 
 @dataclasses.dataclass(frozen=True)
-class ObjectiveMixture(TakingTurns):
+class ObjectiveMixture(CompositeObjective):
     """Spreads each objective's steps evenly over the run, as in: A B A C A B A C."""
 
     def divide(self, step: int, steps: int, shares: Sequence[float]) -> list[int]:
@@ -125,7 +125,7 @@ class ObjectiveMixture(TakingTurns):
 
 
 @dataclasses.dataclass(frozen=True)
-class ObjectiveSchedule(TakingTurns):
+class ObjectiveSchedule(CompositeObjective):
     """Changes objective part-way, as in: A A A A A A B B. Optimiser and rate run on."""
 
     unit: Literal["steps", "flops"] = "flops"
@@ -136,10 +136,10 @@ class ObjectiveSchedule(TakingTurns):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Turn(Objective):
+class _Component(Objective):
     """One objective within `whole`. It reads the start of each row, and numbers its figures."""
 
-    whole: TakingTurns
+    whole: CompositeObjective
     inner: Objective
     number: int
 

@@ -142,7 +142,7 @@ def merged(cells: Iterable[Cell]) -> tuple[Cell, ...]:
 
 def begins_like(longer: Run, shorter: Run) -> bool:
     """Whether they train the same objectives in the same steps. Those with stages do not."""
-    taken, costs = longer.learner.objective.steps_taken, longer.cost.turns
+    taken, costs = longer.learner.objective.steps_taken, longer.cost.component_flops
     return all(
         taken(step, longer.steps, costs) == taken(step, shorter.steps, costs)
         for step in np.linspace(0, shorter.steps, 64, dtype=int).tolist()

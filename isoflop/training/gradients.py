@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Key
 from isoflop.objectives.base import Batch, Mean, Outcome
 from isoflop.objectives.learner import Params
 from isoflop.training.distributed.sharding import Placement
-from isoflop.training.length_buckets import narrowed
+from isoflop.training.length_buckets import trim_padding
 from isoflop.training.running_means import Sums
 
 Examples = tuple[Batch, Key[Array, " batch"]]
@@ -58,18 +58,18 @@ def accumulated(
 
     def add(so_far: Params, microbatch: Examples, width: int | None = None) -> tuple[Params, Sums]:
         batch, keys = microbatch
-        batch = narrowed(batch, padded, width) if width else batch
+        batch = trim_padding(batch, padded, width) if width else batch
         gradients, sums = jax.grad(share_of_loss, has_aux=True)(weights, (batch, keys))
         return placement.constrained(jax.tree.map(operator.add, so_far, gradients)), sums
 
-    def add_narrowest(so_far: Params, microbatch: Examples) -> tuple[Params, Sums]:
-        too_narrow = (jnp.array(placement.widths) < microbatch[0]["length"].max()).sum()
+    def add_in_bucket(so_far: Params, microbatch: Examples) -> tuple[Params, Sums]:
+        bucket = (jnp.array(placement.widths) < microbatch[0]["length"].max()).sum()
         at_each = [functools.partial(add, width=width) for width in placement.widths]
-        return jax.lax.switch(too_narrow, at_each, so_far, microbatch)
+        return jax.lax.switch(bucket, at_each, so_far, microbatch)
 
     nothing = jax.tree.map(jnp.zeros_like, weights)
     gradients, sums = jax.lax.scan(
-        add_narrowest if placement.widths else add, nothing, microbatches
+        add_in_bucket if placement.widths else add, nothing, microbatches
     )
     return gradients, _summed(sums)
 

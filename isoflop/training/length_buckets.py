@@ -35,5 +35,5 @@ def widths_for(
         chosen = best
 
 
-def narrowed(batch: Mapping[str, Any], padded: Collection[str], width: int) -> dict[str, Any]:
+def trim_padding(batch: Mapping[str, Any], padded: Collection[str], width: int) -> dict[str, Any]:
     return {name: x[:, :width] if name in padded else x for name, x in batch.items()}

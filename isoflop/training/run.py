@@ -107,14 +107,14 @@ class Run:
         return self.flops_until(self.steps)
 
     def flops_until(self, step: int) -> int:
-        return sum(map(operator.mul, self._steps_taken(step), self.cost.turns))
+        return sum(map(operator.mul, self._steps_taken(step), self.cost.component_flops))
 
-    def turn_at(self, step: int) -> int:
+    def component_at(self, step: int) -> int:
         """Which of the objective's turns trains in update number `step`."""
         return int(np.subtract(self._steps_taken(step + 1), self._steps_taken(step)).argmax())
 
     def _steps_taken(self, step: int) -> list[int]:
-        return self.learner.objective.steps_taken(step, self.steps, self.cost.turns)
+        return self.learner.objective.steps_taken(step, self.steps, self.cost.component_flops)
 
     def placement(self) -> Placement:
         """Raises if the devices at hand cannot be laid out as asked."""

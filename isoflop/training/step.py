@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from isoflop.objectives.base import Batch, Mean, Outcome
-from isoflop.objectives.learner import Learner, Params, chosen, example_keys, overlaid
+from isoflop.objectives.learner import Learner, Params, example_keys, filter_params, merge_params
 from isoflop.training.distributed.sharding import Placement
 from isoflop.training.gradients import accumulated, at_once
 from isoflop.training.optimizers import Optimizer
@@ -27,7 +27,7 @@ class State(NamedTuple):
 
 def initial_state(learner: Learner, optimizer: Optimizer, seed: Scalar, batch: Batch) -> State:
     params = learner.initialise(jax.random.fold_in(jax.random.key(seed), 0), batch)
-    return State(params, optimizer.build().init(chosen(params, learner.objective.trains)))
+    return State(params, optimizer.build().init(filter_params(params, learner.objective.trains)))
 
 
 def train_step(
@@ -39,20 +39,20 @@ def train_step(
     step: Scalar,
     learning_rate: Float[Array, ""] | Any,
     *,
-    turn: int = 0,
+    component: int = 0,
     placement: Placement | None = None,
 ) -> tuple[State, Sums]:
     """Seed, step and rate are arguments, so all of a study's seeds and budgets share a compile."""
     key = jax.random.fold_in(jax.random.key(seed), step + 1)
     keys = example_keys(key, np.arange(len(batch["length"])))
-    current = learner.turns()[turn]
+    current = learner.components()[component]
 
     def outcome_of(weights: Params, examples: tuple[Batch, Array]) -> Outcome:
-        params = overlaid(state.params, weights)
+        params = merge_params(state.params, weights)
         params = placement.with_tables_gathered(params) if placement else params
         return current.outcome(params, *examples)
 
-    weights = chosen(state.params, learner.objective.trains)
+    weights = filter_params(state.params, learner.objective.trains)
     if placement and (placement.microbatches > 1 or placement.widths):
         padded = current.objective.padded_columns(batch)
         gradients, sums = accumulated(outcome_of, weights, (batch, keys), placement, padded)
@@ -61,15 +61,15 @@ def train_step(
     gradients = placement.constrained(gradients) if placement else gradients
     updates, statistics = optimizer.build().update(gradients, state.optimizer, weights)
     weights = jax.tree.map(lambda old, update: old + learning_rate * update, weights, updates)
-    params = overlaid(state.params, chosen(weights, current.objective.trains))
+    params = merge_params(state.params, filter_params(weights, current.objective.trains))
 
     sums = sums.adding(gradient_norm=Mean(optax.tree.norm(gradients), jnp.ones(())))
-    return State(learner.settled(params, turn), statistics), sums
+    return State(learner.after_update(params, component), statistics), sums
 
 
 @functools.lru_cache(maxsize=32)
 def compiled(
-    learner: Learner, optimizer: Optimizer, turn: int = 0, placement: Placement | None = None
+    learner: Learner, optimizer: Optimizer, component: int = 0, placement: Placement | None = None
 ) -> tuple[Callable[..., State], Callable[..., tuple[State, Sums]]]:
     """`initial_state` and `train_step` for a mesh. No device ever holds more than its shards."""
     place = placement or Placement.of()
@@ -80,7 +80,7 @@ def compiled(
     def step(state: State, batch: Batch, *numbers: Any) -> tuple[State, Sums]:
         with place.activations(), learner.model.matmul_precision():
             state, sums = train_step(
-                learner, optimizer, state, batch, *numbers, turn=turn, placement=place
+                learner, optimizer, state, batch, *numbers, component=component, placement=place
             )
         return place.constrained(state), sums
 
@@ -88,8 +88,8 @@ def compiled(
         jax.jit(initialise, compiler_options={"xla_backend_optimization_level": 0}),  # Runs once.
         jax.jit(
             step,
-            in_shardings=(None, place.by_example, None, None, None),
-            out_shardings=(None, place.everywhere),
+            in_shardings=(None, place.batch_sharding, None, None, None),
+            out_shardings=(None, place.replicated),
             donate_argnums=0,
         ),
     )

@@ -16,7 +16,7 @@ from etils import epath
 from isoflop.data.batching import HostBatch, Stream, prefetch, training_batches
 from isoflop.errors import DivergedError, Stopped
 from isoflop.objectives.base import Batch
-from isoflop.objectives.learner import Params, overlaid
+from isoflop.objectives.learner import Params, merge_params
 from isoflop.training import run_folder
 from isoflop.training.checkpointing import saving
 from isoflop.training.checkpointing.checkpoints import Checkpoint
@@ -54,38 +54,40 @@ def train(
 ) -> Params:
     """Trains to the end, from the folder's newest checkpoint if it has one."""
     training, placement = run.training, run.placement()
-    train_steps = [_compiled(run, turn)[1] for turn in range(len(run.learner.turns()))]
+    train_steps = [
+        _compiled(run, component)[1] for component in range(len(run.learner.components()))
+    ]
     retention = saving.Retention(
         run.steps, training.checkpoint_period, training.checkpoints_kept, training.keep_period
     )
 
     with run_folder.claim(folder, run, gin_text), contextlib.ExitStack() as opened:
         resumed, state = saving.resume(folder, lambda: _shapes(run), placement) or (None, _new(run))
-        books = _Books(run, folder, resumed, on_step)
-        batches = prefetch(_batches(run, books.step, folder))
+        tracker = _StepTracker(run, folder, resumed, on_step)
+        batches = prefetch(_batches(run, tracker.step, folder))
         opened.enter_context(contextlib.closing(batches))
         opened.enter_context(stopping.deferred())
         saver = opened.enter_context(saving.Saver(folder, run.learner, run.vocabulary, retention))
 
         def save() -> None:
-            books.settle()  # Raises if a step diverged, so that only good states are saved.
-            saver.save(books.step, state._asdict(), books.carried())
+            tracker.flush()  # Raises if a step diverged, so that only good states are saved.
+            saver.save(tracker.step, state._asdict(), tracker.checkpoint_metadata())
 
         poll = stopping.Poll()
         try:
-            for step in range(books.step, run.steps):
+            for step in range(tracker.step, run.steps):
                 batch, tokens = next(batches)
-                rate, turn = training.schedule.rate(step, run.steps), run.turn_at(step)
-                state, sums = train_steps[turn](state, batch, training.seed, step, rate)
+                rate, component = training.schedule.rate(step, run.steps), run.component_at(step)
+                state, sums = train_steps[component](state, batch, training.seed, step, rate)
                 held_out = _validation(run, step + 1, state.params)
-                books.expect(sums, hosts.total([tokens]), rate, held_out)
+                tracker.add(sums, hosts.total([tokens]), rate, held_out)
                 saver.check()
                 stop = poll.says_stop()
                 if (stop or retention.is_due(step + 1)) and step + 1 < run.steps:
                     save()
                     if stop:
                         raise Stopped
-            books.settle()
+            tracker.flush()
             if save_last and not (resumed and resumed.step == run.steps):
                 save()
         except DivergedError as error:
@@ -104,9 +106,9 @@ def _validation(run: Run, step: int, params: Params) -> Figures:
     return {}
 
 
-def _compiled(run: Run, turn: int) -> tuple[Callable[..., State], Callable[..., Any]]:
+def _compiled(run: Run, component: int) -> tuple[Callable[..., State], Callable[..., Any]]:
     learner = run.training.layout.applied_to(run.learner)
-    return compiled(learner, run.training.optimizer, turn, run.placement())
+    return compiled(learner, run.training.optimizer, component, run.placement())
 
 
 def _shapes(run: Run) -> State:
@@ -119,14 +121,16 @@ def _new(run: Run) -> State:
     if run.start is None:
         return state
     wanted = run.start.inheritance(run.learner, state.params)
-    params = run.learner.begin(overlaid(state.params, run.start.restore_params(wanted, placement)))
+    params = run.learner.begin(
+        merge_params(state.params, run.start.restore_params(wanted, placement))
+    )
     return state._replace(params=jax.device_put(params, placement.shardings(params)))
 
 
 def _batches(run: Run, start: int, folder: epath.Path) -> Iterator[tuple[Batch, int]]:
     """Batches on the devices, each with the number of real tokens that this host answers for."""
     size, seed, placement = run.training.batch_size, run.training.seed, run.placement()
-    here, counted = placement.rows_here(size), placement.rows_counted_here(size)
+    here, counted = placement.local_rows(size), placement.locally_counted_rows(size)
     if isinstance(run.rows, Stream):
         # It resumes from a multiple of the period, and only the first host records where it is.
         period, behind = run.training.checkpoint_period, start % run.training.checkpoint_period
@@ -137,13 +141,13 @@ def _batches(run: Run, start: int, folder: epath.Path) -> Iterator[tuple[Batch, 
         shares: Iterator[HostBatch] = ({k: v[here] for k, v in one.items()} for one in ahead)
     else:
         shares = training_batches(run.rows, size, seed, start, here)
-    turns, width = run.learner.objective.turns(), run.batch_shape["tokens"].shape[-1]
+    components, width = run.learner.objective.components(), run.batch_shape["tokens"].shape[-1]
     for step, share in enumerate(shares, start):
-        tokens = turns[run.turn_at(step)].tokens_read(share["length"][counted], width)
-        yield placement.put_share(share, size), tokens
+        tokens = components[run.component_at(step)].tokens_read(share["length"][counted], width)
+        yield placement.put_local(share, size), tokens
 
 
-class _Books:
+class _StepTracker:
     """Takes in the steps' results as the device finishes them, and logs their means."""
 
     def __init__(
@@ -155,31 +159,31 @@ class _Books:
     ) -> None:
         self.step = resumed.step if resumed else 0
         self._tokens = resumed.about["tokens"] if resumed else 0
-        self._tally = RunningMeans(resumed.about["unlogged"] if resumed else None)
+        self._means = RunningMeans(resumed.about["unlogged"] if resumed else None)
         self._run, self._folder, self._on_step = run, folder, on_step
         self._logs = Logs(folder, self.step, run.peak_flops)
         self._in_flight: collections.deque[tuple[Sums, Any, float, Figures]] = collections.deque()
         self._warned = False
 
-    def expect(self, sums: Sums, tokens: Any, rate: float, held_out: Figures) -> None:
+    def add(self, sums: Sums, tokens: Any, rate: float, held_out: Figures) -> None:
         waiting = self._in_flight
         waiting.append((sums, tokens, rate, held_out))
         while waiting and self._oldest_is_due():
-            self._enter(*waiting.popleft())
+            self._record(*waiting.popleft())
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         while self._in_flight:
-            self._enter(*self._in_flight.popleft())
+            self._record(*self._in_flight.popleft())
         self._logs.flush()
 
-    def carried(self) -> dict[str, object]:
+    def checkpoint_metadata(self) -> dict[str, object]:
         """Where a checkpoint comes from, and what lets the log go on as if unbroken."""
         return {
             "run": self._run.key,
             "total_steps": self._run.steps,
             "provenance": self._run.provenance,
             "tokens": self._tokens,
-            "unlogged": self._tally.sums,
+            "unlogged": self._means.sums,
         }
 
     def _oldest_is_due(self) -> bool:
@@ -187,12 +191,12 @@ class _Books:
             return len(self._in_flight) > 1
         return len(self._in_flight) > _MOST_STEPS_IN_FLIGHT or self._in_flight[0][0].is_ready()
 
-    def _enter(self, sums: Sums, tokens: Any, rate: float, held_out: Figures) -> None:
+    def _record(self, sums: Sums, tokens: Any, rate: float, held_out: Figures) -> None:
         run = self._run
         self.step += 1
         self._tokens += int(np.asarray(tokens)[0])
-        self._tally.add(sums)
-        figures = self._tally.figures()
+        self._means.add(sums)
+        figures = self._means.figures()
         if not math.isfinite(figures["loss"] + figures["gradient_norm"]):
             self._logs.flush()
             raise DivergedError(f"The loss or its gradient is not finite at step {self.step}.")
@@ -201,7 +205,7 @@ class _Books:
         if held_out or self.step % run.training.log_period == 0 or self.step == run.steps:
             totals = {"flops": flops, "tokens": self._tokens, "learning_rate": rate}
             self._logs.write(self.step, figures | held_out | totals)
-            self._tally = RunningMeans()
+            self._means = RunningMeans()
             self._diagnose(figures)
 
     def _diagnose(self, figures: dict[str, float]) -> None:

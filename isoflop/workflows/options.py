@@ -202,7 +202,7 @@ def _fitted(
 ) -> TransformerConfig:
     """In gin, the objective's file chooses the stacks. Here an encoder stands for no choice."""
     if model.stacks == "encoder":
-        each = [turn.stacks for turn in objective.turns()]
+        each = [component.stacks for component in objective.components()]
         fitting = [stacks for stacks in each[0] if all(stacks in others for others in each)]
         if fitting and "encoder" not in fitting:
             model = dataclasses.replace(model, stacks=fitting[0])

@@ -146,18 +146,18 @@ def test_the_copy_mechanism_is_the_papers_mixture():
     assert loss == pytest.approx(-np.log(likelihood).mean(), rel=1e-5)
 
 
-def after_turns(objective, turns):
+def after_turns(objective, components):
     """The weights at the start, and after each step."""
     learner = learner_of(objective)
     fresh = {name: part for name, part in learner.shapes(BATCH).items() if "deltas" not in name}
     params = jax.tree.map(np.asarray, learner.begin(tiny.any_weights(fresh)))
     states = [State(params, tiny.quickly_compiled(ADAM.build().init)(params))]
     steps = [
-        tiny.quickly_compiled(functools.partial(train_step, learner, ADAM, turn=turn))
-        for turn in range(2)
+        tiny.quickly_compiled(functools.partial(train_step, learner, ADAM, component=component))
+        for component in range(2)
     ]
-    for number, turn in enumerate(turns):
-        states.append(steps[turn](states[-1], BATCH, 0, number, 0.01)[0])
+    for number, component in enumerate(components):
+        states.append(steps[component](states[-1], BATCH, 0, number, 0.01)[0])
     return jax.device_get([state.params for state in states])
 
 

@@ -90,8 +90,8 @@ class Target:
             learner = learner.with_model(recompute="all_but_projections", scan_layers=True)
         initialisers, steps = zip(
             *(
-                step.compiled(learner, optimizer, turn, self.placement)
-                for turn in range(len(learner.turns()))
+                step.compiled(learner, optimizer, component, self.placement)
+                for component in range(len(learner.components()))
             ),
             strict=True,
         )

@@ -98,9 +98,9 @@ def test_fast_steps_equal_plain_unrolled_ones(learner, plain_loss, optimizers):
         donated = jax.tree.leaves(state.params)
         state, sums = fast_step(state, batch, 0, step, RATE)
         assert all(array.is_deleted() for array in donated)
-        tally = RunningMeans()
-        tally.add(sums)
-        assert tally.figures()["loss"] == pytest.approx(float(loss), rel=1e-5)
+        means = RunningMeans()
+        means.add(sums)
+        assert means.figures()["loss"] == pytest.approx(float(loss), rel=1e-5)
 
     def compare(path, first, expected, found):
         # Softmax ignores a key's bias, so its gradient is rounding error, which Adam magnifies.

@@ -15,7 +15,7 @@ from isoflop.models.layers import States
 from isoflop.models.stack import Stack
 from isoflop.objectives import corruption
 from isoflop.objectives.base import Batch, Mean, Params
-from isoflop.objectives.learner import BACKBONE, overlaid
+from isoflop.objectives.learner import BACKBONE, merge_params
 from isoflop.objectives.losses import accuracy, cross_entropy
 from isoflop.objectives.mlm import MLM_HEAD, Masked, at_position, with_masks
 from isoflop.settings import Settings
@@ -130,14 +130,14 @@ class Generator(TokenSource):
         tables = _tables(params[BACKBONE])
         deltas = params.get(_DELTAS) or jax.tree.map(jnp.zeros_like, tables)
         own = jax.tree.map(jnp.subtract, tables, deltas)
-        return overlaid(params, {GENERATOR: {"embeddings": own}, _DELTAS: deltas})
+        return merge_params(params, {GENERATOR: {"embeddings": own}, _DELTAS: deltas})
 
     def derive(self, params: Params) -> Params:
         if self.tying != "disentangled":
             return params
         shared = jax.lax.stop_gradient(_tables(params[GENERATOR]))
         tables = jax.tree.map(jnp.add, shared, params[_DELTAS])
-        return overlaid(params, {BACKBONE: {"embeddings": tables}})
+        return merge_params(params, {BACKBONE: {"embeddings": tables}})
 
     def _read(
         self, model: Transformer, tokens: Tokens, length: Lengths, segments: Tokens | None = None

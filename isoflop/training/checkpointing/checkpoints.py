@@ -22,7 +22,7 @@ from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import DamagedError, FailedError, UserError, is_the_machines
 from isoflop.models import TransformerConfig
 from isoflop.objectives.downstream.label_heads import LABEL_HEAD
-from isoflop.objectives.learner import BACKBONE, Learner, Params, chosen
+from isoflop.objectives.learner import BACKBONE, Learner, Params, filter_params
 from isoflop.training.checkpointing import bucket_checkpoints, checksums
 from isoflop.training.distributed import hosts
 from isoflop.training.distributed.sharding import Placement
@@ -142,7 +142,7 @@ class Checkpoint:
             added = path[2].startswith("output") or "adapter" in path
             return path in saved or not (added or (grafting and path[1] == "decoder"))
 
-        return chosen(shapes, taken)
+        return filter_params(shapes, taken)
 
     def restore_params(self, shapes: Params, placement: Placement | None = None) -> Params:
         """Reads the weights that `shapes` has, which may be fewer than were saved."""
@@ -150,7 +150,7 @@ class Checkpoint:
         for name, wanted in traverse_util.flatten_dict(shapes, sep="/").items():
             if name not in found or found[name].shape != wanted.shape:
                 raise UserError(f"{self.folder} has no {name} of shape {wanted.shape}.")
-        return self._restore("params", shapes, placement or Placement.holding(shapes))
+        return self._restore("params", shapes, placement or Placement.of_params(shapes))
 
     def _restore(self, item: str, shapes: Any, placement: Placement) -> Any:
         placed = jax.tree.map(

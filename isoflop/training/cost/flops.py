@@ -39,7 +39,7 @@ class StepCost:
     flops: Mapping[str, int]
     parameters: Mapping[str, int]
     tokens: float
-    turns: tuple[int, ...]
+    component_flops: tuple[int, ...]
 
     @property
     def total_flops(self) -> int:
@@ -68,21 +68,23 @@ def _step_cost(
     parts = {**state.params, **state.params[BACKBONE]}
     del parts[BACKBONE]
     steps = [
-        functools.partial(train_step, canonical, optimizer, turn=turn)
-        for turn in range(len(learner.turns()))
+        functools.partial(train_step, canonical, optimizer, component=component)
+        for component in range(len(learner.components()))
     ]
     traces = [traced_flops(step, state, batch, 0, 0, 0.0) for step in steps]
-    turns = tuple(trace.total() for trace in traces)
+    totals = tuple(trace.total() for trace in traces)
     width, tokens = batch["tokens"].shape[-1], 0.0
     flops: collections.Counter[str] = collections.Counter()
-    for turn, trace, share in zip(
-        learner.objective.turns(), traces, learner.objective.step_shares(turns), strict=True
+    for component, trace, share in zip(
+        learner.objective.components(), traces, learner.objective.step_shares(totals), strict=True
     ):
-        tokens += share * turn.tokens_read(np.full(batch["tokens"].size // width, width), width)
+        tokens += share * component.tokens_read(
+            np.full(batch["tokens"].size // width, width), width
+        )
         for scope, count in trace.items():
             flops[_part(scope, state.params)] += round(Fraction(share) * count)
     sizes = {name: sum(leaf.size for leaf in jax.tree.leaves(part)) for name, part in parts.items()}
-    return StepCost(dict(flops), sizes, tokens, turns)
+    return StepCost(dict(flops), sizes, tokens, totals)
 
 
 def traced_flops(function: Callable[..., Any], *arguments: Any) -> collections.Counter[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from isoflop.objectives.learner import Learner, Params, chosen, example_keys, overlaid
+from isoflop.objectives.learner import Learner, Params, example_keys, filter_params, merge_params
 from isoflop.training.cost.flops import BatchShape
 from isoflop.training.distributed import axes
 from isoflop.training.distributed.axes import DATA, FSDP, TENSOR
@@ -31,12 +31,12 @@ def per_device(
     state = jax.eval_shape(functools.partial(initial_state, learner, optimizer), 0, batch)
     rows = batch["length"].shape[0] // (mesh[DATA] * mesh[FSDP] * microbatches)
     copies = 2 if microbatches > 1 else 1  # A microbatch's, and their sum.
-    turns = _one_shard_of(learner, mesh[TENSOR]).turns()
+    components = _one_shard_of(learner, mesh[TENSOR]).components()
     return {
         "weights": _bytes(state.params, mesh),
-        "gradients": copies * _bytes(chosen(state.params, learner.objective.trains), mesh),
+        "gradients": copies * _bytes(filter_params(state.params, learner.objective.trains), mesh),
         "optimizer": _bytes(state.optimizer, mesh),
-        "activations": rows * max(_activations(turn, batch) for turn in turns),
+        "activations": rows * max(_activations(component, batch) for component in components),
     }
 
 
@@ -73,10 +73,10 @@ def _kept(learner: Learner, batch: BatchShape) -> int:
         params, keys = learner.initialise(key, examples), example_keys(key, np.arange(_ROWS))
 
         def loss(weights: Params) -> jax.Array:
-            outcome = learner.outcome(overlaid(params, weights), examples, keys)
+            outcome = learner.outcome(merge_params(params, weights), examples, keys)
             return total_loss(outcome.losses, outcome.coefficients)
 
-        return jax.vjp(loss, chosen(params, learner.objective.trains))[1]
+        return jax.vjp(loss, filter_params(params, learner.objective.trains))[1]
 
     examples = {n: jax.ShapeDtypeStruct((_ROWS, *s.shape[1:]), s.dtype) for n, s in batch.items()}
     kept = jax.tree.leaves(jax.eval_shape(backward_pass, examples))

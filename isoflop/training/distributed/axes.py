@@ -70,7 +70,7 @@ def activation_spec(
 
 
 def attention_specs(
-    query: Heads, view: AttentionMask, mesh: Mapping[str, int]
+    query: Heads, mask: AttentionMask, mesh: Mapping[str, int]
 ) -> tuple[Any, Any, Any]:
     """For the fused kernel's queries, keys and values, and view: by example and by head.
 
@@ -84,5 +84,5 @@ def attention_specs(
         splits = zip((rows, heads), array.shape, strict=False)
         return PartitionSpec(*(axis if size > 1 else None for axis, size in splits))
 
-    of_view = jax.tree.map(unless_broadcast, view)
-    return PartitionSpec(rows, None, heads), PartitionSpec(rows, heads), of_view
+    of_mask = jax.tree.map(unless_broadcast, mask)
+    return PartitionSpec(rows, None, heads), PartitionSpec(rows, heads), of_mask

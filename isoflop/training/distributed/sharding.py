@@ -48,7 +48,7 @@ class Placement:
         return cls(_mesh(tuple(shape.items())), microbatches)
 
     @classmethod
-    def holding(cls, params: Any) -> "Placement":
+    def of_params(cls, params: Any) -> "Placement":
         """Where these weights are or, if they are on no mesh yet, where they would go."""
         leaves = jax.tree.leaves(params)
         sharding = getattr(leaves[0], "sharding", None)
@@ -58,18 +58,18 @@ class Placement:
         return cls.of(weights=sum(math.prod(leaf.shape) for leaf in leaves))
 
     @property
-    def everywhere(self) -> NamedSharding:
+    def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
     @property
-    def by_example(self) -> NamedSharding:
+    def batch_sharding(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec((DATA, FSDP)))
 
     @property
     def batch_shards(self) -> int:
         return self.mesh.shape[DATA] * self.mesh.shape[FSDP]
 
-    def filled(self, batch_size: int) -> int:
+    def round_up_batch(self, batch_size: int) -> int:
         """The nearest size, upwards, that the devices can share."""
         return -(-batch_size // self.batch_shards) * self.batch_shards
 
@@ -102,7 +102,7 @@ class Placement:
 
         def constrain(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             if context.method_name == "fuse" and isinstance(context.module, Attention):
-                return self._on_each_share(call, *args)
+                return self._per_shard(call, *args)
             result = call(*args, **kwargs)
             if isinstance(result, jax.Array) and (
                 spec := axes.activation_spec(
@@ -115,17 +115,17 @@ class Placement:
         with nn.intercept_methods(constrain) if self.mesh.size > 1 else contextlib.nullcontext():
             yield
 
-    def _on_each_share(
-        self, kernel: Callable[..., Heads], query: Heads, seen: KeysAndValues, view: AttentionMask
+    def _per_shard(
+        self, kernel: Callable[..., Heads], query: Heads, kv: KeysAndValues, mask: AttentionMask
     ) -> Heads:
         """Left to XLA, cuDNN would get one device's queries with everyone's bias and lengths."""
-        view = view.for_kernel(query, seen)  # Out here, a scan keeps one bias for all its layers.
-        specs = axes.attention_specs(query, view, self.mesh.shape)
+        mask = mask.for_kernel(query, kv)  # Out here, a scan keeps one bias for all its layers.
+        specs = axes.attention_specs(query, mask, self.mesh.shape)
         # cuDNN's rule gives the bias's gradient the bias's own type, so with `check_vma` it would
         # not be summed over the devices that share the batch.
         return jax.shard_map(
             kernel, mesh=self.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
-        )(query, seen, view)
+        )(query, kv, mask)
 
     def in_microbatches(self, batch: T) -> T:
         """Adds a first axis. Each microbatch takes some of every device's rows, so none moves."""
@@ -138,26 +138,26 @@ class Placement:
         sharding = NamedSharding(self.mesh, PartitionSpec(None, (DATA, FSDP)))
         return jax.lax.with_sharding_constraint(jax.tree.map(split, batch), sharding)
 
-    def rows_here(self, batch_size: int) -> Int[np.ndarray, " rows"]:
+    def local_rows(self, batch_size: int) -> Int[np.ndarray, " rows"]:
         """The rows of a batch that this host's devices work on."""
-        slices = self.by_example.addressable_devices_indices_map((batch_size,)).values()
+        slices = self.batch_sharding.addressable_devices_indices_map((batch_size,)).values()
         return np.unique([np.arange(batch_size)[index] for index in slices])
 
-    def rows_counted_here(self, batch_size: int) -> Int[np.ndarray, " rows"]:
-        """Where in `rows_here` those are that no other host answers for."""
-        owners = np.empty(batch_size, int)
-        slices: Mapping[Any, Any] = self.by_example.devices_indices_map((batch_size,))
+    def locally_counted_rows(self, batch_size: int) -> Int[np.ndarray, " rows"]:
+        """Where in `local_rows` those are that no other host answers for."""
+        host_of_row = np.empty(batch_size, int)
+        slices: Mapping[Any, Any] = self.batch_sharding.devices_indices_map((batch_size,))
         for device, index in slices.items():
-            owners[index] = device.process_index
-        return np.flatnonzero(owners[self.rows_here(batch_size)] == jax.process_index())
+            host_of_row[index] = device.process_index
+        return np.flatnonzero(host_of_row[self.local_rows(batch_size)] == jax.process_index())
 
-    def put_share(self, share: HostBatch, batch_size: int) -> Batch:
-        """Makes one batch on the devices out of every host's `rows_here`."""
+    def put_local(self, share: HostBatch, batch_size: int) -> Batch:
+        """Makes one batch on the devices out of every host's `local_rows`."""
         if not hosts.several():
-            return jax.device_put(share, self.by_example)
+            return jax.device_put(share, self.batch_sharding)
         return {
             name: jax.make_array_from_process_local_data(
-                self.by_example, column, (batch_size, *column.shape[1:])
+                self.batch_sharding, column, (batch_size, *column.shape[1:])
             )
             for name, column in share.items()
         }
@@ -165,8 +165,8 @@ class Placement:
     def put(self, batch: Mapping[str, np.ndarray]) -> Batch:
         """For a batch of which every host has the whole."""
         size = len(next(iter(batch.values())))
-        rows = self.rows_here(size)
-        return self.put_share({name: column[rows] for name, column in batch.items()}, size)
+        rows = self.local_rows(size)
+        return self.put_local({name: column[rows] for name, column in batch.items()}, size)
 
 
 @functools.cache

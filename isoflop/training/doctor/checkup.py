@@ -59,7 +59,9 @@ def examine(
         for name, case in kernels.cases(model).items():
             check(f"Kernel, {name}", functools.partial(kernels.compare, model, case, placement))
         check("Resuming", lambda: resuming.train_and_resume(model, training.layout, folder))
-    check("Speed", lambda: speed.of_step(learner, training, batch, placement, cost.turns[0]))
+    check(
+        "Speed", lambda: speed.of_step(learner, training, batch, placement, cost.component_flops[0])
+    )
     return findings
 
 

@@ -80,7 +80,7 @@ def cases(config: TransformerConfig) -> dict[str, Case]:
 def compare(config: TransformerConfig, case: Case, placement: Placement) -> str:
     """Describes the kernel's errors on random inputs, and raises FailedError if any is large."""
     measure = functools.partial(_errors, config, case, placement)
-    errors = jax.device_get(jax.jit(measure, out_shardings=placement.everywhere)(0))
+    errors = jax.device_get(jax.jit(measure, out_shardings=placement.replicated)(0))
     text = "off by " + ", ".join(f"{error:.2%} in the {name}" for name, error in errors.items())
     if not all(error < TOLERANCE for error in errors.values()):  # NaN fails too.
         raise FailedError(
@@ -114,20 +114,20 @@ def _errors(
     }
     if case.biased and config.positions == "relative":
         inputs["bias"] = normal(heads, case.queries, _KEYS)[:1]
-    owners = jnp.arange(_KEYS) // (7 + jnp.arange(rows)[:, None] % 32)
-    view = AttentionMask(
+    segment_ids = jnp.arange(_KEYS) // (7 + jnp.arange(rows)[:, None] % 32)
+    mask = AttentionMask(
         length=_KEYS - 41 * jnp.arange(rows) % _KEYS if case.lengths else None,
         causal=case.causal,
-        owners=(owners, owners) if case.packed else None,
+        segment_ids=(segment_ids, segment_ids) if case.packed else None,
     )
     # Padding that sees nothing may hold anything, since no loss counts it.
-    counted = view.visible(case.queries, _KEYS).any(axis=-1).swapaxes(1, 2)[..., None]
+    counted = mask.visible(case.queries, _KEYS).any(axis=-1).swapaxes(1, 2)[..., None]
     cotangent = normal(case.queries, heads, width) * counted
 
     def results(attend: Callable[..., Heads], dtype: Any) -> dict[str, Array]:
         def output(inputs: dict[str, Array]) -> Heads:
             query, key, value = (inputs[name].astype(dtype) for name in ("query", "key", "value"))
-            biased = dataclasses.replace(view, bias=inputs.get("bias"))
+            biased = dataclasses.replace(mask, bias=inputs.get("bias"))
             return attend(query, KeysAndValues(key, value), biased).astype(jnp.float32)
 
         attended, backward = jax.vjp(output, inputs)
@@ -136,7 +136,7 @@ def _errors(
 
     with jax.default_matmul_precision("highest"):
         exact = results(
-            lambda query, seen, view: plain(query * config.attention_scale, seen, view, 0, random),
+            lambda query, kv, mask: plain(query * config.attention_scale, kv, mask, 0, random),
             jnp.float32,
         )
     with placement.activations():

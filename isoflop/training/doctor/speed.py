@@ -39,8 +39,8 @@ def of_step(
         return sums
 
     seconds = _seconds(take_step)
-    (tally := RunningMeans()).add(take_step())
-    if not math.isfinite(tally.figures()["loss"] + tally.figures()["gradient_norm"]):
+    (means := RunningMeans()).add(take_step())
+    if not math.isfinite(means.figures()["loss"] + means.figures()["gradient_norm"]):
         raise FailedError("the untrained model's loss or its gradient is not finite")
     del state  # The matrix product needs room.
     peak, source = _peak(learner.model, training, placement)

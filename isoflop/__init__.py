@@ -15,6 +15,8 @@ from isoflop.version import __version__
 if TYPE_CHECKING:
     from isoflop.analysis.figures.scores import plot as plot
     from isoflop.analysis.merging import load_results as load_results
+    from isoflop.corpus.cleaning.rules import Rules as Rules
+    from isoflop.data.workers import Workers as Workers
     from isoflop.errors import DivergedError as DivergedError
     from isoflop.errors import FailedError as FailedError
     from isoflop.errors import UserError as UserError
@@ -31,6 +33,12 @@ if TYPE_CHECKING:
     from isoflop.training.schedules import InverseSqrt as InverseSqrt
     from isoflop.training.schedules import LinearDecay as LinearDecay
     from isoflop.training.schedules import Trapezoid as Trapezoid
+    from isoflop.workflows.convert import export_model as export_model
+    from isoflop.workflows.convert import import_model as import_model
+    from isoflop.workflows.corpora import clean as clean
+    from isoflop.workflows.corpora import measure_corpus as measure_corpus
+    from isoflop.workflows.corpora import prepare as prepare
+    from isoflop.workflows.corpora import train_vocabulary as train_vocabulary
     from isoflop.workflows.count_flops import count_flops as count_flops
     from isoflop.workflows.evaluate import evaluate as evaluate
     from isoflop.workflows.load import Model as Model
@@ -42,6 +50,8 @@ if TYPE_CHECKING:
 _NAMES = {
     "analysis.figures.scores": ("plot",),
     "analysis.merging": ("load_results",),
+    "corpus.cleaning.rules": ("Rules",),
+    "data.workers": ("Workers",),
     "errors": ("DivergedError", "FailedError", "UserError"),
     "models.beam_search": ("BeamSearch",),
     "models.decoding": ("Greedy", "Sampling"),
@@ -49,6 +59,8 @@ _NAMES = {
     "tasks.table_folder": ("Columns",),
     "training.optimizers": ("Adafactor", "AdamW", "Lamb", "Muon"),
     "training.schedules": ("Constant", "InverseSqrt", "LinearDecay", "Trapezoid"),
+    "workflows.convert": ("export_model", "import_model"),
+    "workflows.corpora": ("clean", "measure_corpus", "prepare", "train_vocabulary"),
     "workflows.count_flops": ("count_flops",),
     "workflows.evaluate": ("evaluate",),
     "workflows.load": ("Model", "load"),

@@ -147,9 +147,7 @@ def _parser() -> argparse.ArgumentParser:
 
     export = add("export", "Write a checkpoint for Transformers or T5X.", gin=False)
     export.add_argument("checkpoint", help="a MODEL_DIR, or one step's folder")
-    export.add_argument(
-        "--format", choices=("transformers", "t5x"), default="transformers", dest="library"
-    )
+    export.add_argument("--format", choices=("transformers", "t5x"), default="transformers")
     export.add_argument("--output", required=True, help="the folder to write")
     export.add_argument("--backbone_only", action="store_true", help="leave the head out")
 

@@ -1,10 +1,11 @@
 """Reads the data macros alone, for commands that train nothing."""
 
 import dataclasses
+from typing import Any
 
 from isoflop.config import gin_config, gin_sources
 from isoflop.config.gin_flags import GinFlags
-from isoflop.tasks.catalog import Catalog, CorpusNames, Source
+from isoflop.tasks.catalog import Catalog, CorpusNames
 
 
 def resolve_data(flags: GinFlags) -> tuple[Catalog, str | None, CorpusNames | None]:
@@ -19,6 +20,8 @@ def resolve_data(flags: GinFlags) -> tuple[Catalog, str | None, CorpusNames | No
     return catalog, task, (corpus,) if isinstance(corpus, str) else corpus
 
 
-def resolve_source(flags: GinFlags) -> tuple[Catalog, Source]:
+def data_keywords(flags: GinFlags) -> dict[str, Any]:
+    """The same, as the keywords of the Python API's functions on data."""
     catalog, task, corpus = resolve_data(flags)
-    return catalog, catalog.named_or_corpus(task, corpus)
+    fields = {field.name: getattr(catalog, field.name) for field in dataclasses.fields(catalog)}
+    return fields | {"task": task, "corpus": corpus}

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import logging
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, get_args
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -83,6 +85,11 @@ class Model:
     @property
     def step(self) -> int:
         return self.checkpoint.step
+
+    @property
+    def parameters(self) -> int:
+        """How many weights it has, heads included."""
+        return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.checkpoint.shapes))
 
     @functools.cached_property
     def params(self) -> Params:

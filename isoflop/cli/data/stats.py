@@ -2,50 +2,19 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
-from isoflop import storage
 from isoflop.cli import terminal
-from isoflop.config.data import resolve_source
+from isoflop.config.data import data_keywords
 from isoflop.config.gin_flags import GinFlags
-from isoflop.corpus import selection
-from isoflop.corpus.statistics import profile
-from isoflop.data.dataset import Dataset
-from isoflop.data.workers import Workers
-from isoflop.errors import UserError
-from isoflop.tasks.catalog import Prepared, Source, open_store
+from isoflop.workflows import corpora
 
 FORMAT_VERSION = 1
 
 
-def run(
-    flags: GinFlags,
-    corpus: list[str],
-    benchmarks: list[str],
-    ngram: int,
-    select: str | None,
-    tokens: float | None,
-    output: str | None,
-    as_json: bool,
-    workers: Workers,
-) -> None:
-    if ngram < 1:
-        raise UserError("--ngram must be at least 1.")
-    if (select, tokens, output).count(None) not in (0, 3):
-        raise UserError("--select, --tokens and --output go together. Give all three.")
-    catalog, source = resolve_source(flags.binding(CORPUS=corpus or None))
-    texts = _as_text(source)
-    tasks = {name: _as_text(catalog.task(name)) for name in benchmarks}
-    vocabulary = catalog.vocabulary_for([(texts, 1.0)])
-    stored = open_store(texts, "train", vocabulary, labelled=False, workers=workers)["tokens"]
-
-    with storage.new_folder(storage.path_of(output)) if output else nullcontext() as folder:
-        figures, eases = profile(texts, stored, vocabulary.ids.unk, tasks, ngram, workers)
-        if folder and tokens is not None:
-            figures["selection"] = selection.select(
-                texts, eases, stored.lengths(), tokens, select == "hardest", folder, workers
-            )
+def run(flags: GinFlags, corpus: list[str], as_json: bool, **options: Any) -> None:
+    named = data_keywords(flags.binding(CORPUS=corpus or None))
+    figures = corpora.measure_corpus(**named, **options)
     if as_json:
         print(json.dumps({"format_version": FORMAT_VERSION, **figures}, indent=2))
         return
@@ -54,14 +23,8 @@ def run(
         _print(f"{name} (validation) in the corpus", overlap)
         for sample in overlap["samples"]:
             terminal.say(f"Both have: {sample}")
-    if output:
-        _print(f"The {select} documents, in {output}", figures["selection"])
-
-
-def _as_text(source: Source) -> Dataset:
-    if isinstance(source, Prepared):
-        raise UserError(f"{source.folder} holds only tokens. Name the text that they came from.")
-    return source
+    if "selection" in figures:
+        _print(f"The {options['select']} documents, in {options['output']}", figures["selection"])
 
 
 def _print(title: str, figures: Mapping[str, Any]) -> None:

@@ -1,14 +1,12 @@
 """isoflop vocab"""
 
-import dataclasses
 import re
 
-from isoflop import storage
 from isoflop.cli import terminal
-from isoflop.config.data import resolve_data
+from isoflop.config.data import data_keywords
 from isoflop.config.gin_flags import GinFlags
-from isoflop.data.vocabulary import FILE_NAME
 from isoflop.errors import UserError
+from isoflop.workflows import corpora
 
 
 def run(
@@ -21,15 +19,7 @@ def run(
 ) -> None:
     named = _weighted(corpus, weights) if weights else corpus or None
     flags = flags.binding(CORPUS=named, VOCABULARY_SIZE=size, VOCABULARY_KIND=kind)
-    catalog, task, names = resolve_data(flags)
-    mixture = [] if catalog.vocabulary_kind == "bytes" else catalog.mixture(task, names)
-    vocabulary = dataclasses.replace(catalog, vocabulary=None).vocabulary_for(mixture)
-    file = storage.path_of(output)
-    if file.is_dir():
-        file /= FILE_NAME
-    if file.exists() and file.read_bytes() != vocabulary.model:
-        raise UserError(f"{file} exists, and was left as it is. Choose another --output.")
-    storage.write_atomically(file, vocabulary.model)
+    file, vocabulary = corpora.train_vocabulary(output=output, **data_keywords(flags))
     terminal.say(f"Wrote {file}: {vocabulary.ids.size:,} ids. Name it with --gin.VOCABULARY.")
 
 

@@ -1,0 +1,195 @@
+"""What is done to data ahead of training: cleaning, a vocabulary, tokenising and measuring."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Unpack
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.corpus import selection
+from isoflop.corpus.cleaning import crawl
+from isoflop.corpus.cleaning.job import Cleaning
+from isoflop.corpus.cleaning.rules import Rules
+from isoflop.corpus.statistics import profile
+from isoflop.data.dataset import Dataset
+from isoflop.data.store import MANIFEST_NAME, TokenStore
+from isoflop.data.vocabulary import FILE_NAME, Vocabulary
+from isoflop.data.workers import Workers
+from isoflop.errors import EmptySplitError, UserError
+from isoflop.logs import warnings_once
+from isoflop.storage import PathLike
+from isoflop.tasks.catalog import Catalog, Prepared, Source, open_store
+from isoflop.workflows import options
+from isoflop.workflows.options import DataOptions, Names
+
+logger = logging.getLogger(__name__)
+
+_ALL_CORES, _C4S_RULES = Workers(), Rules()
+
+
+class PreparedSplit(NamedTuple):
+    split: str
+    examples: int
+    tokens: int
+    folder: epath.Path
+
+
+def clean(
+    inputs: PathLike | Sequence[PathLike],
+    *,
+    output: PathLike,
+    rules: Rules = _C4S_RULES,
+    max_record_bytes: int = Cleaning.max_record_bytes,
+    workers: Workers = _ALL_CORES,
+) -> dict[str, Any]:
+    """Turns a web crawl into a corpus in `output`, and returns what its stats.json holds."""
+    cleaning = Cleaning(rules, max_record_bytes)
+    return crawl.clean(_names(inputs), storage.path_of(output), cleaning, workers)
+
+
+def train_vocabulary(
+    corpus: Names | None = None,
+    *,
+    output: PathLike,
+    task: Names | None = None,
+    **settings: Unpack[DataOptions],
+) -> tuple[epath.Path, Vocabulary]:
+    """Trains a SentencePiece model, and returns the file that it is written to and the vocabulary.
+
+    `output` is that file, or an existing folder to put it in. `vocabulary_size` counts every id.
+    """
+    catalog = dataclasses.replace(_catalog(settings), vocabulary=None)
+    needs_text = catalog.vocabulary_kind != "bytes"
+    mixture = catalog.mixture(_names(task), _names(corpus)) if needs_text else []
+    vocabulary = catalog.vocabulary_for(mixture)
+    file = storage.path_of(output)
+    if file.is_dir():
+        file /= FILE_NAME
+    if file.exists() and file.read_bytes() != vocabulary.model:
+        raise UserError(f"{file} exists, and was left as it is. Choose another --output.")
+    storage.write_atomically(file, vocabulary.model)
+    return file, vocabulary
+
+
+@warnings_once()
+def prepare(
+    corpus: Names | None = None,
+    *,
+    task: Names | None = None,
+    output: PathLike | None = None,
+    workers: Workers = _ALL_CORES,
+    **settings: Unpack[DataOptions],
+) -> list[PreparedSplit]:
+    """Tokenises each split of a corpus or a task into the cache, and describes the stores.
+
+    With `output` they are copied there, and that folder can stand in for the data.
+    """
+    catalog = _catalog(settings)
+    mixture = catalog.mixture(_names(task), _names(corpus))
+    if output and len(mixture) > 1:
+        raise UserError(
+            "--output takes one corpus. Prepare each with the same VOCABULARY, and mix the folders."
+        )
+    datasets = []
+    for source, _ in mixture:
+        if isinstance(source, Prepared):
+            raise UserError(f"{source.folder} is prepared already.")
+        if source.declaration.kind != "corpus" and not catalog.vocabulary:
+            raise UserError(
+                f"{source.declaration.name} must be tokenised as its model reads. Pass "
+                "--gin.VOCABULARY= with that model's MODEL_DIR or vocabulary file."
+            )
+        datasets.append(source)
+    vocabulary = catalog.vocabulary_for(mixture)
+    prepared = []
+    for dataset in datasets:
+        for split, store in _stores(dataset, vocabulary, workers).items():
+            folder = _copied(store, storage.path_of(output) / split) if output else store.folder
+            tokens = store["tokens" if "tokens" in store else "inputs"].total
+            prepared.append(PreparedSplit(split, len(store), tokens, folder))
+    return prepared
+
+
+@warnings_once()
+def measure_corpus(
+    corpus: Names | None = None,
+    *,
+    task: Names | None = None,
+    benchmarks: Sequence[str] = (),
+    ngram: int = 8,
+    select: Literal["hardest", "easiest"] | None = None,
+    tokens: float | None = None,
+    output: PathLike | None = None,
+    workers: Workers = _ALL_CORES,
+    **settings: Unpack[DataOptions],
+) -> dict[str, Any]:
+    """Returns a corpus's size, variety and reading ease, and its overlap with `benchmarks`.
+
+    Args:
+        ngram: how many words in a row must match for a benchmark's example to count as found.
+        select, tokens, output: write the hardest or easiest documents, up to so many tokens.
+    """
+    if ngram < 1:
+        raise UserError("--ngram must be at least 1.")
+    if (select, tokens, output).count(None) not in (0, 3):
+        raise UserError("--select, --tokens and --output go together. Give all three.")
+    catalog = _catalog(settings)
+    texts = _as_text(catalog.named_or_corpus(_names(task), _names(corpus)))
+    tasks = {name: _as_text(catalog.task(name)) for name in benchmarks}
+    vocabulary = catalog.vocabulary_for([(texts, 1.0)])
+    stored = open_store(texts, "train", vocabulary, labelled=False, workers=workers)["tokens"]
+
+    with (
+        storage.new_folder(storage.path_of(output))
+        if output
+        else contextlib.nullcontext() as folder
+    ):
+        figures, eases = profile(texts, stored, vocabulary.ids.unk, tasks, ngram, workers)
+        if folder and tokens is not None:
+            figures["selection"] = selection.select(
+                texts, eases, stored.lengths(), tokens, select == "hardest", folder, workers
+            )
+    return figures
+
+
+def _catalog(settings: DataOptions) -> Catalog:
+    return Catalog(**options.checked(settings, DataOptions))
+
+
+def _names(names: Names | None) -> Any:
+    """A tuple of strings, or weights by name, as a catalog takes them."""
+    given = options.plain(names)
+    if isinstance(given, str):
+        return (given,)
+    return tuple(given) if isinstance(given, list) else given
+
+
+def _stores(dataset: Dataset, vocabulary: Vocabulary, workers: Workers) -> dict[str, TokenStore]:
+    stores = {}
+    for split in dataset.splits:
+        try:
+            stores[split] = open_store(dataset, split, vocabulary, workers=workers)
+        except EmptySplitError as error:
+            if split == "train":
+                raise
+            logger.warning("%s", error)
+    return stores
+
+
+def _copied(store: TokenStore, folder: epath.Path) -> epath.Path:
+    storage.copy_once(store.folder, folder)
+    is_store = (folder / MANIFEST_NAME).exists()
+    if not is_store or TokenStore(folder).fingerprint != store.fingerprint:
+        raise UserError(
+            f"{folder} holds other data, and was left as it is. Choose another --output."
+        )
+    return folder
+
+
+def _as_text(source: Source) -> Dataset:
+    if isinstance(source, Prepared):
+        raise UserError(f"{source.folder} holds only tokens. Name the text that they came from.")
+    return source

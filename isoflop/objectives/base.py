@@ -111,7 +111,7 @@ class Objective(Settings, abc.ABC):
 
     # Only objectives that take turns override the rest.
 
-    def turns(self) -> tuple["Objective", ...]:
+    def components(self) -> tuple["Objective", ...]:
         """Each step trains one of these."""
         return (self,)
 

@@ -18,7 +18,8 @@ from isoflop.objectives import Objective, PretrainingObjective
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.training.checkpointing.checkpoints import Checkpoint
-from isoflop.training.checkpointing.saving import Retention, Saver
+from isoflop.training.checkpointing.retention import Retention
+from isoflop.training.checkpointing.saving import Saver
 
 # The files do not say what a model was trained on. This is the length at which it is scored.
 USUAL_LENGTH = 512

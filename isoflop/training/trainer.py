@@ -18,8 +18,9 @@ from isoflop.errors import DivergedError, Stopped
 from isoflop.objectives.base import Batch
 from isoflop.objectives.learner import Params, merge_params
 from isoflop.training import run_folder
-from isoflop.training.checkpointing import saving
+from isoflop.training.checkpointing import recovery, saving
 from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.checkpointing.retention import Retention
 from isoflop.training.distributed import hosts, stopping
 from isoflop.training.logs import Logs
 from isoflop.training.run import Run
@@ -57,12 +58,13 @@ def train(
     train_steps = [
         _compiled(run, component)[1] for component in range(len(run.learner.components()))
     ]
-    retention = saving.Retention(
+    retention = Retention(
         run.steps, training.checkpoint_period, training.checkpoints_kept, training.keep_period
     )
 
     with run_folder.claim(folder, run, gin_text), contextlib.ExitStack() as opened:
-        resumed, state = saving.resume(folder, lambda: _shapes(run), placement) or (None, _new(run))
+        found = recovery.resume(folder, lambda: _shapes(run), placement)
+        resumed, state = found or (None, _new(run))
         tracker = _StepTracker(run, folder, resumed, on_step)
         batches = prefetch(_batches(run, tracker.step, folder))
         opened.enter_context(contextlib.closing(batches))
@@ -95,7 +97,7 @@ def train(
             kept = Checkpoint.newest(folder)
             last = f"The last good checkpoint is {kept.folder}. " if kept else ""
             raise DivergedError(f"{error} {last}Try a lower LEARNING_RATE.") from None
-    hosts.meet()  # No host goes on to read a checkpoint that the first is deleting.
+    hosts.barrier()  # No host goes on to read a checkpoint that the first is deleting.
     return state.params
 
 
@@ -120,7 +122,7 @@ def _new(run: Run) -> State:
     state, placement = _compiled(run, 0)[0](run.training.seed, blank), run.placement()
     if run.start is None:
         return state
-    wanted = run.start.inheritance(run.learner, state.params)
+    wanted = run.start.warm_start_shapes(run.learner, state.params)
     params = run.learner.begin(
         merge_params(state.params, run.start.restore_params(wanted, placement))
     )

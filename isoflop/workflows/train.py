@@ -103,7 +103,7 @@ def train(
 def untrained_parts(run: Run, start: Checkpoint) -> list[str]:
     """The names of the heads and stacks that `start` has no weights for."""
     shapes = run.learner.shapes(run.batch_shape)
-    kept = start.inheritance(run.learner, shapes)
+    kept = start.warm_start_shapes(run.learner, shapes)
     return sorted((shapes.keys() - kept.keys()) | (shapes[BACKBONE].keys() - kept[BACKBONE].keys()))
 
 

@@ -11,7 +11,7 @@ import pytest
 from isoflop import storage
 from isoflop.errors import FailedError
 from isoflop.objectives import MaskedLanguageModel
-from isoflop.training.checkpointing import saving
+from isoflop.training.checkpointing import recovery
 from isoflop.training.distributed import hosts
 from isoflop.training.distributed.layout import Layout
 from isoflop.training.distributed.sharding import Placement
@@ -94,7 +94,7 @@ def test_on_a_cpu_it_measures_the_peak_and_leaves_the_folder_alone(isoflop, tmp_
 
 @pytest.mark.slow
 def test_a_run_that_does_not_resume_is_caught(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "resume", lambda *_: None)
+    monkeypatch.setattr(recovery, "resume", lambda *_: None)
     with pytest.raises(FailedError, match="did not resume"):
         resuming.train_and_resume(tiny.T5, Layout(), storage.path_of(tmp_path))
 

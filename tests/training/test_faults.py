@@ -21,7 +21,8 @@ from isoflop.errors import DivergedError
 from isoflop.objectives import MaskedLanguageModel
 from isoflop.training import logs
 from isoflop.training.checkpointing.checkpoints import Checkpoint
-from isoflop.training.checkpointing.saving import Retention, Saver
+from isoflop.training.checkpointing.retention import Retention
+from isoflop.training.checkpointing.saving import Saver
 from tests import tiny
 
 
@@ -152,7 +153,7 @@ def test_a_second_process_is_kept_out_of_a_run_folder(isoflop, flags, tmp_path):
 
 
 def test_which_checkpoints_are_kept():
-    rule = Retention(last_step=95, period=10, newest=2, lasting_period=25)
+    rule = Retention(last_step=95, period=10, max_to_keep=2, keep_period=25)
     assert rule.kept([10, 20, 25, 30, 33, 36, 38]) == {20, 25, 30, 36, 38}
     assert rule.kept([25, 50, 75, 80, 90, 93, 95]) == {25, 50, 75, 90, 95}
     assert [step for step in range(1, 40) if rule.is_due(step)] == [10, 20, 25, 30]

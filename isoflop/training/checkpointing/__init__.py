@@ -1,1 +1,5 @@
-"""Writes, keeps, finds and restores checkpoints, through Orbax."""
+"""Checkpoints, stored by Orbax.
+
+`saving` writes them, `retention` deletes old ones, `checkpoints` finds and reads one, and
+`recovery` picks the one that a run continues from.
+"""

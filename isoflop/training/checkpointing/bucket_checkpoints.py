@@ -15,7 +15,7 @@ from orbax.checkpoint._src.serialization import tensorstore_utils
 from isoflop import storage
 
 _S3 = "s3://"
-_STAND_IN = "/isoflop-s3/"
+_PLACEHOLDER = "/isoflop-s3/"
 _CREDENTIALS = {  # botocore's names for where they came from, and TensorStore's.
     "env": "environment",
     "shared-credentials-file": "profile",
@@ -34,10 +34,10 @@ def atomicity(folder: epath.Path) -> ocp.options.AtomicityOptions:
 
 
 def require_writable(run_folder: epath.Path) -> None:
-    """Tries both clients, so that missing credentials show now and not at the first save."""
+    """Writes through fsspec and TensorStore, so that missing credentials show before training."""
     storage.require_writable(run_folder)
     if storage.is_remote(run_folder):
-        teach_orbax_s3()
+        enable_s3()
         name = f".{uuid.uuid4().hex}{storage.PARTIAL_SUFFIX}"
         with run_folder.request():
             spec = tensorstore_utils.build_kvstore_tspec(str(run_folder), name, use_ocdbt=False)
@@ -46,10 +46,10 @@ def require_writable(run_folder: epath.Path) -> None:
 
 
 @functools.cache
-def teach_orbax_s3() -> None:
-    """TensorStore has a driver for S3, but Orbax asks it only for files and for gs://.
+def enable_s3() -> None:
+    """Lets Orbax use s3:// paths. TensorStore has the driver, but Orbax knows only gs://.
 
-    So Orbax describes a local folder, and the description is pointed at the bucket.
+    Orbax builds its TensorStore spec for a placeholder folder, which is then rewritten for S3.
     """
     describe = tensorstore_utils.build_kvstore_tspec
 
@@ -57,7 +57,7 @@ def teach_orbax_s3() -> None:
     def with_s3(directory: str, *arguments: Any, **options: Any) -> Any:
         if not directory.startswith(_S3):
             return describe(directory, *arguments, **options)
-        return _on_s3(describe(_STAND_IN + directory.removeprefix(_S3), *arguments, **options))
+        return _on_s3(describe(_PLACEHOLDER + directory.removeprefix(_S3), *arguments, **options))
 
     tensorstore_utils.build_kvstore_tspec = with_s3
 
@@ -67,8 +67,8 @@ def _on_s3(spec: Any) -> Any:
         return list(map(_on_s3, spec))
     if not isinstance(spec, dict):
         return spec
-    if spec.get("driver") == "file" and spec["path"].startswith(_STAND_IN):
-        bucket, _, key = spec["path"].removeprefix(_STAND_IN).partition("/")
+    if spec.get("driver") == "file" and spec["path"].startswith(_PLACEHOLDER):
+        bucket, _, key = spec["path"].removeprefix(_PLACEHOLDER).partition("/")
         return {"driver": "s3", "bucket": bucket, "path": key, **_s3_access(bucket)}
     return {name: _on_s3(part) for name, part in spec.items()}
 

@@ -1,14 +1,12 @@
-"""Orbax checkpoints that carry their architecture and their vocabulary."""
+"""Finds and reads checkpoints. Each carries its architecture, objective and vocabulary."""
 
 import base64
 import contextlib
 import dataclasses
 import functools
-import json
 import logging
 import threading
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -35,7 +33,7 @@ FOLDER_NAME = "checkpoints"
 BEST_NAME = "best.json"
 
 # Orbax numbers its operations with a counter that the whole process shares.
-ORBAX = threading.Lock()
+ORBAX_LOCK = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +44,11 @@ class Checkpoint:
 
     @classmethod
     def all_in(cls, run_folder: epath.Path) -> list["Checkpoint"]:
-        """Those that are whole, from the oldest."""
+        """A run's complete checkpoints, oldest first."""
         parent = run_folder / FOLDER_NAME
         names = [folder.name for folder in parent.iterdir()] if parent.is_dir() else []
         numbered = (parent / name for name in sorted(filter(str.isdigit, names), key=int))
-        return [cls(folder) for folder in numbered if is_whole(folder)]
+        return [cls(folder) for folder in numbered if is_complete(folder)]
 
     @classmethod
     def newest(cls, run_folder: epath.Path) -> "Checkpoint | None":
@@ -58,18 +56,19 @@ class Checkpoint:
 
     @staticmethod
     def best_in(run_folder: epath.Path) -> dict[str, dict[str, Any]]:
-        """For each task, the step that was chosen for it, if the run chose any."""
+        """The run's best.json: for each task, the best step. Empty if the run chose none."""
         file = run_folder / BEST_NAME
         return storage.read_versioned(file, FORMAT_VERSION)["tasks"] if file.exists() else {}
 
     @classmethod
     def find(cls, path: storage.PathLike, task: str | None = None) -> "Checkpoint":
-        """Takes one step's folder, or a run folder and so its newest checkpoint.
+        """The checkpoint that a user's path means.
 
-        Of a run that chose its best, it is the best for `task`, or for the run's only task.
+        A step's folder means that step. A run folder means its best checkpoint for `task`, or for
+        its only task, if the run chose one, and otherwise its newest.
         """
         folder = storage.path_of(path)
-        if (folder / "about").is_dir() and is_whole(folder):
+        if (folder / "about").is_dir() and is_complete(folder):
             return cls(folder)
         best = cls.best_in(folder)
         if choice := best.get(task or "") or (len(best) == 1 and next(iter(best.values()))):
@@ -88,6 +87,7 @@ class Checkpoint:
 
     @functools.cached_property
     def about(self) -> dict[str, Any]:
+        """The metadata: step, model, objective, vocabulary, checksums and progress."""
         return storage.read_versioned(self.folder / "about" / "metadata", FORMAT_VERSION)
 
     @property
@@ -110,9 +110,9 @@ class Checkpoint:
         return Learner(self.model, self.vocabulary.ids, settings.rebuild(self.about["objective"]))
 
     def restore_state(self, shapes: State, placement: Placement) -> State:
-        """On any mesh and any number of hosts, whatever it was saved from."""
+        """Reads the weights and the optimiser's state, onto any mesh and any number of hosts."""
         with self._reading():
-            if "seal" in self.about and self.about != sealed(self.about):
+            if "seal" in self.about and self.about != checksums.with_own_checksum(self.about):
                 raise ValueError("its `about` is not as it was saved")
         trees = shapes._asdict().items()
         return State(*(self._restore(item, tree, placement) for item, tree in trees))
@@ -127,22 +127,22 @@ class Checkpoint:
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), self.shapes)
         return self._read("params", ocp.args.PyTreeRestore(restore_args=as_numpy))
 
-    def inheritance(self, learner: Learner, shapes: Params) -> Params:
-        """The part of `shapes` that a run starting here takes over.
+    def warm_start_shapes(self, learner: Learner, shapes: Params) -> Params:
+        """The part of a new model's `shapes` that is initialised from this checkpoint.
 
         That is the backbone and each head that was saved, but a classifier only for its own task.
         """
         before, now = self.about["objective"], settings.describe(learner.objective)
         same_task = all(before.get(k) == now.get(k) for k in ("type", "labels", "method", "joint"))
-        saved, grafting = traverse_util.flatten_dict(self.shapes), not self.model.has_decoder
+        saved, adds_decoder = traverse_util.flatten_dict(self.shapes), not self.model.has_decoder
 
-        def taken(path: tuple[str, ...]) -> bool:
+        def is_restored(path: tuple[str, ...]) -> bool:
             if path[0] != BACKBONE:
                 return path[0] in self.shapes and (same_task or path[0] != LABEL_HEAD)
             added = path[2].startswith("output") or "adapter" in path
-            return path in saved or not (added or (grafting and path[1] == "decoder"))
+            return path in saved or not (added or (adds_decoder and path[1] == "decoder"))
 
-        return filter_params(shapes, taken)
+        return filter_params(shapes, is_restored)
 
     def restore_params(self, shapes: Params, placement: Placement | None = None) -> Params:
         """Reads the weights that `shapes` has, which may be fewer than were saved."""
@@ -179,21 +179,21 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Any]:
-        """Each host reads its own shards, and all raise if one cannot."""
+        """Yields Orbax's reader. If reading fails on any host, every host raises."""
         fault = None
-        bucket_checkpoints.teach_orbax_s3()
+        bucket_checkpoints.enable_s3()
         try:
-            with ORBAX, contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+            with ORBAX_LOCK, contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
                 yield reader
         except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
             if isinstance(error, UserError) and not isinstance(error, DamagedError):
                 raise
             fault = error
-        mine = [fault is not None, fault is not None and is_the_machines(fault)]
-        failed, may_be_sound = np.asarray(hosts.total(mine))
-        said = "another host failed to" if fault is None else str(fault) or repr(fault)
-        reason = said.partition("\n")[0][:300].rstrip(".")
-        if may_be_sound:
+        here = [fault is not None, fault is not None and is_the_machines(fault)]
+        failed, machine_failed = np.asarray(hosts.total(here))
+        message = "another host failed to" if fault is None else str(fault) or repr(fault)
+        reason = message.partition("\n")[0][:300].rstrip(".")
+        if machine_failed:
             raise FailedError(f"{self.folder} is left as it is, but was not read: {reason}.")
         if failed:
             raise self._damaged(reason) from fault
@@ -202,12 +202,6 @@ class Checkpoint:
         return DamagedError(f"The checkpoint {self.folder} cannot be read: {reason}.")
 
 
-def is_whole(step_folder: epath.Path) -> bool:
-    """On a disk, Orbax gives a folder its name only once it is whole. In a bucket it marks it."""
+def is_complete(step_folder: epath.Path) -> bool:
+    """On a disk Orbax renames a folder once it is complete. In a bucket it adds a commit file."""
     return not storage.is_remote(step_folder) or (step_folder / storage.COMMIT_NAME).exists()
-
-
-def sealed(about: Mapping[str, Any]) -> dict[str, Any]:
-    """With a checksum of its own."""
-    content = {name: value for name, value in about.items() if name != "seal"}
-    return content | {"seal": zlib.crc32(json.dumps(content, sort_keys=True).encode())}

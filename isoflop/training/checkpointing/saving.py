@@ -1,13 +1,11 @@
-"""Writes a run's checkpoints while it trains on, keeps the right ones, and resumes from them."""
+"""Writes a run's checkpoints to MODEL_DIR/checkpoints/STEP, in the background."""
 
 import base64
 import concurrent.futures
 import contextlib
 import copy
-import dataclasses
-import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,46 +14,19 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import DamagedError, DivergedError, FailedError, UserError
+from isoflop.errors import DivergedError, FailedError
 from isoflop.objectives.learner import Learner
 from isoflop.training.checkpointing import bucket_checkpoints, checkpoints, checksums
-from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.checkpointing.retention import Retention
 from isoflop.training.distributed import hosts
-from isoflop.training.distributed.sharding import Placement
-from isoflop.training.step import State
-
-logger = logging.getLogger(__name__)
-
-_DAMAGED_SUFFIX = ".damaged"
-_UNFINISHED = (".orbax-checkpoint-tmp", storage.PARTIAL_SUFFIX)
-
-
-@dataclasses.dataclass(frozen=True)
-class Retention:
-    """Keeps the `newest` of the regular checkpoints, and those at multiples of `lasting_period`.
-
-    One that a stop caused displaces none of those, so an interrupted run ends as an unbroken one.
-    """
-
-    last_step: int
-    period: int = 1
-    newest: int = 1
-    lasting_period: int | None = None
-
-    def is_due(self, step: int) -> bool:
-        return step % self.period == 0 or self.lasts(step)
-
-    def kept(self, steps: Sequence[int]) -> set[int]:
-        regular = [step for step in steps if step % self.period == 0 or step == self.last_step]
-        recent = [] if self.last_step in steps else steps[-self.newest :]
-        return {*regular[-self.newest :], *filter(self.lasts, steps), *recent}
-
-    def lasts(self, step: int) -> bool:
-        return self.lasting_period is not None and step % self.lasting_period == 0
 
 
 class Saver:
-    """A checkpoint appears whole or not at all. Leaving the `with` block waits for the last."""
+    """Saves checkpoints atomically, one at a time. Leaving the `with` block waits for the last.
+
+    Orbax's AsyncCheckpointer does the writing. It has no callback for after a commit, so a thread
+    waits for each save and then deletes old checkpoints.
+    """
 
     def __init__(
         self, run_folder: epath.Path, learner: Learner, vocabulary: Vocabulary, retention: Retention
@@ -71,7 +42,7 @@ class Saver:
         self._writing: concurrent.futures.Future[None] | None = None
 
     def __enter__(self) -> "Saver":
-        hosts.on_first(self._tidy)
+        hosts.on_first(lambda: self._retention.prune(self._run_folder))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -79,16 +50,25 @@ class Saver:
             self.wait()
 
     def save(self, step: int, trees: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
-        """Returns once the arrays have left the devices. `progress` goes into `about`."""
+        """Starts a save, and returns once the arrays have left the devices.
+
+        Args:
+            step: names the checkpoint's folder.
+            trees: trees of arrays by item, such as "params" and "optimizer".
+            progress: JSON values to add to the checkpoint's `about`.
+
+        Raises:
+            DivergedError: if any number is not finite. Nothing is written.
+        """
         self.wait()
         sums, finite = checksums.of(dict(trees))
         if not finite:
             raise DivergedError(f"The weights are not finite after step {step}.")
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(trees)) + len(self._about["vocabulary"])
-        hosts.on_first(lambda: self._require_place(size))
-        own = {"step": step, "lasting": self._retention.lasts(step), "checksums": sums}
+        hosts.on_first(lambda: self._require_lock_and_room(size))
+        own = {"step": step, "lasting": self._retention.is_permanent(step), "checksums": sums}
         # A copy, since training goes on changing `progress` while this is written.
-        about = checkpoints.sealed({**own, **copy.deepcopy(dict(progress)), **self._about})
+        about = checksums.with_own_checksum({**own, **copy.deepcopy(dict(progress)), **self._about})
         items = ocp.args.Composite(
             **{name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()},
             about=ocp.args.JsonSave(about),
@@ -104,11 +84,12 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
+        """Waits for the save in progress, and raises if it failed."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
-    def _require_place(self, size: int) -> None:
+    def _require_lock_and_room(self, size: int) -> None:
         storage.require_sole_writer()
         storage.require_room(self._run_folder, size)
 
@@ -119,10 +100,10 @@ class Saver:
         handler = ocp.CompositeCheckpointHandler(
             composite_options=ocp.CompositeOptions(atomicity_options=atomicity)
         )
-        bucket_checkpoints.teach_orbax_s3()
+        bucket_checkpoints.enable_s3()
         try:
             with (
-                checkpoints.ORBAX,
+                checkpoints.ORBAX_LOCK,
                 ocp.AsyncCheckpointer(
                     handler, async_options=options, atomicity_options=atomicity
                 ) as writer,
@@ -131,58 +112,6 @@ class Saver:
                 copied.set()
         finally:
             if hosts.is_first():
-                # After a failure Orbax's threads may still be writing. The next start tidies too.
+                # After a failure Orbax's threads may still be writing. The next start prunes too.
                 with contextlib.suppress(OSError, FailedError):
-                    self._tidy()
-
-    def _tidy(self) -> None:
-        """Deletes what a kill or a failure left half written, and then what is not kept."""
-        storage.require_sole_writer()
-        parent = self._run_folder / checkpoints.FOLDER_NAME
-        for folder in list(parent.iterdir()) if parent.is_dir() else ():
-            unmarked = folder.name.isdigit() and not checkpoints.is_whole(folder)
-            if unmarked or any(mark in folder.name for mark in _UNFINISHED):
-                folder.rmtree(missing_ok=True)
-        saved = {int(one.folder.name): one for one in Checkpoint.all_in(self._run_folder)}
-        for step in saved.keys() - self._retention.kept(list(saved)):
-            if not _was_saved_to_last(saved[step]):
-                storage.remove_atomically(saved[step].folder)
-
-
-def _was_saved_to_last(checkpoint: Checkpoint) -> bool:
-    """The command that resumes a run may leave KEEP_PERIOD out."""
-    try:
-        return checkpoint.about.get("lasting", False)
-    except DamagedError:
-        return False
-
-
-def resume(
-    run_folder: epath.Path, shapes: Callable[[], State], placement: Placement
-) -> tuple[Checkpoint, State] | None:
-    """The newest checkpoint that is sound. Only if there is one are damaged ones set aside."""
-    names = hosts.on_first(lambda: [one.folder.name for one in Checkpoint.all_in(run_folder)])
-    damaged: dict[epath.Path, DamagedError] = {}
-    for name in reversed(names):
-        checkpoint = Checkpoint(run_folder / checkpoints.FOLDER_NAME / name)
-        try:
-            state = checkpoint.restore_state(shapes(), placement)
-        except DamagedError as error:
-            damaged[checkpoint.folder] = error
-            continue
-        for folder, fault in damaged.items():
-            aside = folder.with_name(folder.name + _DAMAGED_SUFFIX)
-            logger.warning("%s It is now %s. Going back to step %s.", fault, aside.name, name)
-        hosts.on_first(lambda: _set_aside(list(damaged)))
-        return checkpoint, state
-    if damaged:
-        raise UserError(
-            f"{next(iter(damaged.values()))} No earlier one is sound. To start afresh, delete "
-            f"{run_folder / checkpoints.FOLDER_NAME}."
-        )
-    return None
-
-
-def _set_aside(folders: Sequence[epath.Path]) -> None:
-    for folder in folders:
-        storage.move_folder(folder, folder.with_name(folder.name + _DAMAGED_SUFFIX))
+                    self._retention.prune(self._run_folder)

@@ -1,4 +1,4 @@
-"""Several processes that run one program. Every host must make these calls in the same order."""
+"""Multi-host runs: joining, barriers and broadcasts. All hosts make the same calls, in order."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from etils import epath
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, UInt32
 
@@ -23,26 +24,26 @@ COUNT, INDEX, COORDINATOR = "ISOFLOP_HOSTS", "ISOFLOP_HOST", "ISOFLOP_COORDINATO
 DETECTED = "auto"
 
 _LOOPBACK = ("localhost:", "127.", "[::1]:")
-_SECONDS_TO_PART = 30
-_SECONDS_BETWEEN_EXCHANGES = 5
+_SHUTDOWN_SECONDS = 30
+_HEARTBEAT_SECONDS = 5
 
 
 def environment(index: int, count: int, coordinator: str) -> dict[str, str]:
-    """The variables that tell one process of several who it is."""
+    """The environment variables that make a process host `index` of `count`."""
     return {INDEX: str(index), COUNT: str(count), COORDINATOR: coordinator} if count > 1 else {}
 
 
 def join() -> None:
-    """Meets the other hosts, if the environment names any."""
+    """Initialises jax.distributed, if the environment names several hosts."""
     if os.environ.get(COUNT, "1") in ("", "1") or jax.distributed.is_initialized():
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
-    place = {} if os.environ[COUNT] == DETECTED else _place()
-    jax.distributed.initialize(shutdown_timeout_seconds=_SECONDS_TO_PART, **place)
-    meet()  # The first exchange has a short time limit, so it comes before any slow work.
+    options = {} if os.environ[COUNT] == DETECTED else _cluster_options()
+    jax.distributed.initialize(shutdown_timeout_seconds=_SHUTDOWN_SECONDS, **options)
+    barrier()  # The first collective has a short time limit, so it comes before any slow work.
 
 
-def _place() -> dict[str, Any]:
+def _cluster_options() -> dict[str, Any]:
     index, count, address = (os.environ.get(name, "") for name in (INDEX, COUNT, COORDINATOR))
     if not (index.isdecimal() and count.isdecimal() and int(index) < int(count) and ":" in address):
         raise UserError(
@@ -68,7 +69,11 @@ def is_first() -> bool:
 
 
 def total(numbers: Sequence[int] | np.ndarray) -> UInt32[Array, " n"] | UInt32[np.ndarray, " n"]:
-    """Each number summed over the hosts, modulo 2³². Only reading it waits for them."""
+    """Each number summed over the hosts, modulo 2³². It blocks only when the result is read.
+
+    The training loop calls this at every step. multihost_utils.process_allgather would block there
+    until the step has finished, and leave the devices idle while the next is dispatched.
+    """
     own = np.asarray(numbers, np.uint32)
     if not several():
         return own
@@ -78,13 +83,15 @@ def total(numbers: Sequence[int] | np.ndarray) -> UInt32[Array, " n"] | UInt32[n
     return add(jax.make_array_from_process_local_data(by_device, rows))
 
 
-def meet() -> None:
-    np.asarray(total([0]))
+def barrier() -> None:
+    """Returns once every host has called it."""
+    if several():
+        multihost_utils.sync_global_devices("isoflop")
 
 
 def any_host(holds: bool) -> bool:
-    """Whether it holds on at least one host."""
-    return bool(np.asarray(total([holds])).any())
+    """Whether any host passed True."""
+    return bool(multihost_utils.process_allgather(np.bool_(holds)).any() if several() else holds)
 
 
 def share_of(items: Sequence[T]) -> Sequence[T]:
@@ -94,20 +101,20 @@ def share_of(items: Sequence[T]) -> Sequence[T]:
 
 @contextlib.contextmanager
 def at_own_pace() -> Iterator[None]:
-    """For work without exchanges that may take hours. Hosts leave the block together.
+    """A block that ends in a barrier with no time limit, for work that may take hours.
 
-    An exchange has a time limit, so a thread keeps up short ones until every host is done.
+    A collective times out, so a thread repeats a short one until every host is done.
     """
     if not several():
         yield
         return
     done = threading.Event()
 
-    def keep_in_touch() -> None:
-        while any_host(not done.wait(_SECONDS_BETWEEN_EXCHANGES)):
+    def heartbeat() -> None:
+        while any_host(not done.wait(_HEARTBEAT_SECONDS)):
             pass
 
-    thread = threading.Thread(target=keep_in_touch, daemon=True)
+    thread = threading.Thread(target=heartbeat, daemon=True)
     thread.start()
     try:
         yield
@@ -127,33 +134,32 @@ def _adder() -> tuple[NamedSharding, Callable[[Array], Array]]:
 
 
 def on_first(action: Callable[[], T]) -> T:
-    """The first host acts, and all get the result, which must be JSON, or its error."""
+    """Runs `action` on the first host. Every host gets its result, as JSON, or raises its error."""
     if not several():
         return action()
-    if not is_first():
-        news = json.loads(_from_first(b""))
-        if "error" in news:
-            raise (UserError if news["users"] else FailedError)(news["error"])
-        return news["result"]
     try:
-        result = action()
+        result = action() if is_first() else None
     except Exception as error:
-        news = {"error": str(error), "users": isinstance(error, UserError)}
-        _from_first(json.dumps(news).encode())
+        _broadcast({"error": str(error), "is_user_error": isinstance(error, UserError)})
         raise
-    return json.loads(_from_first(json.dumps({"result": result}).encode()))["result"]
+    outcome = _broadcast({"result": result})
+    if "error" in outcome:
+        raise (UserError if outcome["is_user_error"] else FailedError)(outcome["error"])
+    return outcome["result"]
 
 
-def _from_first(message: bytes) -> bytes:
-    length = int(np.asarray(total([len(message)]))[0])
+def _broadcast(value: Any) -> Any:
+    """Returns the first host's JSON value."""
+    message = json.dumps(value).encode()
+    length = int(multihost_utils.broadcast_one_to_all(np.uint32(len(message))))
     size = max(4096, 1 << length.bit_length())  # Each size costs a compilation.
-    words = np.frombuffer(message.ljust(size, b"\0"), np.uint32)
-    return np.asarray(total(words)).tobytes()[:length]
+    padded = np.frombuffer(message.ljust(size), np.uint8)
+    return json.loads(multihost_utils.broadcast_one_to_all(padded).tobytes())
 
 
 @contextlib.contextmanager
 def sole_writer(folder: epath.Path) -> Iterator[None]:
-    """The first host holds the folder for all of them."""
+    """Locks the folder, on the first host and on behalf of all."""
     with contextlib.ExitStack() as held:
         on_first(lambda: held.enter_context(storage.sole_writer(folder)))
         yield

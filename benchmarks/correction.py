@@ -20,9 +20,10 @@ from isoflop.evaluation.correction import Corrector, taggers_of
 from isoflop.metrics.corrections import METRICS, Target, edit_scores
 from isoflop.metrics.maxmatch import Words
 from isoflop.objectives.edit_tagging import Tweaks
-from isoflop.tasks.catalog import Catalog, open_store
+from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.correction.annotated import changes_in, read_annotated
 from isoflop.tasks.correction.datasets import Corrections
+from isoflop.tasks.sources import open_store
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows.correcting import correct_with
 

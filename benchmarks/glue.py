@@ -16,7 +16,7 @@ from isoflop.cli import main as cli
 from isoflop.cli import runtime, terminal
 from isoflop.data.batching import HostBatch, ordered_batches, training_batches
 from isoflop.evaluation.evaluator import Evaluator
-from isoflop.tasks.catalog import open_store
+from isoflop.tasks.sources import open_store
 from isoflop.tasks.training_data import TaskData
 from isoflop.training import step
 from isoflop.training.checkpointing.checkpoints import Checkpoint

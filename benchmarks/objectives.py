@@ -29,7 +29,7 @@ from isoflop.errors import UserError
 from isoflop.evaluation import scoring
 from isoflop.objectives import ObjectiveSchedule
 from isoflop.objectives.learner import Learner, Params, example_keys
-from isoflop.tasks.catalog import open_store
+from isoflop.tasks.sources import open_store
 from isoflop.training import trainer
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.duration import Duration

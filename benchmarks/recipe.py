@@ -21,7 +21,7 @@ from isoflop.cli import runtime, terminal
 from isoflop.config.gin_flags import split_off_bindings
 from isoflop.errors import DivergedError
 from isoflop.evaluation import scoring
-from isoflop.tasks.catalog import open_store
+from isoflop.tasks.sources import open_store
 from isoflop.training import trainer
 from isoflop.workflows import jobs
 

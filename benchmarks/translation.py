@@ -14,7 +14,8 @@ from isoflop.evaluation.generation import Ensemble
 from isoflop.models.decoding import Greedy
 from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import BACKBONE, Learner
-from isoflop.tasks.catalog import Catalog, open_store
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.sources import open_store
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 
 MODEL = "google-t5/t5-small"

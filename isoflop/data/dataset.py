@@ -10,6 +10,8 @@ from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.settings import Settings
 
+CORPUS = "corpus"  # Stands in the place of a kind, for text without labels.
+
 Kind = Literal[
     "corpus", "classification", "regression", "tagging", "multiple_choice", "span", "generation",
     "correction",
@@ -74,6 +76,10 @@ class Declaration(Settings):
     sizes: dict[str, int] | None = None
     symmetric: bool = False
     rounding: float | None = None
+
+    @property
+    def is_corpus(self) -> bool:
+        return self.kind == CORPUS
 
     @functools.cached_property
     def label_numbers(self) -> dict[str, int]:

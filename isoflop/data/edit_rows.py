@@ -11,7 +11,9 @@ from jaxtyping import Bool, Int
 from isoflop.data.batching import HostBatch
 from isoflop.data.edits.alignment import Changes
 from isoflop.data.edits.tags import KEEP, UNKNOWN
-from isoflop.data.rows.examples import UNLABELLED, Fields, Framing, padded, width_for, word_cuts
+from isoflop.data.rows.examples import UNLABELLED, Fields, padded, width_for
+from isoflop.data.rows.framing import Framing
+from isoflop.data.rows.truncation import split_between_words
 from isoflop.data.store import Field
 
 
@@ -49,17 +51,20 @@ class EditRows:
         windows = np.vstack([windows, *self._cut(np.flatnonzero(lengths > room), lengths, room)])
         self._windows = windows[np.argsort(windows[:, 0], kind="stable")]
         self._width = width_for(lengths.max() + max_length - room, max_length)
-        self.owners = self._windows[:, 0]
+        self.example_ids = self._windows[:, 0]
         self.tokens_cut = np.zeros(len(lengths), int)
         self.unlearnable = np.zeros(len(lengths), bool)
 
     def __len__(self) -> int:
-        return len(self.owners)
+        return len(self.example_ids)
+
+    def lengths(self) -> Int[np.ndarray, " rows"]:
+        return self._windows[:, 2] - self._windows[:, 1] + len(self._framing.opening) + 1
 
     def only(self, kept: Bool[np.ndarray, " examples"]) -> "EditRows":
         fewer = copy.copy(self)
-        fewer._windows = self._windows[kept[self.owners]]
-        fewer.owners = fewer._windows[:, 0]
+        fewer._windows = self._windows[kept[self.example_ids]]
+        fewer.example_ids = fewer._windows[:, 0]
         return fewer
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch:
@@ -73,7 +78,9 @@ class EditRows:
 
     def _cut(self, examples: np.ndarray, lengths: np.ndarray, room: int) -> Iterator[list[int]]:
         for example in examples.tolist():
-            for cut in word_cuts(self._store["word_starts"][example], lengths[example], room):
+            for cut in split_between_words(
+                self._store["word_starts"][example], lengths[example], room
+            ):
                 yield [example, *cut]
 
     def _row(self, example: int, start: int, stop: int) -> tuple[list[int], np.ndarray]:

@@ -16,6 +16,7 @@ from etils import epath
 from jaxtyping import Int
 
 from isoflop import storage
+from isoflop.data.dataset import CORPUS
 from isoflop.errors import UserError
 
 FORMAT_VERSION = 1
@@ -138,6 +139,11 @@ class TokenStore:
         self._manifest = storage.read_versioned(folder / MANIFEST_NAME, FORMAT_VERSION)
         self.about: dict[str, Any] = self._manifest["about"]
         self.fingerprint: str = self._manifest["fingerprint"]
+
+    @property
+    def is_corpus(self) -> bool:
+        """Whether it holds plain documents, and not a labelled task."""
+        return self.about["kind"] == CORPUS
 
     def __len__(self) -> int:
         return sum(shard["records"] for shard in self._manifest["shards"])

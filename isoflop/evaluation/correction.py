@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Int
 
 from isoflop.data.edit_rows import start_place
 from isoflop.data.edits.tags import KEEP, apply_tags
-from isoflop.data.rows.examples import Framing, padded
+from isoflop.data.rows.examples import padded
+from isoflop.data.rows.framing import Framing
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.metrics.corrections import METRICS, Target

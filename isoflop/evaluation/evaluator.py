@@ -20,7 +20,7 @@ from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.edit_tagging import EditTagging
 from isoflop.objectives.learner import Learner, Params
 from isoflop.tasks import training_data
-from isoflop.tasks.catalog import Source
+from isoflop.tasks.sources import Source
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -62,7 +62,7 @@ def answer(
     batch_size: int,
 ) -> Answers:
     """Predicts the examples of `store` that `rows` has. `about` has its kind and labels."""
-    objective, answers, tally = learner.objective, Answers(), RunningMeans()
+    objective, answers, means = learner.objective, Answers(), RunningMeans()
     assert isinstance(objective, DownstreamObjective)
 
     order, widths = _by_length(learner, params, rows, batch_size)
@@ -71,12 +71,12 @@ def answer(
         learner, params, rows, batch_size, order, widths, predicts=True
     ):
         stopping.check()
-        tally.add(sums)
+        means.add(sums)
         for index, number in enumerate(numbers):
             answered[number] = {name: column[index] for name, column in (batch | predicted).items()}
 
-    owned = zip(rows.owners.tolist(), answered, strict=True)
-    for example, group in itertools.groupby(owned, key=lambda pair: pair[0]):
+    by_example = zip(rows.example_ids.tolist(), answered, strict=True)
+    for example, group in itertools.groupby(by_example, key=lambda pair: pair[0]):
         its_rows, reference = [row for _, row in group], reference_of(store, example)
         prediction = objective.read(its_rows, reference, vocabulary)
         if written := isinstance(objective, TextToText):
@@ -86,7 +86,7 @@ def answer(
             answers.target_scores.append(float(its_rows[0]["target_score"]))
         answers.targets.append(target_of(reference, written))
         answers.predictions.append(prediction)
-    answers.loss = tally.figures()["loss"]
+    answers.loss = means.figures()["loss"]
     return answers
 
 
@@ -97,23 +97,22 @@ def held_out_figures(
 
     Unless it `stops`, a request to stop is left to the caller, who may have work to save.
     """
-    tally = RunningMeans()
+    means = RunningMeans()
     for *_, (sums, _) in _evaluated(learner, params, rows, batch_size, np.arange(count)):
         if stops:
             stopping.check()
-        tally.add(sums)
-    return tally.figures()
+        means.add(sums)
+    return means.figures()
 
 
 def _by_length(
-    learner: Learner, params: Params, rows: Rows, batch_size: int
+    learner: Learner, params: Params, rows: ExampleRows, batch_size: int
 ) -> tuple[Numbers, tuple[int, ...]]:
     """The rows from the longest to the shortest, and the widths that are worth compiling."""
     numbers, row = np.arange(len(rows)), rows.take(np.zeros(1, np.int64))
     if not learner.objective.padded_columns(row):
         return numbers, ()
-    batches = ordered_batches(rows, batch_size, numbers)
-    lengths = np.concatenate([batch["length"] for batch in batches])[: len(rows)]
+    lengths = rows.lengths()
     order, full = np.argsort(-lengths, kind="stable"), row["tokens"].shape[1]
     stacks = (part for name, part in params[BACKBONE].items() if name != "embeddings")
     flops = 2 * optax.tree.size(list(stacks)) * full * len(rows)

@@ -9,7 +9,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from isoflop import storage
-from isoflop.data.rows.examples import Framing
+from isoflop.data.rows.framing import Framing
 from isoflop.data.tokenizers.imported_pieces import ImportedPieces
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError

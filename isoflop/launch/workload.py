@@ -18,7 +18,7 @@ from isoflop.study.arms import resolve_study
 from isoflop.study.plan import plan_study
 from isoflop.study.runner import StudyRunner
 from isoflop.tasks.benchmarks.published import Published
-from isoflop.tasks.catalog import BUILT_IN, GROUPS
+from isoflop.tasks.built_in import BUILT_IN, GROUPS
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows import jobs
 

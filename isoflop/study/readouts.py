@@ -10,7 +10,8 @@ from isoflop.errors import UserError
 from isoflop.evaluation.evaluator import Evaluator
 from isoflop.study.cells import Readout, end_of
 from isoflop.study.design import Study
-from isoflop.tasks.catalog import GROUPS, open_store, streams
+from isoflop.tasks.built_in import GROUPS
+from isoflop.tasks.sources import open_store, streams
 from isoflop.tasks.training_data import MixtureComponent, TaskData
 from isoflop.training import user_code
 from isoflop.training.checkpointing.checkpoints import Checkpoint

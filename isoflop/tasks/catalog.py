@@ -1,103 +1,32 @@
-"""Finds data by name or path, and hands it out as token stores."""
+"""Finds tasks and corpora by name or path."""
 
 import dataclasses
 import importlib
-import logging
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from etils import epath
 
 from isoflop import storage
 from isoflop.data.dataset import Dataset
-from isoflop.data.store import MANIFEST_NAME, TokenStore
 from isoflop.data.tokenizers.vocabulary_training import (
     BYTE_VOCABULARY_SIZE,
     VocabularyKind,
     VocabularyRecipe,
 )
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.data.workers import Workers
 from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
 from isoflop.tasks import preparation
-from isoflop.tasks.benchmarks import (
-    corpora,
-    glue,
-    movie_reviews,
-    reading,
-    star,
-    super_glue,
-    universal_dependencies,
-    writing,
-)
+from isoflop.tasks.built_in import BUILT_IN, GROUPS
 from isoflop.tasks.correction import datasets as correction
 from isoflop.tasks.correction.datasets import CorrectionFolder, Corrections
+from isoflop.tasks.sources import Prepared, Source, streams
 from isoflop.tasks.table_folder import Columns, TableFolder
 from isoflop.tasks.text_corpus import Corpus
 
-logger = logging.getLogger(__name__)
-
-BUILT_IN: dict[str, Any] = {
-    dataset.declaration.name: dataset
-    for dataset in (
-        corpora.C4,
-        corpora.Wikipedia,
-        *glue.TASKS,
-        *super_glue.TASKS,
-        reading.Squad1,
-        reading.Squad2,
-        reading.Race,
-        writing.EnglishGerman,
-        writing.EnglishFrench,
-        writing.EnglishRomanian,
-        writing.CnnDailyMail,
-        universal_dependencies.UdPos,
-        star.StarBlind,
-        star.StarGraph,
-        correction.Conll14,
-        correction.Jfleg,
-        correction.Synthetic,
-        movie_reviews.ImdbReviews,
-        movie_reviews.RottenTomatoes,
-        movie_reviews.MissingWords,
-        movie_reviews.SwappedWords,
-        movie_reviews.SwappedSentences,
-    )
-}
-# As in T5, WNLI is neither trained on nor averaged.
-GROUPS = {
-    "glue": [t.declaration.name for t in glue.TASKS if t not in (glue.Mnli, glue.Wnli)],
-    "super_glue": [task.declaration.name for task in super_glue.TASKS],
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Prepared:
-    """A folder written by `isoflop prepare`, with a token store for each split."""
-
-    folder: epath.Path
-
-    @classmethod
-    def at(cls, name: str) -> "Prepared | None":
-        folder = storage.path_of(name)
-        return cls(folder) if (folder / "train" / MANIFEST_NAME).exists() else None
-
-    def store(self, split: str, vocabulary: Vocabulary) -> TokenStore:
-        if not (self.folder / split / MANIFEST_NAME).exists():
-            raise UserError(f"{self.folder} has no split {split!r}.")
-        store = TokenStore(self.folder / split)
-        if store.about["vocabulary"] != vocabulary.fingerprint:
-            raise UserError(
-                f"{self.folder} was prepared with another vocabulary than this run's. Prepare it "
-                "again with the run's VOCABULARY."
-            )
-        return store
-
-
-Source = Dataset | Prepared
 # Paths, folders and globs, or one name. A mixture gives each of its corpora a weight.
 CorpusNames = tuple[str, ...] | dict[str, float]
 # Tasks, groups of them, seqio Mixtures and corpora, perhaps each with a rate.
@@ -246,7 +175,7 @@ class Catalog(Settings):
             if streams(source):
                 return source.vocabulary  # type: ignore[attr-defined]
             texts.append((source, weight))
-        texts = [(s, weight) for s, weight in texts if s.declaration.kind == "corpus"] or texts
+        texts = [(s, weight) for s, weight in texts if s.declaration.is_corpus] or texts
         recipe = VocabularyRecipe(
             self.vocabulary_size, self.vocabulary_kind, self.byte_fallback, self.vocabulary_sample
         )
@@ -320,36 +249,3 @@ class Catalog(Settings):
             dataset.tfds_data_dir = self.tfds_data_dir
             return dataset
         return Prepared.at(name)
-
-
-def streams(source: Source) -> bool:
-    """Whether it is a user's Task that makes its own tokens."""
-    return getattr(source, "streams", False)
-
-
-def open_store(
-    source: Source,
-    split: str,
-    vocabulary: Vocabulary,
-    *,
-    labelled: bool | None = None,
-    workers: Workers | None = None,
-) -> TokenStore:
-    """Prepares the store if need be, and repeats what was noted while it was made.
-
-    `labelled` says whether a labelled task is wanted, or a corpus; None takes either.
-    """
-    if isinstance(source, Prepared):
-        store = source.store(split, vocabulary)
-    else:
-        if streams(source):
-            source.require_vocabulary(vocabulary)  # type: ignore[attr-defined]
-        store = preparation.store_of(source, split, vocabulary, workers)
-    name = store.about["name"]
-    if labelled and store.about["kind"] == "corpus":
-        raise UserError(f"{name} is a corpus, and has no labels to learn.")
-    if labelled is False and store.about["kind"] != "corpus":
-        raise UserError(f"{name} is a labelled task, and pretraining needs a corpus.")
-    for note in store.about["notes"]:
-        logger.warning("%s (%s): %s", name, split, note, extra={"once": True})
-    return store

@@ -160,7 +160,7 @@ def _training_texts(dataset: Dataset) -> Iterator[str]:
 
 def _empty(declaration: Declaration, split: str, notes: ReadWarnings) -> EmptySplitError:
     empty = f"The {split} split of {declaration.name} is empty"
-    if declaration.kind == "corpus" and split != "train":
+    if declaration.is_corpus and split != "train":
         empty += ": it gets one document in a hundred, or from `isoflop clean` one in a thousand."
     else:
         empty += ". Check its files."

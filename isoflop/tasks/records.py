@@ -21,7 +21,7 @@ _CHARACTERS_AT_ONCE = 2**22
 def records_of(
     declaration: Declaration, examples: Iterable[Example], vocabulary: Vocabulary
 ) -> Iterator[Record]:
-    if declaration.kind == "corpus":
+    if declaration.is_corpus:
         for sentinels, alike in itertools.groupby(examples, lambda example: example.sentinels):
             encode = vocabulary.encode_with_sentinels if sentinels else vocabulary.encode
             for documents in _in_bulk(example.texts[0] for example in alike):

@@ -38,7 +38,7 @@ class SeqioVocabulary(seqio.SentencePieceVocabulary):
 def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
     """Adds `dataset` to seqio.TaskRegistry in T5's text-to-text form, and returns the Task."""
     declaration = dataset.declaration
-    labelled = declaration.kind != "corpus"
+    labelled = not declaration.is_corpus
     keys = ["inputs", "targets"] if labelled else ["targets"]
 
     def features(example: Example) -> dict[str, str]:

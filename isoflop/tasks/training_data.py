@@ -17,8 +17,9 @@ from isoflop.errors import UserError
 from isoflop.models import TransformerConfig
 from isoflop.objectives import Denoising
 from isoflop.objectives.downstream.text_to_text import TextToText
-from isoflop.tasks.catalog import Catalog, Member, Source, open_store, streams
+from isoflop.tasks.catalog import Catalog, Member
 from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.sources import Source, open_store, streams
 from isoflop.training import user_code
 
 logger = logging.getLogger(__name__)
@@ -49,12 +50,14 @@ class TaskData:
     """Stored parts, or the name of a seqio Task or Mixture to stream, with what identifies it.
 
     `twins` are tasks whose training set is already a part, as MNLI's second task's is.
+    `stores` has each member's training set, in the members' order.
     """
 
     parts: tuple[MixtureComponent, ...] = ()
     streamed: tuple[str, Mapping[str, Any]] | None = None
     twins: tuple[MixtureComponent, ...] = ()
     cached: bool = False  # The stream comes from seqio's cache.
+    stores: tuple[TokenStore, ...] = ()
 
     @classmethod
     def open(
@@ -63,13 +66,14 @@ class TaskData:
         if not any(streams(member.source) for member in members):
             parts: dict[str, MixtureComponent] = {}
             twins = []
-            for own, rate, _ in members:
-                part = MixtureComponent(own, open_store(own, "train", vocabulary), rate)
+            stores = tuple(open_store(member.source, "train", vocabulary) for member in members)
+            for member, store in zip(members, stores, strict=True):
+                part = MixtureComponent(member.source, store, member.rate)
                 if (first := parts.setdefault(part.store.fingerprint, part)) is not part:
                     together = first.rate and rate and first.rate + rate
                     parts[part.store.fingerprint] = dataclasses.replace(first, rate=together)
                     twins.append(part)
-            return cls(tuple(parts.values()), twins=tuple(twins))
+            return cls(tuple(parts.values()), twins=tuple(twins), stores=stores)
         names = {member.named_by for member in members}
         if len(names) > 1 or any(not hasattr(member.source, "task") for member in members):
             raise UserError(
@@ -132,7 +136,7 @@ def text_run(
     for part in data.parts:
         if part.kind == "tagging":
             raise UserError(f"{part.name} needs a head, so it cannot be learned as text.")
-    labelled = [part.store for part in data.parts if part.kind != "corpus"]
+    labelled = [part.store for part in data.parts if not part.store.is_corpus]
     targets = target_length(labelled, lengths.get("targets"))
     has_corpus = len(labelled) < len(data.parts)
     if has_corpus and corruption.columns:
@@ -158,7 +162,7 @@ def text_run(
     weights = []
     for part in data.parts:
         rows: Rows
-        if part.kind == "corpus":
+        if part.store.is_corpus:
             rows = Windows(part.store["tokens"], window)
             examples = len(rows)
         else:
@@ -184,7 +188,7 @@ def text_run(
         "targets": (targets,),
         "target_length": (),
     }
-    shapes |= {"input_owners": (inputs,), "target_owners": (targets,)} if packing else {}
+    shapes |= {"input_segment_ids": (inputs,), "target_segment_ids": (targets,)} if packing else {}
     mixture = Mixture([Widened(rows, shapes) for rows in sources], weights)
     return objective, mixture, identity | {"shares": mixture.shares.round(12).tolist()}
 
@@ -212,8 +216,8 @@ def warn_of_cuts(rows: ExampleRows, store: TokenStore) -> None:
     if cut := np.count_nonzero(rows.tokens_cut):
         say_once(
             f"{store.about['name']} ({store.about['split']}): {cut:,} of "
-            f"{len(np.unique(rows.owners)):,} examples are cut short. TASK_FEATURE_LENGTHS sets "
-            "the length, or in a study FINETUNE_FEATURE_LENGTHS."
+            f"{len(np.unique(rows.example_ids)):,} examples are cut short. TASK_FEATURE_LENGTHS "
+            "sets the length, or in a study FINETUNE_FEATURE_LENGTHS."
         )
 
 

@@ -21,7 +21,8 @@ from isoflop.data.workers import Workers
 from isoflop.errors import EmptySplitError, UserError
 from isoflop.logs import warnings_once
 from isoflop.storage import PathLike
-from isoflop.tasks.catalog import Catalog, Prepared, Source, open_store
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.sources import Prepared, Source, open_store
 from isoflop.workflows import options
 from isoflop.workflows.options import DataOptions, Names
 
@@ -97,7 +98,7 @@ def prepare(
     for source, _ in mixture:
         if isinstance(source, Prepared):
             raise UserError(f"{source.folder} is prepared already.")
-        if source.declaration.kind != "corpus" and not catalog.vocabulary:
+        if not source.declaration.is_corpus and not catalog.vocabulary:
             raise UserError(
                 f"{source.declaration.name} must be tokenised as its model reads. Pass "
                 "--gin.VOCABULARY= with that model's MODEL_DIR or vocabulary file."

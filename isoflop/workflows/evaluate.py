@@ -25,7 +25,8 @@ from isoflop.objectives.edit_tagging import EditTagging, Tweaks
 from isoflop.objectives.learner import Learner
 from isoflop.storage import PathLike
 from isoflop.tasks import training_data
-from isoflop.tasks.catalog import Catalog, Source, open_store
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.sources import Source, open_store
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
 from isoflop.workflows import jobs, options
@@ -127,7 +128,7 @@ def _prepare(
     store = open_store(source, job.split, vocabulary)
     checkpoint = Checkpoint.find(job.checkpoint, store.about["name"])
     learner = checkpoint.learner().with_model(**{"dtype": job.dtype} if job.dtype != "auto" else {})
-    if store.about["kind"] == "corpus":
+    if store.is_corpus:
         return checkpoint, store, None
     learner = dataclasses.replace(learner, objective=_objective(job, checkpoint, learner, store))
     return checkpoint, store, Evaluator.of(learner, source, store, job.max_examples)

@@ -19,8 +19,8 @@ from isoflop.errors import UserError
 from isoflop.objectives.downstream.label_heads import Head
 from isoflop.objectives.downstream.written_answers import answer_of
 from isoflop.tasks.benchmarks import submissions
-from isoflop.tasks.catalog import Prepared, Source
 from isoflop.tasks.prompts import Prompt, read_prompts
+from isoflop.tasks.sources import Prepared, Source
 from isoflop.workflows.jobs.inference import Answerer, Inference, answerer_for
 from isoflop.workflows.load import Model
 
@@ -135,7 +135,7 @@ def _file_reader(file: str | None, input_format: str | None, stdin: TextIO, type
 
 
 def _as_text(source: Source, job: Inference) -> Dataset:
-    if isinstance(source, Prepared) or source.declaration.kind == "corpus":
+    if isinstance(source, Prepared) or source.declaration.is_corpus:
         raise UserError("MIXTURE_OR_TASK_NAME has no inputs as text. Name a labelled task.")
     source.require_split(job.split)
     return source

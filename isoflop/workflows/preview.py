@@ -10,7 +10,8 @@ from isoflop.data.batching import Rows, training_batches
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.objectives import Batch, Shown
 from isoflop.objectives.learner import Learner, Params, example_keys
-from isoflop.tasks.catalog import Catalog, Source, open_store
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.sources import Source, open_store
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows import jobs
 

@@ -9,7 +9,7 @@ import pytest
 
 import isoflop as package
 from isoflop.cli import main as cli
-from isoflop.tasks.catalog import BUILT_IN
+from isoflop.tasks.built_in import BUILT_IN
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from tests import made_up, tiny
 

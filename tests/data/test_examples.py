@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from isoflop.data.rows.examples import Framing, segment_rows, word_rows
+from isoflop.data.rows.examples import segment_rows, word_rows
+from isoflop.data.rows.framing import Framing
 from isoflop.data.rows.text_to_text import TextRows
 from isoflop.errors import UserError
 from isoflop.tasks.training_data import target_length
@@ -45,7 +46,7 @@ def test_a_long_sentence_is_split_between_words_and_loses_none(stored):
         [17, 18, EOS, 0],
     ]
     assert columns["labels"][columns["labels"] >= 0].tolist() == [5, 6, 7, 8]
-    assert rows.owners.tolist() == [0, 0, 0, 0]
+    assert rows.example_ids.tolist() == [0, 0, 0, 0]
 
 
 def test_inputs_keep_their_eos_and_labels_are_never_cut(stored):

@@ -11,7 +11,8 @@ from etils import epath
 
 from isoflop.config import gin_config, gin_sources
 from isoflop.config.gin_flags import GinFlags
-from isoflop.data.rows.examples import Framing, segment_rows
+from isoflop.data.rows.examples import segment_rows
+from isoflop.data.rows.framing import Framing
 from isoflop.data.store import Field
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.tokenizers.imported_pieces import plain_ids

@@ -10,7 +10,7 @@ from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.metrics import metrics_named
 from isoflop.metrics.averages import complete_averages
 from isoflop.objectives.downstream.written_answers import answer_of, target_of
-from isoflop.tasks.catalog import BUILT_IN
+from isoflop.tasks.built_in import BUILT_IN
 
 T5_NAMES = {
     "matthews_corrcoef": "matthews", "pearson_corrcoef": "pearson", "exact_match": "em",

@@ -15,8 +15,10 @@ from isoflop.objectives.downstream.span_extraction import SpanExtraction
 from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner
 from isoflop.tasks import preparation, records
-from isoflop.tasks.catalog import BUILT_IN, Catalog, open_store
+from isoflop.tasks.built_in import BUILT_IN
+from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.sources import open_store
 from isoflop.tasks.text_corpus import Corpus
 from isoflop.tasks.training_data import MixtureComponent, TaskData, text_run
 from isoflop.training.cold_start import ColdStart
@@ -28,7 +30,7 @@ SEQ2SEQ = dataclasses.replace(tiny.T5, stacks="encoder_decoder")
 
 def rows_by_example(rows):
     batch, grouped = rows.take(np.arange(len(rows))), {}
-    for place, example in enumerate(rows.owners.tolist()):
+    for place, example in enumerate(rows.example_ids.tolist()):
         grouped.setdefault(example, []).append({name: c[place] for name, c in batch.items()})
     return grouped
 

@@ -45,7 +45,7 @@ def test_every_arm_is_tried_alike_and_never_on_the_reported_split(study):
         assert trial.seed not in plan.study.seeds
         for readout in trial.readouts:
             assert (readout.exam.store.about["split"], readout.exam.examples) == ("train", 40)
-            learned, asked = set(readout.run.rows.owners), set(readout.exam.rows.owners)
+            learned, asked = set(readout.run.rows.example_ids), set(readout.exam.rows.example_ids)
             assert (len(learned), len(learned | asked)) == (360, 400)
 
 

@@ -13,7 +13,7 @@ from etils import epath
 
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
-from isoflop.tasks.catalog import BUILT_IN
+from isoflop.tasks.built_in import BUILT_IN
 from isoflop.tasks.seqio.tensorflow_imports import tf, tfds
 
 GLUE = [name for name in BUILT_IN if name.startswith(("glue_", "super_glue_"))]

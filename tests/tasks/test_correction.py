@@ -10,7 +10,7 @@ from etils import epath
 from isoflop.data.dataset import Example
 from isoflop.data.edit_rows import EditRows
 from isoflop.data.readers.text_files import ReadWarnings
-from isoflop.data.rows.examples import Framing
+from isoflop.data.rows.framing import Framing
 from isoflop.errors import UserError
 from isoflop.tasks import records
 from isoflop.tasks.catalog import Catalog

@@ -2,7 +2,8 @@ import pytest
 
 from isoflop.errors import UserError
 from isoflop.tasks import preparation
-from isoflop.tasks.catalog import BUILT_IN, Catalog
+from isoflop.tasks.built_in import BUILT_IN
+from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.correction.datasets import Corrections
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.text_corpus import Corpus

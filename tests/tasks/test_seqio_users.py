@@ -11,7 +11,9 @@ from sentencepiece.sentencepiece_model_pb2 import NormalizerSpec
 
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
-from isoflop.tasks.catalog import BUILT_IN, Catalog, open_store
+from isoflop.tasks.built_in import BUILT_IN
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.sources import open_store
 from isoflop.tasks.text_corpus import Corpus
 from tests import made_up
 

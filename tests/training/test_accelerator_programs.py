@@ -185,7 +185,7 @@ CHOICES = {"tokens": (3, 16), "segments": (3, 16), "length": ()}
 WRITING = TextToText(input_length=16, target_length=6)
 FINE_TUNING = {
     "classification": (Classification(input_length=16, labels=("a", "b")), TEXT | {"labels": ()}),
-    "packed": (WRITING, WRITTEN | {"input_owners": (16,), "target_owners": (6,)}),
+    "packed": (WRITING, WRITTEN | {"input_segment_ids": (16,), "target_segment_ids": (6,)}),
     "probe": (Regression(input_length=16, method="probe"), TEXT | {"labels": ()}),
     "choice": (
         MultipleChoice(input_length=16),

@@ -7,7 +7,7 @@ from isoflop.config.data import resolve_data
 from isoflop.config.gin_flags import GinFlags
 from isoflop.data.file_dataset import FileDataset
 from isoflop.errors import UserError
-from isoflop.tasks.catalog import BUILT_IN, GROUPS
+from isoflop.tasks.built_in import BUILT_IN, GROUPS
 
 
 def run(flags: GinFlags) -> None:

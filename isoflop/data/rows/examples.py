@@ -4,22 +4,20 @@ docs/formats.md lists the fields of a labelled record.
 """
 
 import copy
-import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from isoflop.data.batching import ArrayRows, HostBatch, Rows
+from isoflop.data.rows.framing import Framing, Joined
+from isoflop.data.rows.truncation import split_between_words
 from isoflop.data.store import Field, TokenStore
-from isoflop.data.token_ids import TokenIds
-from isoflop.errors import UserError
 
 UNLABELLED = -1
 
-Ids = Int[np.ndarray, " length"]
 Fields = TokenStore | Mapping[str, Field]
 
 
@@ -28,76 +26,41 @@ def reference_of(store: Fields, example: int) -> dict[str, Any]:
     return json.loads(store["reference"][example].astype(np.uint8).tobytes())
 
 
-@dataclasses.dataclass(frozen=True)
-class Framing:
-    """The special tokens around segments: an `opening`, a `closing` after each, more `between`."""
-
-    opening: tuple[int, ...]
-    closing: int
-    pad: int
-    between: tuple[int, ...] = ()
-
-    @classmethod
-    def of(cls, ids: TokenIds, with_cls: bool) -> "Framing":
-        """BERT's "[CLS] text [SEP]", or T5's "text EOS"."""
-        if with_cls:
-            return cls((ids.cls,), ids.sep, ids.pad, (ids.sep,) * ids.doubled_sep)
-        return cls((), ids.eos, ids.pad)
-
-    def room(self, max_length: int, num_segments: int = 1) -> int:
-        room = max_length - len(self.opening) - num_segments
-        room -= len(self.between) * (num_segments - 1)
-        if room < num_segments:
-            raise UserError(f"A length of {max_length} in TASK_FEATURE_LENGTHS leaves no room.")
-        return room
-
-    def join(self, *parts: Ids) -> "Joined":
-        first = [*self.opening, *parts[0].tolist(), self.closing]
-        second = [*self.between, *parts[1].tolist(), self.closing] if parts[1:] else []
-        return Joined(first + second, len(first), 0)
-
-    def fit(self, parts: Sequence[Ids], max_length: int) -> "Joined":
-        """The longer segment is cut first, as in BERT."""
-        room, lengths = self.room(max_length, len(parts)), [len(part) for part in parts]
-        first = min(lengths[0], max(room - sum(lengths[1:]), -(-room // len(parts))))
-        joined = self.join(parts[0][:first], *(part[: room - first] for part in parts[1:]))
-        return dataclasses.replace(joined, cut=max(sum(lengths) - room, 0))
-
-
-@dataclasses.dataclass(frozen=True)
-class Joined:
-    tokens: list[int]
-    first_length: int
-    cut: int
-
-
 class ExampleRows(Rows, Protocol):
     """Rows in the order of their examples, of which each has one or more.
 
     Attributes:
-        owners: each row's example.
+        example_ids: the number of each row's example.
         tokens_cut: how many tokens each example lost to the length limit.
         unlearnable: the examples that this view can be scored on but not trained on.
     """
 
-    owners: Int[np.ndarray, " rows"]
+    example_ids: Int[np.ndarray, " rows"]
     tokens_cut: Int[np.ndarray, " examples"]
     unlearnable: Bool[np.ndarray, " examples"]
 
-    def only(self, kept: Bool[np.ndarray, " examples"]) -> Self: ...
+    def lengths(self) -> Int[np.ndarray, " rows"]:
+        """The column "length" of all rows, without building them."""
+        ...
+
+    def only(self, kept: Bool[np.ndarray, " examples"]) -> Self:
+        """The rows of the examples that are kept."""
+        ...
 
 
 class HeadRows(ArrayRows):
+    """`ExampleRows` that are held in memory."""
+
     def __init__(
         self,
         columns: Mapping[str, np.ndarray],
-        owners: Sequence[int] | np.ndarray,
+        example_ids: Sequence[int] | np.ndarray,
         tokens_cut: Sequence[int] | np.ndarray,
         unlearnable: Sequence[bool] | np.ndarray | None = None,
     ) -> None:
         super().__init__(columns)
-        self._kept = np.arange(len(owners))
-        self.owners, self.tokens_cut = np.asarray(owners), np.asarray(tokens_cut)
+        self._kept = np.arange(len(example_ids))
+        self.example_ids, self.tokens_cut = np.asarray(example_ids), np.asarray(tokens_cut)
         self.unlearnable = np.asarray(
             [False] * len(tokens_cut) if unlearnable is None else unlearnable
         )
@@ -105,13 +68,16 @@ class HeadRows(ArrayRows):
     def __len__(self) -> int:
         return len(self._kept)
 
+    def lengths(self) -> Int[np.ndarray, " rows"]:
+        return self.columns["length"][self._kept]
+
     def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch:
         return super().take(self._kept[indices])
 
     def only(self, kept: Bool[np.ndarray, " examples"]) -> "HeadRows":
         """Shares the columns, which a study would otherwise hold once for each job."""
-        fewer, rows = copy.copy(self), kept[self.owners]
-        fewer._kept, fewer.owners = self._kept[rows], self.owners[rows]
+        fewer, rows = copy.copy(self), kept[self.example_ids]
+        fewer._kept, fewer.example_ids = self._kept[rows], self.example_ids[rows]
         fewer.tokens_cut = self.tokens_cut * kept
         return fewer
 
@@ -132,29 +98,18 @@ def segment_rows(store: Fields, framing: Framing, max_length: int, swap: bool = 
 def word_rows(store: Fields, framing: Framing, max_length: int) -> HeadRows:
     """A label on each word's first piece. A long example takes several rows, and loses no word."""
     room, shift = framing.room(max_length), len(framing.opening)
-    rows, labels, owners = [], [], []
+    rows, labels, example_ids = [], [], []
     fields = store["first"], store["word_starts"], store["labels"]
     for example, (pieces, starts, word_labels) in enumerate(zip(*fields, strict=True)):
         by_piece = np.full(len(pieces), UNLABELLED)
         by_piece[starts] = word_labels
-        for start, stop in word_cuts(starts, len(pieces), room):
+        for start, stop in split_between_words(starts, len(pieces), room):
             rows.append(framing.join(pieces[start:stop]))
             labels.append([UNLABELLED] * shift + [*by_piece[start:stop], UNLABELLED])
-            owners.append(example)
+            example_ids.append(example)
     columns = joined_columns(rows, framing, max_length)
     columns["labels"] = padded(labels, UNLABELLED, columns["tokens"].shape[1])
-    return HeadRows(columns, owners, np.zeros(len(fields[0]), int))
-
-
-def word_cuts(word_starts: Ids, length: int, room: int) -> Iterator[tuple[int, int]]:
-    """Stretches of at most `room` pieces, which end between words where they can."""
-    start = 0
-    while length - start > room:
-        boundary = int(word_starts[word_starts <= start + room][-1])
-        stop = boundary if boundary > start else start + room
-        yield start, stop
-        start = stop
-    yield start, length
+    return HeadRows(columns, example_ids, np.zeros(len(fields[0]), int))
 
 
 def joined_columns(

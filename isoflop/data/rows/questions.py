@@ -4,15 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from isoflop.data.rows.examples import (
-    UNLABELLED,
-    Fields,
-    Framing,
-    HeadRows,
-    Joined,
-    joined_columns,
-    padded,
-)
+from isoflop.data.rows.examples import UNLABELLED, Fields, HeadRows, joined_columns, padded
+from isoflop.data.rows.framing import Framing, Joined
 
 _CHOICES_A_ROW = 8
 _LONGEST_QUESTION = 64
@@ -24,7 +17,7 @@ def choice_rows(store: Fields, framing: Framing, max_length: int) -> HeadRows:
     Many choices take several rows, each of which has a right one to learn from.
     """
     pairs: list[list[Joined]] = []
-    choices, right, owners, cuts = [], [], [], []
+    choices, right, example_ids, cuts = [], [], [], []
     fields = store["first"], store["choices"], store["choice_ends"], store["labels"]
     for example, (first, tokens, ends, labels) in enumerate(zip(*fields, strict=True)):
         joined = [framing.fit([first, one], max_length) for one in np.split(tokens, ends[:-1])]
@@ -32,7 +25,7 @@ def choice_rows(store: Fields, framing: Framing, max_length: int) -> HeadRows:
             pairs.append([joined[choice] for choice in group])
             choices.append(group)
             right.append([choice in labels for choice in group])
-            owners.append(example)
+            example_ids.append(example)
         cuts.append(max(pair.cut for pair in joined))
 
     slots, nothing = max(map(len, pairs)), Joined([], 0, 0)
@@ -47,7 +40,7 @@ def choice_rows(store: Fields, framing: Framing, max_length: int) -> HeadRows:
         "choices": padded(choices, UNLABELLED, slots),
         "labels": padded(right, 0, slots),
     }
-    return HeadRows(columns, owners, cuts)
+    return HeadRows(columns, example_ids, cuts)
 
 
 def _groups(count: int, right: list[int]) -> Iterator[list[int]]:
@@ -64,7 +57,7 @@ def span_rows(store: Fields, framing: Framing, max_length: int, overlap: int) ->
     `context` says where a row's window starts and stops, and `skipped` how much of the context
     came before. `labels` are the answer's first and last place, or 0 if the window lacks it.
     """
-    rows, context, skipped, labels, owners, cuts, lost = [], [], [], [], [], [], []
+    rows, context, skipped, labels, example_ids, cuts, lost = [], [], [], [], [], [], []
     room = framing.room(max_length, 2)
     fields = store["first"], store["second"], store["labels"]
     for example, (whole, tokens, answer) in enumerate(zip(*fields, strict=True)):
@@ -80,9 +73,9 @@ def span_rows(store: Fields, framing: Framing, max_length: int, overlap: int) ->
             context.append((first, first + len(window)))
             labels.append(answer - start + first if inside else (0, 0))
             skipped.append(start)
-            owners.append(example)
+            example_ids.append(example)
         cuts.append(len(whole) - len(question))
         lost.append(not found)
     columns = {"context": context, "skipped": skipped, "labels": labels}
     arrays = {name: np.array(column, np.int32) for name, column in columns.items()}
-    return HeadRows(joined_columns(rows, framing, max_length) | arrays, owners, cuts, lost)
+    return HeadRows(joined_columns(rows, framing, max_length) | arrays, example_ids, cuts, lost)

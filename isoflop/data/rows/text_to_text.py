@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from isoflop.data.batching import HostBatch, Rows
-from isoflop.data.rows.examples import Fields, Framing, padded, width_for
+from isoflop.data.rows.examples import Fields, padded, width_for
+from isoflop.data.rows.framing import Framing
 from isoflop.data.shuffle import shuffled
 
 _OPEN_PACKS = 32
@@ -25,18 +26,26 @@ class TextRows:
         self._room = np.array([framing.room(max_inputs), max_targets - 1])
         whole = np.column_stack([self._inputs.lengths(), self._targets.lengths()])
         kept = np.minimum(whole, self._room)
-        self.lengths = kept + np.array([len(framing.opening) + 1, 1])
-        self.widths = tuple(map(width_for, self.lengths.max(axis=0), (max_inputs, max_targets)))
-        self.owners = np.arange(len(whole))
+        self.example_lengths = kept + np.array([len(framing.opening) + 1, 1])
+        self.widths = tuple(
+            map(width_for, self.example_lengths.max(axis=0), (max_inputs, max_targets))
+        )
+        self.example_ids = np.arange(len(whole))
         self.tokens_cut = (whole - kept).sum(axis=1)
         self.unlearnable = store["not_a_target"].lengths() > 0
 
     def __len__(self) -> int:
-        return len(self.owners)
+        return len(self.example_ids)
+
+    def lengths(self) -> Int[np.ndarray, " rows"]:
+        return self.example_lengths[self.example_ids, 0]
 
     def only(self, kept: Bool[np.ndarray, " examples"]) -> "TextRows":
         fewer = copy.copy(self)
-        fewer.owners, fewer.tokens_cut = self.owners[kept[self.owners]], self.tokens_cut * kept
+        fewer.example_ids, fewer.tokens_cut = (
+            self.example_ids[kept[self.example_ids]],
+            self.tokens_cut * kept,
+        )
         return fewer
 
     def example(self, number: int) -> tuple[list[int], list[int]]:
@@ -44,8 +53,8 @@ class TextRows:
         return inputs, [*self._targets[number][: self._room[1]].tolist(), self._eos]
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch:
-        inputs, targets = zip(*map(self.example, self.owners[indices]), strict=True)
-        length, target_length = self.lengths[self.owners[indices]].T.astype(np.int32)
+        inputs, targets = zip(*map(self.example, self.example_ids[indices]), strict=True)
+        length, target_length = self.example_lengths[self.example_ids[indices]].T.astype(np.int32)
         return {
             "tokens": padded(inputs, self.framing.pad, self.widths[0]),
             "length": length,
@@ -55,17 +64,19 @@ class TextRows:
 
 
 class PackedRows:
-    """Several examples a row. `input_owners` and `target_owners` number them from 1.
+    """Several examples a row. `input_segment_ids` and `target_segment_ids` number them from 1.
 
     Which examples share a row is settled once, by first fit in a shuffled order.
     """
 
     def __init__(self, rows: TextRows, max_inputs: int, max_targets: int) -> None:
         self._rows, self.widths = rows, (max_inputs, max_targets)
-        order = rows.owners[shuffled(np.arange(len(rows)), len(rows), seed=0)]
+        order = rows.example_ids[shuffled(np.arange(len(rows)), len(rows), seed=0)]
         pack_of, count = np.empty(len(order), np.int64), 0
         open_packs: list[list[int]] = []  # Each one's number, and its room on both sides.
-        for place, (inputs, targets) in enumerate(map(np.ndarray.tolist, rows.lengths[order])):
+        for place, (inputs, targets) in enumerate(
+            map(np.ndarray.tolist, rows.example_lengths[order])
+        ):
             pack = next((p for p in open_packs if p[1] >= inputs and p[2] >= targets), None)
             if pack is None:
                 pack, count = [count, max_inputs, max_targets], count + 1
@@ -81,13 +92,16 @@ class PackedRows:
         members = (self._examples[self._starts[n] : self._starts[n + 1]] for n in indices)
         packs = [list(map(self._rows.example, examples)) for examples in members]
         batch = {}
-        sides = ("tokens", "length", "input_owners"), ("targets", "target_length", "target_owners")
-        for side, (name, length, owners) in enumerate(sides):
+        sides = (
+            ("tokens", "length", "input_segment_ids"),
+            ("targets", "target_length", "target_segment_ids"),
+        )
+        for side, (name, length, segment_ids) in enumerate(sides):
             rows = [[token for example in pack for token in example[side]] for pack in packs]
             marks = [[n for n, one in enumerate(pack, 1) for _ in one[side]] for pack in packs]
             batch[name] = padded(rows, self._rows.framing.pad, self.widths[side])
             batch[length] = np.array(list(map(len, rows)), np.int32)
-            batch[owners] = padded(marks, 0, self.widths[side])
+            batch[segment_ids] = padded(marks, 0, self.widths[side])
         return batch
 
 

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import Array
 
-from isoflop.data.rows.examples import ExampleRows, Fields, Framing
+from isoflop.data.rows.examples import ExampleRows, Fields
+from isoflop.data.rows.framing import Framing
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.models import KeyStream, Transformer, TransformerConfig

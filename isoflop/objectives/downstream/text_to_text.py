@@ -48,7 +48,7 @@ class TextToText(DownstreamObjective):
         return TextRows(store, framing, ids.eos, self.input_length, self.target_length)
 
     def padded_columns(self, columns: Collection[str]) -> frozenset[str]:
-        are_full = self.corruption or "input_owners" in columns
+        are_full = self.corruption or "input_segment_ids" in columns
         return frozenset() if are_full else frozenset({"tokens"})
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
@@ -56,8 +56,10 @@ class TextToText(DownstreamObjective):
             batch = self._with_text_corrupted(self.corruption, batch, model.ids, random)
         length, targets = batch["length"], batch["targets"]
         counted = real_positions(batch["target_length"], targets.shape[1]) & (length > 0)[:, None]
-        packed = "input_owners" in batch
-        packing = Packing(batch["input_owners"], batch["target_owners"]) if packed else None
+        packed = "input_segment_ids" in batch
+        packing = (
+            Packing(batch["input_segment_ids"], batch["target_segment_ids"]) if packed else None
+        )
         logits = model.target_logits(batch["tokens"], length, targets, packing)
         loss = cross_entropy(logits, targets, counted, self.z_loss, self.label_smoothing)
         return Outcome(
@@ -89,8 +91,8 @@ class TextToText(DownstreamObjective):
             "length": spans.input_mask.sum(axis=1),
             "targets": spans.targets,
             "target_length": spans.target_mask.sum(axis=1),
-            "input_owners": spans.input_mask,
-            "target_owners": spans.target_mask,
+            "input_segment_ids": spans.input_mask,
+            "target_segment_ids": spans.target_mask,
         }
         given = {**batch, "tokens": batch["tokens"][:, : self.input_length]}
         is_text, chosen = batch["target_length"] == 0, {}

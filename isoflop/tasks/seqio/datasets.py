@@ -97,7 +97,7 @@ class SeqioDataset(Dataset):
                     "not just its text's. Set STREAM = True, to use the Task's own tokens."
                 )
             sentinels = any(self._names_sentinels(example, key) for key in self._keys)
-            if declaration.kind == "corpus":
+            if declaration.is_corpus:
                 yield Example((target,), sentinels=sentinels)
             elif declaration.labels and target not in declaration.labels and split != "test":
                 raise UserError(

@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 _FOLDER_NAME = "stream"
 _COLUMNS = {
-    "inputs": ("tokens", "length", "input_owners"),
-    "targets": ("targets", "target_length", "target_owners"),
+    "inputs": ("tokens", "length", "input_segment_ids"),
+    "targets": ("targets", "target_length", "target_segment_ids"),
 }
 
 
@@ -33,9 +33,9 @@ class SeqioStream(Stream):
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {}
-        for key, (tokens, length, owners) in _COLUMNS.items():
+        for key, (tokens, length, segment_ids) in _COLUMNS.items():
             shapes |= {tokens: (self.lengths[key],), length: ()}
-            shapes |= {owners: shapes[tokens]} if self.packed else {}
+            shapes |= {segment_ids: shapes[tokens]} if self.packed else {}
         return shapes
 
     def batches(
@@ -70,10 +70,10 @@ class SeqioStream(Stream):
 
         def columns(example: dict[str, Any]) -> dict[str, Any]:
             row = {}
-            for key, (tokens, length, owners) in _COLUMNS.items():
+            for key, (tokens, length, segment_ids) in _COLUMNS.items():
                 marks = example[f"{key}_segment_ids"] if self.packed else tf.ones_like(example[key])
                 row[tokens], row[length] = example[key], tf.reduce_sum(tf.sign(marks))
-                row |= {owners: marks} if self.packed else {}
+                row |= {segment_ids: marks} if self.packed else {}
             return row
 
         examples = examples.map(both)

@@ -34,7 +34,7 @@ from isoflop.objectives.learner import Learner
 from isoflop.objectives.losses import check_loss_settings
 from isoflop.settings import incidental
 from isoflop.tasks import training_data
-from isoflop.tasks.catalog import open_store
+from isoflop.tasks.sources import open_store
 from isoflop.tasks.training_data import MixtureComponent, TaskData
 from isoflop.training import user_code
 from isoflop.training.checkpointing import checkpoints
@@ -137,12 +137,12 @@ class FineTuning(base.TrainingJob):
         self, data: TaskData, model: TransformerConfig, vocabulary: Vocabulary, start: Any
     ) -> Tuning:
         """`start` identifies the pretrained weights, which need not exist yet."""
-        tasks = [part for part in data.parts if part.kind != "corpus"]
+        tasks = [part for part in data.parts if not part.store.is_corpus]
         if data.parts and not tasks:
             raise UserError(f"{data.parts[0].name} is a corpus, and has no labels to learn.")
         if data.streamed and self.candidates > 1:
             raise UserError("A streamed Task has no best checkpoint. Score each with `eval`.")
-        scored = [*tasks, *(twin for twin in data.twins if twin.kind != "corpus")]
+        scored = [*tasks, *(twin for twin in data.twins if not twin.store.is_corpus)]
         holds_out = self.candidates > 1 and self.choose_on is None
         held = {part.name: _held_out(len(part.store)) for part in scored if holds_out}
         writes = self._writes(data, model)

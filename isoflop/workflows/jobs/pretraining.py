@@ -16,7 +16,8 @@ from isoflop.models import TransformerConfig
 from isoflop.objectives import Denoising, Objective, PretrainingObjective
 from isoflop.objectives.learner import Learner
 from isoflop.tasks import training_data
-from isoflop.tasks.catalog import CorpusNames, Source, open_store
+from isoflop.tasks.catalog import CorpusNames
+from isoflop.tasks.sources import Source, open_store
 from isoflop.tasks.training_data import TaskData
 from isoflop.training import user_code
 from isoflop.training.checkpointing.checkpoints import Checkpoint
@@ -111,16 +112,20 @@ class Pretraining(TrainingJob):
             vocabulary = self.catalog.vocabulary_for(mixture)
         if members and isinstance(self.objective, Denoising):
             data = TaskData.open(self.catalog, members, vocabulary)
-            if data.streamed or any(part.kind != "corpus" for part in data.parts):
+            if data.streamed or not all(part.store.is_corpus for part in data.parts):
                 return data, vocabulary
-        if len(members) > 1 and not isinstance(self.objective, Denoising):
-            kinds = (open_store(source, "train", vocabulary).about["kind"] for source, _ in mixture)
-            if set(kinds) != {"corpus"}:
+            stores = data.stores
+        else:
+            labelled = None if len(members) > 1 else False
+            stores = tuple(
+                open_store(s, "train", vocabulary, labelled=labelled) for s, _ in mixture
+            )
+            if not all(store.is_corpus for store in stores):
                 raise UserError(
                     "Labelled tasks mix with text only under one Denoising objective, such as "
                     "objectives/span_corruption.gin."
                 )
-        corpora = [(open_store(s, "train", vocabulary, labelled=False), w) for s, w in mixture]
+        corpora = [(store, weight) for store, (_, weight) in zip(stores, mixture, strict=True)]
         # In the order of their content, so that what they are called changes no batch.
         return sorted(corpora, key=lambda c: (c[0].fingerprint, c[1])), vocabulary
 

@@ -13,7 +13,7 @@ from isoflop.objectives import PretrainingObjective
 from isoflop.objectives.downstream.base import DownstreamObjective
 from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner, Params
-from isoflop.tasks.catalog import Source, open_store
+from isoflop.tasks.sources import Source, open_store
 from isoflop.training.run import Run
 
 _SPLIT = "validation"
@@ -51,7 +51,7 @@ def _learner_and_rows(run: Run, store: TokenStore) -> tuple[Learner, Rows]:
     learner, objective, cut = run.learner, run.learner.objective, run.provenance["data"]
     if isinstance(objective, TextToText):
         corruption, length = objective.corruption, objective.input_length
-        if store.about["kind"] == "corpus":
+        if store.is_corpus:
             assert corruption
             objective, cut = corruption, {"window": corruption.window(length)}
         else:

@@ -1,0 +1,75 @@
+"""Opens a data set, or a folder that was prepared from one, as token stores."""
+
+import dataclasses
+import logging
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.data.dataset import Dataset
+from isoflop.data.store import MANIFEST_NAME, TokenStore
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.data.workers import Workers
+from isoflop.errors import UserError
+from isoflop.tasks import preparation
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A folder written by `isoflop prepare`, with a token store for each split."""
+
+    folder: epath.Path
+
+    @classmethod
+    def at(cls, name: str) -> "Prepared | None":
+        folder = storage.path_of(name)
+        return cls(folder) if (folder / "train" / MANIFEST_NAME).exists() else None
+
+    def store(self, split: str, vocabulary: Vocabulary) -> TokenStore:
+        if not (self.folder / split / MANIFEST_NAME).exists():
+            raise UserError(f"{self.folder} has no split {split!r}.")
+        store = TokenStore(self.folder / split)
+        if store.about["vocabulary"] != vocabulary.fingerprint:
+            raise UserError(
+                f"{self.folder} was prepared with another vocabulary than this run's. Prepare it "
+                "again with the run's VOCABULARY."
+            )
+        return store
+
+
+Source = Dataset | Prepared
+
+
+def streams(source: Source) -> bool:
+    """Whether it is a user's Task that makes its own tokens."""
+    return getattr(source, "streams", False)
+
+
+def open_store(
+    source: Source,
+    split: str,
+    vocabulary: Vocabulary,
+    *,
+    labelled: bool | None = None,
+    workers: Workers | None = None,
+) -> TokenStore:
+    """Returns a split's token store, tokenising it if need be, and logs its warnings.
+
+    `labelled` says whether a labelled task is wanted, or a corpus; None takes either.
+    """
+    if isinstance(source, Prepared):
+        store = source.store(split, vocabulary)
+    else:
+        if streams(source):
+            source.require_vocabulary(vocabulary)  # type: ignore[attr-defined]
+        store = preparation.store_of(source, split, vocabulary, workers)
+    name = store.about["name"]
+    if labelled and store.is_corpus:
+        raise UserError(f"{name} is a corpus, and has no labels to learn.")
+    if labelled is False and not store.is_corpus:
+        raise UserError(f"{name} is a labelled task, and pretraining needs a corpus.")
+    for note in store.about["notes"]:
+        logger.warning("%s (%s): %s", name, split, note, extra={"once": True})
+    return store

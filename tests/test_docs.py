@@ -56,6 +56,8 @@ def smaller(command):
 
 def with_commands():
     for page in filter(blocks, PAGES):
+        if page.name == "python.md":  # tests/workflows/test_train.py runs it, as a script.
+            continue
         downloads = any(
             re.search("isoflop import|benchmarks --only", text) for _, text in blocks(page)
         )

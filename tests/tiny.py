@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pathlib
+import re
 import shutil
 
 import jax
@@ -11,6 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax import traverse_util
 
+from isoflop import models
 from isoflop.data import store
 from isoflop.data.token_ids import TokenIds
 from isoflop.models import TransformerConfig
@@ -20,6 +22,14 @@ ROOT = pathlib.Path(__file__).parent.parent
 MODEL_GIN = f"--gin_file={ROOT}/tests/tiny_model.gin"
 STUDY_GIN = f"--gin_file={ROOT}/tests/tiny_study.gin"
 FOUND = {"PYTHONPATH": str(ROOT)}  # For a process that starts in another folder.
+
+_SIZES = {
+    "num_layers": 1,
+    "hidden_size": 32,
+    "num_heads": 2,
+    "mlp_size": 32,
+    "vocabulary_size": 440,
+}
 
 IDS = TokenIds.of_size(150)
 T5 = TransformerConfig(
@@ -74,6 +84,19 @@ def pretrain_flags(corpus, folder, objective="mlm", steps=6):
         "--gin_file=runs/pretrain.gin", f"--gin.CORPUS={corpus}", f"--gin.MODEL_DIR={folder}",
         f"--gin.TRAIN_STEPS={steps}",
     ]  # fmt: skip
+
+
+def keywords(corpus):
+    """tiny_model.gin, for the Python API."""
+    model = models.preset("tiny", **_SIZES)
+    return {"model": model, "corpus": corpus, "feature_lengths": {"inputs": 24}, "batch_size": 8}
+
+
+def shrunk(program):
+    """A Python program of the docs, with its models and budgets turned down."""
+    program = re.sub(r'preset\("\w+"', f'preset("tiny", **{_SIZES}', program)
+    program = re.sub(r"\b1e11\b", "3e8", program).replace("4e11", "6e8")
+    return program.replace("seeds=[0, 1, 2]", "seeds=[0]")
 
 
 def trained(isoflop, corpus, data_dir, folder, style, objective, task=None, steps=6):

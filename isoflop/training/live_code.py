@@ -82,7 +82,7 @@ def _members(cls: type) -> dict[str, Any]:
 
     def is_written(name: str, member: Any) -> bool:
         code = getattr(inspect.unwrap(member), "__code__", None)
-        added = name.startswith("__") and (code is None or code.co_filename == "<string>")
+        added = name.startswith("__") and (code is None or "__create_fn__" in code.co_qualname)
         return not added and name != "_abc_impl"
 
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()

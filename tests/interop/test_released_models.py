@@ -6,6 +6,7 @@ import shutil
 import huggingface_hub
 import pytest
 
+import isoflop as package
 from isoflop.cli import main as cli
 from isoflop.interop import transformers_files, transformers_import
 from isoflop.interop.portable import Portable
@@ -172,3 +173,36 @@ def test_t5_small_gives_its_reference_predictions_through_eval(
     )
     assert sum(same) >= 0.99 * len(same)
     assert ("partial" in scores) == (task in ("squad", "wmt_ende"))
+
+
+def test_bert_embeds_and_fills_as_in_transformers(tmp_path):
+    model = package.import_model(BERT, output=tmp_path / "bert")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
+    theirs = transformers.AutoModelForMaskedLM.from_pretrained(BERT)
+    for text, vector in zip(TEXTS, model.embed(TEXTS), strict=True):
+        states = theirs.bert(**tokenizer(text, return_tensors="pt")).last_hidden_state[0]
+        assert vector == pytest.approx(states.mean(0).detach().numpy(), abs=1e-4)
+
+    text = "The [MASK] sat down, and opened a [MASK]."
+    batch = tokenizer(text, return_tensors="pt")
+    at_masks = theirs(**batch).logits[batch.input_ids == tokenizer.mask_token_id].softmax(-1)
+    for candidates, best in zip(model.fill_each(text), at_masks, strict=True):
+        values, tokens = best.topk(5)
+        assert [c.token.strip() for c in candidates] == tokenizer.convert_ids_to_tokens(tokens)
+        assert [c.probability for c in candidates] == pytest.approx(values.tolist(), rel=1e-3)
+
+
+def test_t5_fills_and_generates_as_in_transformers(t5_small):
+    model, tokenizer = (
+        package.load(t5_small),
+        transformers.AutoTokenizer.from_pretrained("google-t5/t5-small"),
+    )
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
+    batch = tokenizer("The <extra_id_0> walks in the park.", return_tensors="pt")
+    opening = torch.tensor([[0, tokenizer.convert_tokens_to_ids("<extra_id_0>")]])
+    values = theirs(**batch, decoder_input_ids=opening).logits[0, 1].softmax(-1).topk(5).values
+    found = [candidate.probability for candidate in model.fill("The [MASK] walks in the park.")]
+    assert found == pytest.approx(values.tolist(), rel=1e-3)
+    written = theirs.generate(**tokenizer(PROMPTS[2], return_tensors="pt"), max_new_tokens=32)
+    expected = tokenizer.batch_decode(written, skip_special_tokens=True)
+    assert model.generate(PROMPTS[2:3], max_length=32) == expected

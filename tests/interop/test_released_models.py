@@ -11,7 +11,7 @@ from isoflop.cli import main as cli
 from isoflop.interop import transformers_files, transformers_import
 from isoflop.interop.portable import Portable
 from isoflop.training.checkpointing.checkpoints import Checkpoint
-from tests import peers
+from tests.interop import peers
 from tests.interop.peers import torch, transformers
 
 pytestmark = pytest.mark.peers

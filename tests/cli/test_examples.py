@@ -1,8 +1,13 @@
 """The examples, from a folder that is not the checkout."""
 
+import io
+import json
+import tarfile
+
 from isoflop.config import gin_sources
 from isoflop.config.gin_flags import GinFlags
-from tests import tiny
+from isoflop.launch.tpu.bundle import Bundle
+from isoflop.launch.workload import Workload
 
 STUDY = "examples/new_objective/study.gin"
 
@@ -18,11 +23,11 @@ def test_a_copy_takes_the_packaged_ones_place_and_is_not_overwritten(
     assert gin_sources.collect(GinFlags((STUDY,)))[-1].text == "SEEDS = [7]"
 
 
-def test_an_example_reaches_a_tpu_inside_the_package(isoflop, tmp_path, monkeypatch, own_modules):
+def test_an_example_reaches_a_tpu_inside_the_package(tmp_path, monkeypatch, own_modules):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "examples").symlink_to(tiny.ROOT / "examples")  # As in a clone.
-    ran = isoflop(
-        "launch", "tpu", "--name=pod", "--zone=us-east5-a", "--dry_run", f"--gin_file={STUDY}",
-        f"--gin.MODEL_DIR={tmp_path}/out",
-    )  # fmt: skip
-    assert f"--gin_file={STUDY}" in ran.out
+    work = Workload.of(
+        GinFlags((STUDY,), bindings=(f"MODEL_DIR = '{tmp_path}/out'",)), as_doctor=False
+    )
+    with tarfile.open(fileobj=io.BytesIO(Bundle.of(work, None, ()).archive)) as archive:
+        assert f"isoflop/{STUDY}" in archive.getnames()
+        assert f"--gin_file={STUDY}" in json.load(archive.extractfile("plan.json"))["arguments"]

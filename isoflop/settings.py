@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import gc
 import hashlib
+import inspect
+import itertools
 import json
 import math
 import types
 import typing
-from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+import weakref
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, Literal, NoReturn, TypeVar
 
 from isoflop.errors import UserError
 
@@ -16,19 +20,33 @@ T = TypeVar("T")
 
 TYPE_KEY = "type"
 
+# Every subclass of Settings, in the order of definition.
+_DEFINED: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_COUNTER = itertools.count()
+
 
 def incidental(default: T) -> T:
-    """Marks a field that cannot change a result, and so is no part of a job's identity."""
+    """Declares a field that cannot change a result, such as a log period. Keys leave it out."""
     return dataclasses.field(default=default, metadata={"incidental": True})
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Base of frozen dataclasses whose values come from people.
+    """Base class of frozen dataclasses whose values come from users.
 
-    Values are checked against the annotations and given one spelling (1e3 steps is 1000, a list
-    is a tuple), so that equal settings hash alike.
+    Values are checked against the annotations and normalised (1e3 steps is 1000, a list is a
+    tuple), so that equal settings hash alike.
+
+    Attributes:
+        stored_name: what job keys and checkpoints call the class; by default, its name. Set it to
+            the old name when you rename a class. Subclasses do not inherit it.
     """
+
+    stored_name: ClassVar[str]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _DEFINED[next(_COUNTER)] = cls
 
     def __post_init__(self) -> None:
         annotations = _annotations(type(self))  # type: ignore[arg-type]
@@ -44,31 +62,43 @@ class Settings:
         """Override to refuse values that have the right type but make no sense."""
 
     def require(self, name: str, holds: bool, expectation: str) -> None:
+        """Raises "Class.`name` must be `expectation`, not …" as a UserError, unless `holds`."""
         if not holds:
             raise UserError(
                 f"{type(self).__name__}.{name} must be {expectation}, not {getattr(self, name)!r}."
             )
 
     def require_positive(self, *names: str) -> None:
+        """Raises a UserError unless each named field is above 0 or None."""
         for name in names:
             value = getattr(self, name)
             self.require(name, value is None or value > 0, "above 0")
 
 
+def stored_name(cls: type) -> str:
+    """Returns what keys and checkpoints call a class: its own `stored_name`, or else its name."""
+    if _is_gin_wrapper(cls):
+        return stored_name(cls.__mro__[1])
+    return vars(cls).get("stored_name", cls.__name__)
+
+
 def describe(value: Any, *, defaults: bool = True) -> Any:
     """Returns settings as plain JSON values, without their incidental fields.
 
-    Identities leave out `defaults`, so that a setting added in a later release does not make
-    finished jobs look new.
+    For example, `Constant(0.1)` gives `{"type": "Constant", "peak": 0.1}`.
+
+    Args:
+        value: a dataclass, a JSON scalar, or a list, tuple or mapping of those.
+        defaults: whether to include fields that are at their defaults.
     """
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        _require_own_name(type(value))
         fields = {
             field.name: describe(getattr(value, field.name), defaults=defaults)
-            for field in dataclasses.fields(value)
-            if not field.metadata.get("incidental")
-            and (defaults or getattr(value, field.name) != field.default)
+            for field in _stored_fields(value)
+            if defaults or getattr(value, field.name) != field.default
         }
-        return {TYPE_KEY: type(value).__name__, **fields}
+        return {TYPE_KEY: stored_name(type(value)), **fields}
     if isinstance(value, Mapping):
         return {str(key): describe(item, defaults=defaults) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -82,7 +112,7 @@ def describe(value: Any, *, defaults: bool = True) -> Any:
 
 
 def rebuild(description: Any) -> Any:
-    """Inverts `describe`. Only classes already imported are used: stored data imports nothing."""
+    """Inverts `describe`. It uses only classes already imported: stored data imports nothing."""
     if isinstance(description, list):
         return tuple(rebuild(item) for item in description)
     if not isinstance(description, dict):
@@ -90,16 +120,15 @@ def rebuild(description: Any) -> Any:
     fields = {key: rebuild(item) for key, item in description.items() if key != TYPE_KEY}
     if TYPE_KEY not in description:
         return fields
-    classes = _subclasses(Settings)
-    name = description[TYPE_KEY]
-    if name not in classes:
-        raise UserError(
-            f"{name} is not defined. Import its module, as in --gin_bindings='import my_module'."
-        )
-    return classes[name](**fields)
+    return _class_for(description[TYPE_KEY], fields)(**fields)
 
 
 def fingerprint(value: Any) -> str:
+    """Returns a hash, in 16 hex digits, of anything that `describe` takes.
+
+    Fields at their defaults are left out, so that a setting added in a later release does not make
+    finished jobs look new.
+    """
     canonical = json.dumps(describe(value, defaults=False), sort_keys=True)
     return hashlib.sha256(canonical.encode()).hexdigest()[:16]
 
@@ -120,16 +149,72 @@ def _annotations(cls: type) -> dict[str, Any]:
     return typing.get_type_hints(cls)
 
 
-def _subclasses(cls: type) -> dict[str, type]:
-    # Gin wraps a class in a subclass of the same name; the original must win.
-    found: dict[str, type] = {}
-    children: list[type] = cls.__subclasses__()
-    for child in children:
-        found |= _subclasses(child)
-    return found | {cls.__name__: cls}
+def _stored_fields(cls: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(cls) if not field.metadata.get("incidental")]
+
+
+def _class_for(name: str, fields: Collection[str]) -> type:
+    """Finds the class that wrote a record, among those that are imported.
+
+    Of users' classes with one name the newest counts, as when a notebook's cell is run again. A
+    user's class and a built-in one with the same name are told apart by their fields.
+    """
+    if len(_classes_named(name)) > 1:
+        gc.collect()  # Unpickling a class that is already here leaves an empty copy of it behind.
+    classes = list({_is_built_in(cls): cls for cls in _classes_named(name)}.values())
+    if not classes:
+        raise UserError(
+            f"{name} is not defined. Import its module, as in --gin_bindings='import my_module'."
+        )
+    if len(classes) == 1:
+        return classes[0]
+    fitting = [cls for cls in classes if _has_fields(cls, fields)]
+    if len(fitting) != 1:
+        _refuse_name(next(cls for cls in classes if not _is_built_in(cls)))
+    return fitting[0]
+
+
+def _classes_named(name: str) -> list[type]:
+    """Oldest first."""
+    return [
+        cls
+        for cls in list(_DEFINED.values())
+        if stored_name(cls) == name and not _is_gin_wrapper(cls) and not inspect.isabstract(cls)
+    ]
+
+
+def _has_fields(cls: type, names: Collection[str]) -> bool:
+    return {field.name for field in _stored_fields(cls)} == set(names)
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("isoflop.")
+
+
+def _is_gin_wrapper(cls: type) -> bool:
+    """Gin wraps a class in a subclass that has the same name and a metaclass of its own."""
+    base = cls.__mro__[1]
+    return cls.__qualname__ == base.__qualname__ and type(cls) is not type(base)
+
+
+def _require_own_name(cls: type) -> None:
+    """Refuses a user's class whose records would be read back as a built-in class."""
+    if not _is_built_in(cls):
+        fields = [field.name for field in _stored_fields(cls)]
+        built_in = filter(_is_built_in, _classes_named(stored_name(cls)))
+        if any(_has_fields(other, fields) for other in built_in):
+            _refuse_name(cls)
+
+
+def _refuse_name(cls: type) -> NoReturn:
+    raise UserError(
+        f"{cls.__module__}.{cls.__qualname__} and isoflop's own {stored_name(cls)} cannot be told "
+        "apart in a checkpoint. Give your class another name, and restart any notebook."
+    )
 
 
 def _conform(value: Any, annotation: Any) -> Any:
+    """Returns `value` as the annotated type, or raises TypeError."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union):
         for option in arguments:

@@ -20,4 +20,5 @@ class FileDataset(Dataset):
     def source_fingerprint(self, split: str) -> str:
         files = self.files(split)
         contents = storage.for_each_path(lambda file: (file.name, storage.digest(file)), files)
-        return settings.fingerprint([type(self).__name__, self.revision, split, contents])
+        name = settings.stored_name(type(self))
+        return settings.fingerprint([name, self.revision, split, contents])

@@ -178,9 +178,11 @@ class Run:
     @property
     def key(self) -> str:
         """Runs with equal keys give equal results."""
-        return self.key_with(self.auto_dtype)
+        return run_key(self.config_key, self.auto_dtype)
 
-    def key_with(self, auto_dtype: str | None) -> str:
-        if auto_dtype in (None, "float32"):
-            return self.config_key
-        return settings.fingerprint([self.config_key, auto_dtype])
+
+def run_key(config_key: str, auto_dtype: str | None) -> str:
+    """Returns the key of a run with this config, where the dtype "auto" means `auto_dtype`."""
+    if auto_dtype in (None, "float32"):
+        return config_key
+    return settings.fingerprint([config_key, auto_dtype])

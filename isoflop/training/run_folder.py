@@ -1,4 +1,4 @@
-"""A run's folder, which belongs to one config for good."""
+"""A run folder's run.json, which ties the folder to one config."""
 
 import contextlib
 import importlib.metadata
@@ -15,7 +15,7 @@ from isoflop.errors import UserError
 from isoflop.training import logs
 from isoflop.training.checkpointing import checkpoints
 from isoflop.training.distributed import hosts
-from isoflop.training.run import Run
+from isoflop.training.run import Run, run_key
 from isoflop.version import __version__
 
 FORMAT_VERSION = 1
@@ -27,13 +27,13 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "se
 
 @contextlib.contextmanager
 def claim(folder: epath.Path, run: Run, gin_text: str | None = None) -> Iterator[None]:
-    """Holds `folder` for `run`: a new folder is marked as its own, and another run's is refused."""
+    """Locks `folder` for `run`. A new folder gets a run.json; another run's folder is refused."""
 
     def mark() -> None:
         if (folder / RECORD_NAME).exists():
             _refuse_changes(folder, run)
         else:
-            _refuse_strangers(folder)
+            _refuse_to_overwrite(folder)
             storage.write_json(folder / RECORD_NAME, _record(run))
         run.vocabulary.save(folder)
         if gin_text is not None:
@@ -63,7 +63,7 @@ def _record(run: Run) -> dict[str, Any]:
 
 
 def auto_dtype_of(folder: epath.Path) -> str | None:
-    """What the dtype "auto" meant to the run in this folder, if there is one and it used "auto"."""
+    """Returns what the dtype "auto" meant to the folder's run. None if it has no such run."""
     return _read_record(folder)["auto_dtype"] if (folder / RECORD_NAME).exists() else None
 
 
@@ -76,17 +76,22 @@ def refuse_other_dtype(folder: epath.Path, begun: str, here: str) -> NoReturn:
 
 
 def _read_record(folder: epath.Path) -> dict[str, Any]:
-    record = storage.read_versioned(folder / RECORD_NAME, FORMAT_VERSION)
-    if "auto_dtype" not in record:  # Version 0.1.0 recorded only the devices.
-        meant = "float32" if record["devices"][0] == "cpu" else "bfloat16"
-        record["auto_dtype"] = meant if record["config"]["model"]["dtype"] == "auto" else None
-    return record
+    return _migrated(storage.read_versioned(folder / RECORD_NAME, FORMAT_VERSION))
+
+
+def _migrated(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run.json of any release as this one writes it. The file is left as it is."""
+    if "auto_dtype" in record:
+        return record
+    # Version 0.1.0 recorded only the devices, and gave a run the same key on all of them.
+    meant = "float32" if record["devices"][0] == "cpu" else "bfloat16"
+    auto_dtype = meant if record["config"]["model"]["dtype"] == "auto" else None
+    return record | {"auto_dtype": auto_dtype, "key": run_key(record["key"], auto_dtype)}
 
 
 def _refuse_changes(folder: epath.Path, run: Run) -> None:
     record = _read_record(folder)
-    # Version 0.1.0 gave a run its `config_key` on every device.
-    if record["key"] not in (run.key_with(record["auto_dtype"]), run.config_key):
+    if record["key"] != run_key(run.config_key, record["auto_dtype"]):
         changes = "\n".join(_differences(record["config"], settings.describe(run.identity)))
         raise UserError(
             f"{folder} holds a run with another config, and was left as it is.\n{changes}\n"
@@ -103,7 +108,7 @@ def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterato
             yield f"  {name}: {json.dumps(old.get(name))} → {json.dumps(new.get(name))}"
 
 
-def _refuse_strangers(folder: epath.Path) -> None:
+def _refuse_to_overwrite(folder: epath.Path) -> None:
     for name in (checkpoints.FOLDER_NAME, logs.METRICS_NAME, GIN_NAME, "vocabulary.model"):
         if (folder / name).exists():
             raise UserError(

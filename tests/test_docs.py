@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import pathlib
 import re
 import shlex
 import shutil
@@ -54,6 +55,34 @@ def smaller(command):
     return [*words, tiny.MODEL_GIN] if pretrains or words[0] in ("show", "doctor") else words
 
 
+def run_and_check(isoflop, words):
+    """A command must leave its results where it was told to, and a dry run must leave nothing."""
+    named = re.findall(r"(?:MODEL_DIR|OUTPUT_DIR|--output|--submission)=(\S+)", " ".join(words))
+    output = pathlib.Path(named[-1] if named else words[1] if words[0] == "report" else ".")
+    before = written(output)
+    out = isoflop(*words).out
+    if "--dry_run" in words or words[0] == "doctor":
+        assert out.strip()
+        assert written(output) == before
+    elif output == pathlib.Path():  # It has only the terminal to write to.
+        assert re.search(r"\w", out)
+    elif words[0] == "train":
+        assert tiny.saved_weights(output)
+        assert tiny.logged(output)[-1]["loss"] > 0
+    elif words[0] in ("compare", "launch"):
+        assert package.load_results(output).query("budget > 0")["value"].count() > 0
+    else:
+        new = {file.name for file, _ in written(output) - before}
+        assert new >= {"eval": {"metrics.json"}, "report": {"report.html"}}.get(words[0], set())
+        assert new
+
+
+def written(path):
+    """The files at or under `path` that are not empty, each with the time of its last change."""
+    files = (file for file in (path, *path.rglob("*")) if file.is_file() and file.stat().st_size)
+    return {(file, file.stat().st_mtime_ns) for file in files}
+
+
 def with_commands():
     for page in filter(blocks, PAGES):
         if page.name == "python.md":  # tests/workflows/test_train.py runs it, as a script.
@@ -90,8 +119,7 @@ def test_the_commands_work(page, isoflop, corpus, data_dir, tmp_path, monkeypatc
                     words = [sys.executable, *command.split()[1:], *SMALLER_BENCHMARK]
                     subprocess.run(words, check=True, cwd=tiny.ROOT)
                 elif not command.startswith("pip install"):  # As in test_install.py.
-                    ran = isoflop(*smaller(command))
-                    assert ran.out or "Wrote" in ran.err
+                    run_and_check(isoflop, smaller(command))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -188,7 +188,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(isoflop, co
     )
     assert f"The last good checkpoint is {tmp_path}/checkpoints/" in ran.err
     assert all(np.isfinite(weights).all() for weights in tiny.saved_weights(tmp_path).values())
-    assert all(np.isfinite(line["loss"]) for line in tiny.logged(tmp_path))
+    assert {np.isfinite(line["loss"]) for line in tiny.logged(tmp_path)} == {True}
 
 
 @pytest.mark.parametrize(

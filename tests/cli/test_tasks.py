@@ -15,6 +15,16 @@ from tests import made_up, tiny
 
 OTHERS = ["squad_v1", "squad_v2", "race", "wmt_ende", "wmt_enfr", "wmt_enro", "cnn_dailymail"]
 TASKS = [*(name for name in BUILT_IN if "glue" in name), *OTHERS]
+METRICS = {
+    "glue_cola": ["matthews", "accuracy"],
+    "glue_stsb": ["spearman", "pearson"],
+    "cnn_dailymail": ["rouge2", "rouge1", "rougeLsum"],
+    **{name: ["accuracy", "f1"] for name in ("glue_mrpc", "glue_qqp", "super_glue_cb")},
+    **{name: ["f1", "em"] for name in ("super_glue_multirc", "super_glue_record")},
+    **{name: ["f1", "em"] for name in ("squad_v1", "squad_v2")},
+    **{name: ["bleu"] for name in ("wmt_ende", "wmt_enfr", "wmt_enro")},
+}
+EXAMPLES = {"glue_sst2": 51, "super_glue_multirc": 18, "race": 16}
 LENGTHS = "--gin.TASK_FEATURE_LENGTHS={'inputs': 24, 'targets': 16}"
 
 
@@ -55,12 +65,25 @@ def on_tuned(isoflop, benchmarks, tmp_path):
     return run
 
 
-def assert_scored(name, figures):
-    assert list(figures) == ["examples", *BUILT_IN[name].declaration.metrics, "loss", "partial"]
+def assert_scored(name, figures, folder):
+    """The task has its paper's metrics, and they follow from the predictions that were written."""
+    lines = list(map(json.loads, (folder / f"{name}.predictions.jsonl").open()))
+    targets, guesses = ([line[key] for line in lines] for key in ("target", "prediction"))
+    assert list(figures) == ["examples", *METRICS.get(name, ["accuracy"]), "loss", "partial"]
+    assert figures["examples"] == len(lines) == EXAMPLES.get(name, 9)
     assert all(map(math.isfinite, figures.values()))
+    assert figures["loss"] > 0
+    if "accuracy" in figures:
+        assert figures["accuracy"] == pytest.approx(100 * np.equal(targets, guesses).mean())
+    if "pearson" in figures and len(set(guesses)) > 1:
+        assert figures["pearson"] == pytest.approx(100 * np.corrcoef(targets, guesses)[0, 1])
+    if name == "super_glue_record":
+        right = [guess in answers for answers, guess in zip(targets, guesses, strict=True)]
+        assert figures["em"] == pytest.approx(100 * np.mean(right))
 
 
-def test_an_encoder_decoder_learns_every_task_in_a_packed_mixture_with_text(
+@pytest.mark.slow
+def test_an_encoder_decoder_trains_on_every_task_in_a_packed_mixture_with_text(
     tune, on_tuned, corpus, tmp_path
 ):
     ran = tune("span_corruption", f"[{corpus}, {', '.join(TASKS)}]", "--gin.PACKING=True")
@@ -68,7 +91,7 @@ def test_an_encoder_decoder_learns_every_task_in_a_packed_mixture_with_text(
     assert "it has 24 examples, and the official split 8,551" in ran.err
     scores = on_tuned("eval", f"[{', '.join(TASKS)}]", "--gin.BATCH_SIZE=8")
     for name in TASKS:
-        assert_scored(name, scores[name])
+        assert_scored(name, scores[name], tmp_path)
     averages = [name for name in scores if name.endswith("average") and scores[name]["partial"]]
     assert len(averages) == 3
     again = on_tuned("eval", "glue_rte", "--gin.BATCH_SIZE=8", "--gin.MAX_EXAMPLES=1")
@@ -90,12 +113,24 @@ def test_an_encoder_decoder_learns_every_task_in_a_packed_mixture_with_text(
     assert json.loads(sent["MultiRC.jsonl"][1]) == {"idx": 1, "passage": questions}
 
 
-@pytest.mark.parametrize("name", TASKS)
-def test_an_encoder_learns_every_task(tune, on_tuned, name):
+def encoder_cases():
+    """One task of each head is quick. A task that is shaped like another is left out of CI."""
+    quick = "glue_rte", "super_glue_rte", "glue_stsb", "super_glue_record", "squad_v2"
+    alike = "glue_qqp", "glue_qnli", "glue_wnli", "glue_sst2", "wmt_enfr", "wmt_enro"
+    for name in TASKS:
+        marks = [pytest.mark.slow] * (name not in quick)
+        yield pytest.param(name, marks=marks + [pytest.mark.exhaustive] * (name in alike))
+
+
+@pytest.mark.parametrize("name", list(encoder_cases()))
+def test_an_encoder_trains_on_every_task(tune, on_tuned, pretrained, tmp_path, name):
     out = tune("mlm", name).out
     assert ("with decoder untrained" in out) == (BUILT_IN[name].declaration.kind == "generation")
     figures = on_tuned("eval", name, "--gin.BATCH_SIZE=8")[name]
-    assert_scored(name, figures)
+    assert_scored(name, figures, tmp_path)
+    before, after = (tiny.saved_weights(run) for run in (pretrained / "mlm", tmp_path / "tuned"))
+    table = "backbone/embeddings/tokens/embedding"
+    assert (before[table] != after[table]).any()
     if name in ("glue_stsb", "super_glue_record", "squad_v2", "wmt_ende"):
         assert on_tuned("eval", name, "--gin.BATCH_SIZE=5")[name] == pytest.approx(
             figures, rel=1e-4

@@ -40,7 +40,7 @@ def arms_of(*files):
 
 def all_differ(arms):
     pairs = itertools.combinations([(arm.pretraining, arm.readout) for arm in arms], 2)
-    return all(one != other for one, other in pairs)
+    return len(arms) > 1 and all(one != other for one, other in pairs)
 
 
 def cost_of(job):
@@ -74,8 +74,11 @@ def test_every_objective_traces_and_costs_what_the_docs_say(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", within("models") + within("models/variants"))
-def test_every_model_traces(name):
-    cost_of(pretraining("models/t5_base.gin", name, "objectives/span_corruption.gin"))
+def test_every_model_traces_and_differs_from_t5_base(name):
+    job = pretraining("models/t5_base.gin", name, "objectives/span_corruption.gin")
+    base = pretraining("models/t5_base.gin", "objectives/span_corruption.gin")
+    assert (job == base) == (name == "models/t5_base.gin")
+    cost_of(job)
 
 
 @pytest.mark.slow
@@ -113,8 +116,9 @@ def test_every_studys_arms_differ_and_trace(name):
 def test_one_more_file_shrinks_a_study(name):
     arms = arms_of(name, FOR_MULTITASK if "MULTITASK" in FILES[name] else "studies/laptop.gin")
     assert all_differ(arms)
-    mixed = [member for arm in arms if arm.pretraining.task for member in arm.pretraining.members()]
-    assert all(member.source.declaration.kind != "tagging" for member in mixed)
+    mixed = {task for arm in arms for task in arm.pretraining.task or ()}
+    as_text = {"imdb_reviews", "swapped_sentences", "rotten_tomatoes"}  # No mixture takes tags.
+    assert mixed == (as_text if name.endswith(("t5/table_11.gin", "t5/table_12.gin")) else set())
     assert all(arm.pretraining.model.hidden_size < 100 and max(arm.budgets) <= 1e12 for arm in arms)
 
 
@@ -194,7 +198,8 @@ def test_it_trains_resumes_scores_and_fine_tunes(
         f"--gin.EVAL_OUTPUT_DIR={tmp_path}", "--gin.MAX_EXAMPLES=8",
     )  # fmt: skip
     (figures,) = json.loads((tmp_path / "metrics.json").read_text()).values()
-    assert figures["loss"] > 0
+    # Six steps leave it near the loss that it last logged.
+    assert figures["loss"] == pytest.approx(logged[-1]["loss"], rel=0.3)
     isoflop(
         "train", "--gin_file=runs/finetune.gin", f"--gin.INITIAL_CHECKPOINT_PATH={run}",
         "--gin.MIXTURE_OR_TASK_NAME=glue_sst2", f"--gin.DATA_DIR={data_dir}",

@@ -75,7 +75,9 @@ def test_a_jobs_recorded_config_reproduces_it(isoflop, finished, tmp_path):
         ("LEARNING_RATE=0.02", (12, 12)),
         ("FINETUNE_LEARNING_RATE=0.02", (0, 16)),
         ("MAX_EXAMPLES=20", (0, 16)),
-        ("AdamW.b2=0.9", (0, 0)),
+        ("Adafactor.decay_exponent=0.5", (12, 12)),
+        ("readout/AdamW.b2=0.9", (0, 16)),
+        ("AdamW.b2=0.9", (0, 0)),  # Unlike the line above, it does not reach the read-outs.
     ],
 )
 def test_exactly_the_jobs_whose_config_changed_are_rerun(isoflop, study, change, expected):
@@ -260,13 +262,14 @@ def test_someone_elses_results_are_not_overwritten(isoflop, corpus, data_dir, tm
     )
 
 
-def test_a_study_needs_no_tensorflow(study):
+def test_a_study_needs_no_tensorflow(study, tmp_path):
     hidden = "import sys; sys.modules.update(dict.fromkeys(%r)); import isoflop.__main__"
     hidden %= ["tensorflow", "seqio", "pycld2", "ahocorasick", "zlib_ng", "tokenizers"]
     subprocess.run(
         [sys.executable, "-c", hidden, *study, "--gin.FINETUNE_SEEDS=[1]", "--gin.SEEDS=[0]"],
         check=True,
     )
+    assert set(package.load_results(tmp_path / "out")["finetune_seed"]) == {1}
 
 
 def test_the_quickstart_meets_its_budgets_within_two_percent():

@@ -16,6 +16,19 @@ def bridge():
     return seqio_bridge
 
 
+def scores(task, examples, answers):
+    """The Task's metrics for these generated texts, as seqio's Evaluator works them out."""
+    targets = [
+        task.postprocess_fn(e["targets_pretokenized"].decode(), example=e, is_target=True)
+        for e in examples
+    ]
+    predictions = [
+        task.postprocess_fn(text, example=e, is_target=False)
+        for text, e in zip(answers, examples, strict=True)
+    ]
+    return list(task.metric_fns[0](targets, predictions).values())
+
+
 @pytest.mark.parametrize("name", ["corpus", *sorted(BUILT_IN.keys() - {"c4"})])
 def test_every_data_set_is_a_task_with_the_stores_tokens(
     bridge, name, corpus, benchmarks, vocabulary
@@ -28,22 +41,18 @@ def test_every_data_set_is_a_task_with_the_stores_tokens(
     examples = list(
         task.get_dataset(None, "validation", shuffle=False).take(40).as_numpy_iterator()
     )
-    assert len(examples) == min(40, len(store))
+    assert len(examples) == min(40, len(store)) > 0
     for key in task.output_features:
         field = store["tokens" if "tokens" in store else key]
         for number, example in enumerate(examples):
             assert example[key].tolist() == [*field[number], vocabulary.ids.eos]
-    if name.startswith(("glue", "super", "squad", "race", "ud")) and "stsb" not in name:
-        texts = [example["targets_pretokenized"].decode() for example in examples]
-        targets, guesses = (
-            [
-                task.postprocess_fn(t, example=e, is_target=flag)
-                for t, e in zip(texts, examples, strict=True)
-            ]
-            for flag in (True, False)
-        )
-        scores = task.metric_fns[0](targets, guesses)
-        assert set(scores.values()) == {100} or "wsc" in name  # Its targets name wrong nouns too.
+    if name.startswith(("glue", "super", "squad", "race", "ud")):
+        right = [example["targets_pretokenized"].decode() for example in examples]
+        # STS-B's texts are rounded to fifths. WSC's always name the noun, rightly in 5 of 9.
+        best = {"glue_stsb": pytest.approx(100, abs=0.1), "super_glue_wsc": pytest.approx(500 / 9)}
+        assert all(score == best.get(name, 100) for score in scores(task, examples, right))
+        wrong = right[1:] + right[:1] if name == "glue_stsb" else ["zebra"] * len(right)
+        assert max(scores(task, examples, wrong)) < 50
 
 
 def test_a_mixture_is_a_seqio_mixture_with_the_same_rates(bridge, benchmarks, vocabulary):

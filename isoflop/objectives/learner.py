@@ -70,7 +70,7 @@ class Learner(Settings):
 
     def shapes(self, batch: Mapping[str, Any]) -> Params:
         """The weights' shapes, without the weights."""
-        return jax.eval_shape(self.initialise, jax.random.key(0), batch)
+        return _initialise.eval_shape(self, jax.random.key(0), batch)
 
     def outcome(self, params: Params, batch: Batch, keys: Key[Array, " batch"]) -> Outcome:
         """Of objectives that take turns, it has all their figures and their mean loss."""
@@ -104,6 +104,10 @@ class Learner(Settings):
 
     def with_model(self, **changes: Any) -> "Learner":
         return dataclasses.replace(self, model=dataclasses.replace(self.model, **changes))
+
+
+# One function for all learners, so that JAX traces equal ones once.
+_initialise = jax.jit(Learner.initialise, static_argnums=0)
 
 
 class _Scope(nn.Module):

@@ -9,23 +9,33 @@ BIN := .venv/bin
 install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt $(1) \
 	|| $(BIN)/python -m pip install --quiet -c constraints.txt $(1)
 
-.PHONY: quickstart test test-slow test-exhaustive test-peers test-install lint constraints
+.PHONY: quickstart test test-slow test-quick-and-slow test-exhaustive test-peers test-install \
+	lint constraints
 
 quickstart: .venv/.quickstart
 	$(BIN)/isoflop launch local --cpu --jobs=2 --gin_file=studies/quickstart.gin \
 		--gin.MODEL_DIR=out/quickstart
 
+# A file stays with one worker, since its tests share trained models and compiled steps.
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
+QUICK := not peers and not install and not slow
+SLOW := slow and not exhaustive
+
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not peers and not install and not slow'
+	$(PYTEST) -m '$(QUICK)'
 
 test-slow: .venv/.dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'slow and not exhaustive'
+	$(PYTEST) -m '$(SLOW)'
+
+# Faster than one after the other, as the two sets share those too.
+test-quick-and-slow: .venv/.dev
+	$(PYTEST) -m '($(QUICK)) or ($(SLOW))'
 
 test-exhaustive: .venv/.peers
 	XLA_FLAGS= $(BIN)/pytest -m exhaustive
 
 test-peers: .venv/.peers
-	XLA_FLAGS= $(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'peers and not exhaustive'
+	XLA_FLAGS= $(PYTEST) -m 'peers and not exhaustive'
 
 test-install: .venv/.dev
 	$(BIN)/pytest --numprocesses=2 -m 'not exhaustive' tests/test_install.py

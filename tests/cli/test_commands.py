@@ -86,8 +86,10 @@ def test_tensorboard_gets_the_logged_losses(pretrained):
     ("objective", "run", "task", "expected"),
     [
         ("mlm", "finetune", "glue_sst2", "Classification"),
-        ("span_corruption", "finetune_t5", "glue_sst2", "TextToText"),
-        ("rtd", "finetune", "ud_pos", "Tagging"),
+        pytest.param(
+            "span_corruption", "finetune_t5", "glue_sst2", "TextToText", marks=pytest.mark.slow
+        ),
+        pytest.param("rtd", "finetune", "ud_pos", "Tagging", marks=pytest.mark.slow),
         ("span_corruption", "probe", "ud_pos", "Tagging"),
     ],
 )
@@ -119,6 +121,7 @@ def test_tasks_are_learned_and_scored(
     assert kept == {run == "probe"}
 
 
+@pytest.mark.slow
 def test_a_lone_decoder_pretrains_and_is_probed(isoflop, evaluate, corpus, data_dir, tmp_path):
     flags = tiny.pretrain_flags(corpus, tmp_path / "out", "span_corruption")
     isoflop(*flags, "--gin.TransformerConfig.stacks=decoder", "--gin.JOIN_DOCUMENTS=False")
@@ -252,6 +255,7 @@ def test_prepared_stores_stand_in_for_their_source(isoflop, corpus, tmp_path):
     assert "holds other data" in again.err
 
 
+@pytest.mark.slow
 def test_show_colours_what_each_objective_corrupts(isoflop, corpus, pretrained, monkeypatch):
     monkeypatch.setattr(
         terminal,

@@ -82,6 +82,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch_size(infer, trained):
     assert samples() == samples("--gin.BATCH_SIZE=3") != samples("--gin.RANDOM_SEED=1")
 
 
+@pytest.mark.slow
 def test_scoring_a_prediction_gives_its_probability_and_a_model_agrees_with_itself(infer, trained):
     model = trained("span_corruption", "glue_sst2")
     inputs = "sst2 sentence: a warm film .\nsst2 sentence: the cruel cook ."
@@ -96,7 +97,11 @@ def test_scoring_a_prediction_gives_its_probability_and_a_model_agrees_with_itse
 
 @pytest.mark.parametrize(
     ("objective", "task"),
-    [("span_corruption", "glue_sst2"), ("mlm", "glue_sst2"), ("mlm", "ud_pos")],
+    [
+        pytest.param("span_corruption", "glue_sst2", marks=pytest.mark.slow),
+        ("mlm", "glue_sst2"),
+        ("mlm", "ud_pos"),
+    ],
 )
 def test_a_task_gets_the_predictions_that_eval_scores(
     isoflop, trained, data_dir, tmp_path, objective, task

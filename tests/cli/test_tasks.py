@@ -147,6 +147,7 @@ def test_tasks_with_one_training_set_add_their_rates_and_each_get_a_best_checkpo
     assert about["provenance"]["data"]["shares"] == [0.75, 0.25]
 
 
+@pytest.mark.slow
 def test_a_span_head_learns_to_point_and_to_abstain(tune, on_tuned, benchmarks, tmp_path):
     def paragraph(number, context):
         at = context.find(" cook ") + 1
@@ -163,6 +164,7 @@ def test_a_span_head_learns_to_point_and_to_abstain(tune, on_tuned, benchmarks, 
     assert on_tuned("eval", "squad_v2", here, "--gin.BATCH_SIZE=8")["squad_v2"]["em"] > 90
 
 
+@pytest.mark.slow
 def test_adapters_and_norms_learn_and_nothing_else(tune, pretrained, tmp_path):
     tune("span_corruption", "glue_sst2", "--gin.FineTuning.method=adapters")
     before, after = (
@@ -193,6 +195,7 @@ def test_a_folder_of_tables_is_a_task_and_its_best_checkpoint_is_used(
     assert accuracy("") == max(each.values()) > min(each.values())
 
 
+@pytest.mark.slow
 def test_a_study_chooses_on_held_out_examples_and_takes_medians(
     isoflop, corpus, benchmarks, tmp_path
 ):
@@ -244,6 +247,7 @@ seqio.MixtureRegistry.add("both", [("spans", 1), ("ends", 2)])
 """
 
 
+@pytest.mark.slow
 def test_a_t5x_mixture_streams_resumes_exactly_and_is_scored_by_its_own_metrics(
     tune, on_tuned, pretrained, corpus, tmp_path, own_modules
 ):

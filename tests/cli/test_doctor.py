@@ -130,7 +130,8 @@ def test_bad_input_gets_one_line(isoflop, tmp_path):
 @pytest.mark.exhaustive
 def test_two_hosts_check_a_kernel_that_they_share(tmp_path):
     program = (
-        "from isoflop.launch import cli; from tests import pretend\nwith pretend.h100(): cli.main()"
+        "from isoflop.cli.main import main; from tests.stand_ins import pretend\n"
+        "with pretend.h100(): main()"
     )
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"

@@ -8,7 +8,6 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.data.dataset import Example
-from isoflop.data.readers import text_files
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks import preparation
@@ -146,7 +145,7 @@ def test_whole_documents_are_held_out(corpus):
 
 
 def test_a_stale_store_is_never_read(tmp_path, vocabulary, monkeypatch):
-    monkeypatch.setattr(text_files, "_REMEMBER_DIGEST_FROM", 0)
+    monkeypatch.setattr("isoflop.storage.paths._REMEMBER_DIGEST_FROM", 0)
     file = write(tmp_path / "a.txt", "the cook")
     stat = file.stat()
 

@@ -25,7 +25,8 @@ from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.tasks import preparation
 from isoflop.tasks.text_corpus import Corpus
 from isoflop.training.checkpointing.checkpoints import Checkpoint
-from tests import made_up, peers, tiny
+from tests import made_up, tiny
+from tests.interop import peers
 from tests.interop.peers import torch, transformers
 
 pytestmark = pytest.mark.peers

@@ -13,19 +13,19 @@ from etils import epath
 
 from isoflop.cli import main as cli
 from isoflop.cli import terminal
-from isoflop.data.edit_rows import tag_counts
-from isoflop.data.edits.tag_vocabulary import commonest_tags, coverage
+from isoflop.contrib.gec.annotated import changes_in, read_annotated
+from isoflop.contrib.gec.correcting import correct_with
+from isoflop.contrib.gec.corrector import Corrector, taggers_of
+from isoflop.contrib.gec.datasets import Corrections
+from isoflop.contrib.gec.edits.tag_vocabulary import commonest_tags, coverage
+from isoflop.contrib.gec.head import Tweaks
+from isoflop.contrib.gec.maxmatch import Words
+from isoflop.contrib.gec.metrics import METRICS, Target, edit_scores
+from isoflop.contrib.gec.rows import tag_counts
 from isoflop.data.readers.text_files import ReadWarnings
-from isoflop.evaluation.correction import Corrector, taggers_of
-from isoflop.metrics.corrections import METRICS, Target, edit_scores
-from isoflop.metrics.maxmatch import Words
-from isoflop.objectives.edit_tagging import Tweaks
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.correction.annotated import changes_in, read_annotated
-from isoflop.tasks.correction.datasets import Corrections
 from isoflop.tasks.sources import open_store
 from isoflop.training.checkpointing.checkpoints import Checkpoint
-from isoflop.workflows.correcting import correct_with
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 # The vocabulary is uncased, so the model could not see an error of case.

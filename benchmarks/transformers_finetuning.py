@@ -10,8 +10,8 @@ import transformers
 
 from isoflop.data.dataset import Declaration, Example
 from isoflop.data.readers.text_files import ReadWarnings
-from isoflop.metrics import metrics_named
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.kinds import kind_named
 
 Row = dict[str, Any]
 
@@ -76,8 +76,10 @@ def score(
                     0,
                     declared.labels[logits.argmax()] if declared.labels else logits.item(),
                 )
-    targets = [declared.reference_of(example)["target"] for example in examples]
-    measure = metrics_named([metric], declared.kind, declared.labels)[metric]
+    targets = [
+        kind_named(declared.kind).reference(declared, example)["target"] for example in examples
+    ]
+    measure = kind_named(declared.kind).metrics_named([metric], declared.labels)[metric]
     return measure(targets, [best[number][1] for number in range(len(examples))])
 
 

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar
 
+from isoflop import registry
 from isoflop.errors import UserError
 
 T = TypeVar("T")
@@ -74,6 +75,11 @@ class Settings:
             value = getattr(self, name)
             self.require(name, value is None or value > 0, "above 0")
 
+    def unset_if_default(self, name: str) -> None:
+        """Sets a field to None if it holds settings with nothing set, so that both hash alike."""
+        if (value := getattr(self, name)) and len(describe(value, defaults=False)) == 1:
+            object.__setattr__(self, name, None)
+
 
 def stored_name(cls: type) -> str:
     """Returns what keys and checkpoints call a class: its own `stored_name`, or else its name."""
@@ -112,7 +118,7 @@ def describe(value: Any, *, defaults: bool = True) -> Any:
 
 
 def rebuild(description: Any) -> Any:
-    """Inverts `describe`. It uses only classes already imported: stored data imports nothing."""
+    """Inverts `describe`. Classes must be imported or registered: stored data names no module."""
     if isinstance(description, list):
         return tuple(rebuild(item) for item in description)
     if not isinstance(description, dict):
@@ -159,6 +165,8 @@ def _class_for(name: str, fields: Collection[str]) -> type:
     Of users' classes with one name the newest counts, as when a notebook's cell is run again. A
     user's class and a built-in one with the same name are told apart by their fields.
     """
+    if not _classes_named(name):
+        registry.import_classes()
     if len(_classes_named(name)) > 1:
         gc.collect()  # Unpickling a class that is already here leaves an empty copy of it behind.
     classes = list({_is_built_in(cls): cls for cls in _classes_named(name)}.values())

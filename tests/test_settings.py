@@ -8,7 +8,7 @@ import cloudpickle
 import gin
 import pytest
 
-from isoflop import objectives, settings
+from isoflop import objectives, registry, settings
 from isoflop.errors import UserError
 from isoflop.objectives import SpanCorruption, Spans
 from isoflop.training.duration import Duration
@@ -75,6 +75,7 @@ def subclasses(cls):
 
 def test_stored_names_and_fields_and_defaults_stay_as_they_were_written():
     """Add new classes to stored_names.json. Changing an entry changes users' keys."""
+    registry.import_classes()
     classes = {
         settings.stored_name(cls): cls
         for cls in subclasses(settings.Settings)

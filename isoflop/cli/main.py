@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from isoflop.cli import gec_flags
+from isoflop import registry
 from isoflop.config.gin_flags import GinFlags, split_off_bindings
 from isoflop.data.workers import Workers
 from isoflop.errors import FailedError, Stopped, UserError, disk_is_full
-from isoflop.launch.flags import add_backends, positive
+from isoflop.extend import positive
+from isoflop.launch.flags import add_backends
 from isoflop.version import __version__
 
 _GIN_HELP = """\
@@ -58,7 +59,11 @@ def run(argv: Sequence[str]) -> int:
         for name in _OUTPUTS:
             if arguments.get(name):
                 storage.require_writable(storage.path_of(arguments[name]))
-        importlib.import_module(f"isoflop.cli.{_MODULES.get(command, command)}").run(**arguments)
+        if command not in registry.COMMANDS:
+            module = importlib.import_module(f"isoflop.cli.{_MODULES.get(command, command)}")
+            module.run(**arguments)
+        elif table := registry.resolve(registry.COMMANDS[command].run)(**arguments):
+            importlib.import_module("isoflop.cli.terminal").print_table(*table)
     except (UserError, FailedError) as error:
         print(f"isoflop: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else error.status
@@ -192,7 +197,8 @@ def _parser() -> argparse.ArgumentParser:
     stats.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
     _add_workers(stats, beam=False)
 
-    gec_flags.add_to(add("gec", "Correct grammatical errors, and score corrections.", gin=False))
+    for name, added in registry.COMMANDS.items():
+        added.add_flags(add(name, added.summary, gin=False))
 
     add("tasks", "List the data sets.")
 

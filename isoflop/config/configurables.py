@@ -4,16 +4,14 @@ import functools
 
 import gin
 
-from isoflop import objectives
+from isoflop import objectives, registry
 from isoflop.corpus.cleaning.job import Cleaning
 from isoflop.corpus.cleaning.rules import Rules
 from isoflop.models import TransformerConfig
 from isoflop.models.beam_search import BeamSearch
 from isoflop.models.decoding import Greedy, Sampling
-from isoflop.objectives.edit_tagging import Tweaks
 from isoflop.study.design import Study
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.correction.datasets import Corrections
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.table_folder import Columns
 from isoflop.training.distributed.layout import Layout
@@ -31,7 +29,7 @@ def register() -> None:
     for settings in (
         *(Study, Pretraining, FineTuning, Evaluation, Inference, Catalog),
         *(Cleaning, Rules),
-        *(Corrections, Tweaks),
+        *registry.SETTINGS.values(),
         *(Columns, Mixing, Greedy, BeamSearch, Sampling),
         *(objectives.Denoising, objectives.SpanCorruption, objectives.CausalLanguageModel),
         *(objectives.MaskedLanguageModel, objectives.ReplacedTokenDetection),

@@ -1,1 +1,1 @@
-"""Whole systems from papers, each written against the public API as a user's would be."""
+"""Extensions that come with isoflop. They use only its public API, and it imports none of them."""

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
@@ -12,25 +12,12 @@ from isoflop.settings import Settings
 
 CORPUS = "corpus"  # Stands in the place of a kind, for text without labels.
 
-Kind = Literal[
-    "corpus", "classification", "regression", "tagging", "multiple_choice", "span", "generation",
-    "correction",
-]  # fmt: skip
-
 
 class Example(NamedTuple):
-    """By kind, `texts` and `labels` are:
+    """A document of a corpus, or the texts and labels of one example of a task.
 
-        corpus           a document                 nothing
-        classification   one or two texts           a label
-        regression       one or two texts           a number
-        tagging          words                      a label for each, or None if it is not scored
-        multiple_choice  a text, then the choices   the names of the right ones
-        span             a question and a context   the answers, which may be none
-        generation       one or two texts           the text to write
-        correction       a tokenised sentence       its correction; "target" has all annotators'
-
-    Where a test set withholds the label, it is None.
+    Each kind of task, in tasks/kinds, says what its `texts` and `labels` are. A label that a test
+    set withholds is None.
 
     Attributes:
         written: T5's inputs and targets, where the declaration's rule would not give them.
@@ -50,12 +37,17 @@ class Example(NamedTuple):
     about: Mapping[str, Any] = {}
     sentinels: bool = False
 
+    @property
+    def known_labels(self) -> list[str]:
+        return [label for label in self.labels if label is not None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Declaration(Settings):
-    """What a data set is. It gives T5's text and the encoder's segments alike.
+    """A data set's name, kind, labels and metrics.
 
     Attributes:
+        kind: the name of a kind of task, or "corpus".
         labels: their names, or for multiple choice the usual names of the choices.
         prefix: T5's inputs start with it.
         fields: the names that T5's inputs give the texts.
@@ -67,7 +59,7 @@ class Declaration(Settings):
     """
 
     name: str
-    kind: Kind
+    kind: str
     labels: tuple[str, ...] = ()
     prefix: str = ""
     fields: tuple[str, ...] = ()
@@ -85,33 +77,6 @@ class Declaration(Settings):
     def label_numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.labels)}
 
-    def text_of(self, example: Example) -> tuple[str, str]:
-        """For example "sst2 sentence: a warm film" and "positive"."""
-        if example.written:
-            return example.written
-        texts = (" ".join(example.texts),) if self.kind == "tagging" else example.texts
-        inputs = labelled(self.prefix, dict(zip(self.fields, texts, strict=False)), texts)
-        if self.kind == "tagging":
-            return inputs, " ".join(label or "_" for label in example.labels)
-        target = next(iter(example.labels), None) or ""
-        if self.kind == "regression" and target:
-            steps = 1 / self.rounding if self.rounding else None
-            target = f"{round(float(target) * steps) / steps:.1f}" if steps else target
-        return inputs, target
-
-    def reference_of(self, example: Example) -> dict[str, Any]:
-        given = [label for label in example.labels if label is not None]
-        target: Any
-        if self.kind in ("tagging", "span") or (given and "choices" in example.about):
-            target = given
-        elif self.kind == "regression":
-            target = float(given[0]) if given else None
-        else:
-            target = given[0] if given else None
-        needed: dict[str, Any] = {"choices": self.labels} if self.kind == "multiple_choice" else {}
-        needed |= {"context": example.texts[1]} if self.kind == "span" else {}
-        return {"target": target, **needed, **example.about}
-
 
 def labelled(prefix: str, named: Mapping[str, str], unnamed: Sequence[str] = ()) -> str:
     """T5's "prefix name: text name: text"."""
@@ -125,6 +90,11 @@ class Dataset(abc.ABC):
     about = ""
     declaration: Declaration
     splits: tuple[str, ...] = ("train", "validation")
+
+    @classmethod
+    def from_catalog(cls, catalog: Any) -> Self:
+        """Makes a data set that is registered by name. Override it to read `catalog.data_dir`."""
+        return cls()
 
     @abc.abstractmethod
     def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]: ...

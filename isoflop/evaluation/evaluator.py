@@ -1,4 +1,4 @@
-"""A split of a task, as one model is scored on it."""
+"""Scores one model on one split of a task."""
 
 import dataclasses
 import functools
@@ -12,14 +12,14 @@ from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
-from isoflop.evaluation.correction import Corrector, Tagger
 from isoflop.evaluation.scoring import Answers
-from isoflop.metrics import Metric, metrics_named
+from isoflop.metrics import Metric
 from isoflop.objectives.downstream.base import DownstreamObjective
+from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.downstream.text_to_text import TextToText
-from isoflop.objectives.edit_tagging import EditTagging
 from isoflop.objectives.learner import Learner, Params
 from isoflop.tasks import training_data
+from isoflop.tasks.kinds.base import Kind, TunedModel, kind_named
 from isoflop.tasks.sources import Source
 
 
@@ -45,12 +45,16 @@ class Evaluator:
         objective = learner.objective
         if (
             isinstance(objective, TextToText)
-            and store.about["kind"] not in training_data.LONGEST_TEXT
+            and kind_named(store.about["kind"]).longest_answer is None
         ):
             longest = max(objective.target_length, training_data.target_length([store], None))
             objective = dataclasses.replace(objective, target_length=longest)
         learner = dataclasses.replace(learner, objective=objective)
         return cls(learner, source, store, np.arange(len(store)) < (first or len(store)))
+
+    @property
+    def kind(self) -> Kind:
+        return kind_named(self.store.about["kind"])
 
     @property
     def examples(self) -> int:
@@ -76,29 +80,32 @@ class Evaluator:
     @functools.cached_property
     def metrics(self) -> dict[str, Metric]:
         about = self.store.about
-        return self.own_metrics or metrics_named(about["metrics"], about["kind"], about["labels"])
+        return self.own_metrics or self.kind.metrics_named(about["metrics"], about["labels"])
 
     def predict(self, params: Params, vocabulary: Vocabulary, batch_size: int) -> Answers:
         answers = scoring.answer(
             self.learner, params, vocabulary, self.store, self.store.about, self.rows, batch_size
         )
-        if isinstance(head := self.learner.objective, EditTagging):  # One pass is not its answer.
-            corrector = Corrector([Tagger(self.learner, params, vocabulary)], batch_size)
-            sources = [tuple(target["source"].split()) for target in answers.targets]
-            answers.predictions = list(map(" ".join, corrector.correct(sources, head.tweaks)))
+        if isinstance(self.learner.objective, Head):
+            model = TunedModel(self.learner, params, vocabulary)
+            answers.predictions = self.kind.refine(
+                model, answers.targets, answers.predictions, batch_size
+            )
         return answers
 
     def values(self, answers: Answers) -> dict[str, float]:
-        return {name: metric(*self._marked(answers)) for name, metric in self._applying(answers)}
+        return {
+            name: metric(*self._metric_inputs(answers)) for name, metric in self._applying(answers)
+        }
 
     def standard_errors(self, answers: Answers) -> dict[str, float]:
-        marked = self._marked(answers)
-        return {name: metric.standard_error(*marked) for name, metric in self._applying(answers)}
+        inputs = self._metric_inputs(answers)
+        return {name: metric.standard_error(*inputs) for name, metric in self._applying(answers)}
 
     def _applying(self, answers: Answers) -> list[tuple[str, Metric]]:
         return [pair for pair in self.metrics.items() if pair[1].applies(answers.targets)]
 
-    def _marked(self, answers: Answers) -> tuple[list[Any], list[Any]]:
+    def _metric_inputs(self, answers: Answers) -> tuple[list[Any], list[Any]]:
         if not self.own_metrics:
             return answers.targets, answers.predictions
         scores: list[Any] = answers.target_scores

@@ -21,8 +21,8 @@ from isoflop.metrics.labels import Grouped
 from isoflop.objectives.base import Batch
 from isoflop.objectives.downstream.base import DownstreamObjective
 from isoflop.objectives.downstream.text_to_text import TextToText
-from isoflop.objectives.downstream.written_answers import answer_of, target_of
 from isoflop.objectives.learner import BACKBONE, Learner, Params, example_keys
+from isoflop.tasks.kinds.base import kind_named, target_of
 from isoflop.training.distributed import stopping
 from isoflop.training.distributed.sharding import Placement
 from isoflop.training.length_buckets import trim_padding, widths_for
@@ -75,14 +75,13 @@ def answer(
         for index, number in enumerate(numbers):
             answered[number] = {name: column[index] for name, column in (batch | predicted).items()}
 
+    kind = kind_named(about["kind"])
     by_example = zip(rows.example_ids.tolist(), answered, strict=True)
     for example, group in itertools.groupby(by_example, key=lambda pair: pair[0]):
         its_rows, reference = [row for _, row in group], reference_of(store, example)
         prediction = objective.read(its_rows, reference, vocabulary)
         if written := isinstance(objective, TextToText):
-            prediction = answer_of(
-                prediction, reference, about["kind"], about["labels"], vocabulary
-            )
+            prediction = kind.read_text(prediction, reference, about["labels"], vocabulary)
             answers.target_scores.append(float(its_rows[0]["target_score"]))
         answers.targets.append(target_of(reference, written))
         answers.predictions.append(prediction)

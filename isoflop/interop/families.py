@@ -107,7 +107,7 @@ BERT = Family(
     heads={
         "sequence": HeadLayout("BertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
         "token": HeadLayout("BertForTokenClassification", _CLASSIFIER),
-        "span": HeadLayout("BertForQuestionAnswering", _POINTERS),
+        "qa": HeadLayout("BertForQuestionAnswering", _POINTERS),
         "mlm": HeadLayout(
             "BertForMaskedLM",
             _mlm_head(
@@ -141,7 +141,7 @@ ELECTRA = dataclasses.replace(
             "ElectraForSequenceClassification", _TWO_LAYER_CLASSIFIER, {"pooler": "gelu"}
         ),
         "token": HeadLayout("ElectraForTokenClassification", _CLASSIFIER),
-        "span": HeadLayout("ElectraForQuestionAnswering", _POINTERS),
+        "qa": HeadLayout("ElectraForQuestionAnswering", _POINTERS),
         "rtd": HeadLayout(
             "ElectraForPreTraining",
             {
@@ -174,7 +174,7 @@ ROBERTA = dataclasses.replace(
             "RobertaForSequenceClassification", _TWO_LAYER_CLASSIFIER, {"pooler": "tanh"}
         ),
         "token": HeadLayout("RobertaForTokenClassification", _CLASSIFIER),
-        "span": HeadLayout("RobertaForQuestionAnswering", _POINTERS),
+        "qa": HeadLayout("RobertaForQuestionAnswering", _POINTERS),
         "mlm": HeadLayout(
             "RobertaForMaskedLM",
             _mlm_head("lm_head.dense", "lm_head.layer_norm", "lm_head.bias"),
@@ -211,7 +211,7 @@ ALBERT = dataclasses.replace(
     heads={
         "sequence": HeadLayout("AlbertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
         "token": HeadLayout("AlbertForTokenClassification", _CLASSIFIER),
-        "span": HeadLayout("AlbertForQuestionAnswering", _POINTERS),
+        "qa": HeadLayout("AlbertForQuestionAnswering", _POINTERS),
         "mlm": HeadLayout(
             "AlbertForMaskedLM",
             _mlm_head("predictions.dense", "predictions.LayerNorm", "predictions.bias"),

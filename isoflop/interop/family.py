@@ -10,7 +10,7 @@ from isoflop.models import TransformerConfig
 from isoflop.models.config import Stacks
 
 # "text" is a decoder's own output, and None a bare backbone.
-HeadKind = Literal["text", "mlm", "rtd", "sequence", "token", "span"] | None
+HeadKind = Literal["text", "mlm", "rtd", "sequence", "token", "qa"] | None
 
 # Under this key, an exported config.json keeps settings for which Transformers has no word.
 OWN_KEY = "isoflop"

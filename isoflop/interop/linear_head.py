@@ -6,7 +6,7 @@ gelu(z) − gelu(−z) = z, so two hidden units for each label give exactly the 
 import jax
 import numpy as np
 
-from isoflop.objectives.downstream.label_heads import LABEL_HEAD
+from isoflop.objectives.downstream.head import LABEL_HEAD
 from isoflop.objectives.learner import Params
 
 

@@ -68,7 +68,7 @@ def shapes_under(objective: Objective, model: TransformerConfig, ids: TokenIds) 
     """The weights that `objective` would train."""
     one = np.ones(1, np.int32)
     pair = np.ones((1, 2), np.int32)
-    labels = {"tagging": one[:, None], "span": pair}.get(getattr(objective, "kind", ""), one)
+    labels = np.ones((1, *getattr(objective, "label_shape", ())), np.int32)
     batch = {"tokens": np.zeros((1, 4), np.int32), "length": one, "labels": labels, "context": pair}
     with_all_tokens = dataclasses.replace(ids, mask=0, num_sentinels=1)
     return Learner(model, with_all_tokens, objective).shapes(batch)

@@ -15,15 +15,19 @@ from isoflop.interop.portable import Portable
 from isoflop.interop.transformers_import import GENERATOR_FOLDER
 from isoflop.models import TransformerConfig
 from isoflop.objectives import Generator, MaskedLanguageModel
-from isoflop.objectives.downstream.label_heads import Head
+from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.learner import BACKBONE
 from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.tasks.kinds.classification import Classification
+from isoflop.tasks.kinds.regression import Regression
+from isoflop.tasks.kinds.span import SpanExtraction
+from isoflop.tasks.kinds.tagging import Tagging
 
 logger = logging.getLogger(__name__)
 
 _PRETRAINING_HEADS: dict[str, HeadKind] = {"mlm_head": "mlm", "discriminator_head": "rtd"}
-_TASK_HEADS: dict[str, HeadKind] = {
-    "classification": "sequence", "regression": "sequence", "tagging": "token", "span": "span",
+_TASK_HEADS: dict[type, HeadKind] = {
+    Classification: "sequence", Regression: "sequence", Tagging: "token", SpanExtraction: "qa",
 }  # fmt: skip
 
 
@@ -132,11 +136,11 @@ def _nearest(family: Family, source: Portable) -> TransformerConfig:
 def _head_kind(source: Portable) -> HeadKind:
     objective = source.objective
     if isinstance(objective, Head):
-        if objective.method == "probe" or objective.kind not in _TASK_HEADS:
+        if objective.method == "probe" or type(objective) not in _TASK_HEADS:
             raise _no_such_head(source, " as a probe" * (objective.method == "probe"))
         if source.params.keys() & {"end_head", "answerable_head"}:
             raise _no_such_head(source, " with FineTuning.joint_spans or answerability")
-        return _TASK_HEADS[objective.kind]
+        return _TASK_HEADS[type(objective)]
     if source.model.has_decoder and "decoder" in source.params[BACKBONE]:
         return "text"
     if isinstance(objective, NoPretraining):

@@ -26,10 +26,12 @@ from isoflop.objectives import (
     ReplacedTokenDetection,
     SpanCorruption,
 )
-from isoflop.objectives.downstream.label_heads import Classification, Regression, Tagging
-from isoflop.objectives.downstream.span_extraction import SpanExtraction
 from isoflop.objectives.learner import BACKBONE, Params
 from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.tasks.kinds.classification import Classification
+from isoflop.tasks.kinds.regression import Regression
+from isoflop.tasks.kinds.span import SpanExtraction
+from isoflop.tasks.kinds.tagging import Tagging
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +123,7 @@ def _head_kind(
     declared = config.get("architectures") or []
     classifies = config.get("problem_type") != "multi_label_classification"
     for kind, head in family.heads.items():
-        if kind in ("sequence", "token", "span"):
+        if kind in ("sequence", "token", "qa"):
             found = head.architecture in declared and classifies
         elif kind == "text":
             found = model.has_decoder and not any("ForToken" in name for name in declared)
@@ -151,7 +153,7 @@ def _settle_tying(
 
 def _objective(kind: HeadKind, model: TransformerConfig, config: Mapping[str, Any]) -> Objective:
     length = min(model.max_positions, portable.USUAL_LENGTH)
-    if kind == "span":
+    if kind == "qa":
         return SpanExtraction(input_length=length, joint=False)
     if kind in ("sequence", "token"):
         names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}

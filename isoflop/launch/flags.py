@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Callable
 
+from isoflop.extend import positive
+
 
 def add_backends(
     launch: argparse.ArgumentParser, add_gin: Callable[[argparse.ArgumentParser], None]
@@ -46,12 +48,6 @@ def add_backends(
     flag("--setup", metavar="SCRIPT", help="a bash script for each host to run first, as to mount")
     flag("--pip", action="append", default=[], metavar="REQUIREMENT", help="install this too")
     flag("--detach", action="store_true", help="return once it has started")
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
-    return int(text)
 
 
 def count(text: str) -> int:

@@ -25,6 +25,14 @@ def _right(targets: Sequence[Any], predictions: Sequence[Any]) -> list[bool]:
     return [_label(target) == guess for target, guess in zip(targets, predictions, strict=True)]
 
 
+def _among_right(targets: Sequence[Any], predictions: Sequence[Any]) -> list[bool]:
+    """A target is the right label, or a list of them."""
+    return [
+        guess in right if isinstance(right, list) else guess == right
+        for right, guess in zip(map(_label, targets), predictions, strict=True)
+    ]
+
+
 def _right_words(targets: Sequence[Any], predictions: Sequence[Any]) -> list[tuple[int, int]]:
     return [
         (sum(tag == guess for tag, guess in zip(tags, guesses, strict=False)), len(tags))
@@ -89,6 +97,7 @@ def _correlation(name: str) -> Metric:
 
 
 accuracy = Metric(_right)
+any_right = Metric(_among_right)
 word_accuracy = Metric(_right_words, lambda counts: 100 * counts[:, 0].sum() / counts[:, 1].sum())
 whole_groups = Metric(_right_groups)
 pearson, spearman = _correlation("pearsonr"), _correlation("spearmanr")

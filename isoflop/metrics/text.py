@@ -65,3 +65,6 @@ def rouge(name: str) -> Metric:
 exact_match = _best_answer(lambda answer, guess: answer == guess)
 word_f1 = _best_answer(_overlap)
 bleu = Metric(_ngram_counts, _corpus_bleu)
+
+
+TEXT_METRICS = {"em": exact_match, "f1": word_f1, "bleu": bleu} | {n: rouge(n) for n in ROUGE_NAMES}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from isoflop import storage
+from isoflop import registry, storage
 from isoflop.data.dataset import Dataset
 from isoflop.data.tokenizers.vocabulary_training import (
     BYTE_VOCABULARY_SIZE,
@@ -21,8 +21,7 @@ from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
 from isoflop.tasks import preparation
 from isoflop.tasks.built_in import BUILT_IN, GROUPS
-from isoflop.tasks.correction import datasets as correction
-from isoflop.tasks.correction.datasets import CorrectionFolder, Corrections
+from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.sources import Prepared, Source, streams
 from isoflop.tasks.table_folder import Columns, TableFolder
 from isoflop.tasks.text_corpus import Corpus
@@ -32,7 +31,7 @@ CorpusNames = tuple[str, ...] | dict[str, float]
 # Tasks, groups of them, seqio Mixtures and corpora, perhaps each with a rate.
 TaskNames = tuple[str, ...] | dict[str, float]
 
-_FOUND_COLUMNS, _ALL_CORRECTIONS = Columns(), Corrections()
+_FOUND_COLUMNS = Columns()
 
 
 class Member(NamedTuple):
@@ -49,7 +48,7 @@ class Catalog(Settings):
 
     Attributes:
         data_dir: holds benchmarks in their publishers' layouts.
-        modules: Python modules that add seqio Tasks when imported.
+        modules: Python modules that add seqio Tasks, or register tasks, when imported.
         stream: read those Tasks as training goes, even if they could be stored as text.
         use_cached: read those Tasks from seqio's cache. By default, those that require it, and
             those that are found when `cache_dirs` is set.
@@ -57,7 +56,7 @@ class Catalog(Settings):
         tfds_data_dir: TFDS's folder, for built-in data sets and for every TfdsDataSource.
         columns: what to make of a task that is a folder of tables.
         columns_by_folder: the same for single folders, by their paths.
-        corrections: which sentences an error correction task trains on.
+        corrections: settings that only an extension's data sets read.
         vocabulary: a SentencePiece model, or a folder with one. By default one is trained.
         vocabulary_size: of a trained vocabulary, special tokens and sentinels included. This and
             the fields after it make up a VocabularyRecipe.
@@ -68,7 +67,7 @@ class Catalog(Settings):
     stream: bool = False
     columns: Columns = _FOUND_COLUMNS
     columns_by_folder: dict[str, Columns] | None = None
-    corrections: Corrections = _ALL_CORRECTIONS
+    corrections: Settings | None = None
     vocabulary: str | None = None
     vocabulary_size: int = 32_100
     vocabulary_kind: VocabularyKind = "unigram"
@@ -79,6 +78,7 @@ class Catalog(Settings):
     tfds_data_dir: str | None = None
 
     def check(self) -> None:
+        self.unset_if_default("corrections")
         # Whatever a model's file says, as FLOP counts must see.
         if self.vocabulary_kind == "bytes":
             object.__setattr__(self, "vocabulary_size", BYTE_VOCABULARY_SIZE)
@@ -88,10 +88,7 @@ class Catalog(Settings):
         if source := self._named(name, lengths):
             return source
         if (folder := storage.path_of(name)).is_dir():
-            columns = self._columns_of(folder)
-            if columns.kind == "correction" or CorrectionFolder.is_at(folder):
-                return CorrectionFolder(folder, self.corrections)
-            return TableFolder(folder, columns)
+            return self._folder_task(folder)
         if folder.exists():
             raise UserError(
                 f"{name} is one file, and a task is a folder with two: train{folder.suffix} to "
@@ -198,6 +195,17 @@ class Catalog(Settings):
         seqio_registry.set_folders(self.tfds_data_dir, self.cache_dirs)
         return seqio_registry.names()
 
+    def _folder_task(self, folder: epath.Path) -> Dataset:
+        """The folder is in some kind's own format, or else it holds tables."""
+        columns = self._columns_of(folder)
+        kinds = [kind_named(name) for name in registry.KINDS]
+        readable = [kind.name for kind in kinds if kind.table_labels or kind.folder]
+        columns.require("kind", columns.kind in (None, *readable), " or ".join(map(repr, readable)))
+        for kind in kinds:
+            if kind.folder and (columns.kind == kind.name or kind.folder.is_at(folder)):
+                return kind.folder(folder, self)
+        return TableFolder(folder, columns)
+
     def _columns_of(self, folder: epath.Path) -> Columns:
         own = {}
         for name, columns in (self.columns_by_folder or {}).items():
@@ -244,8 +252,5 @@ class Catalog(Settings):
         if name in BUILT_IN:
             if self.data_dir:  # A bucket that cannot be read says so now, before any work.
                 storage.path_of(self.data_dir).exists()
-            corrects = issubclass(BUILT_IN[name], correction.CorrectionTask)
-            dataset = BUILT_IN[name](self.data_dir, *[self.corrections] * corrects)
-            dataset.tfds_data_dir = self.tfds_data_dir
-            return dataset
+            return BUILT_IN[name].from_catalog(self)
         return Prepared.at(name)

@@ -18,7 +18,9 @@ from isoflop.data.tokenizers.vocabulary_training import VocabularyRecipe, train_
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.data.workers import Workers
 from isoflop.errors import EmptySplitError, UserError
+from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.parts import Part, tokenise
+from isoflop.training import user_code
 from isoflop.training.distributed import hosts
 
 logger = logging.getLogger(__name__)
@@ -75,9 +77,10 @@ def store_of(
     declaration, workers = dataset.declaration, workers or Workers()
     dataset.require_split(split)
     source = dataset.source_fingerprint(split)
-    key = settings.fingerprint(
-        [_REVISION, store.FORMAT_VERSION, declaration, split, source, vocabulary.fingerprint]
-    )
+    identity = [_REVISION, store.FORMAT_VERSION, declaration, split, source, vocabulary.fingerprint]
+    if not declaration.is_corpus:  # An edit to a user's own kind may change its records.
+        identity += user_code.fingerprints(kind_named(declaration.kind)).values()
+    key = settings.fingerprint(identity)
     folder, shared = storage.cache_dir() / "stores" / key, _shared.get()
     # Beam's workers may be on other machines, which do not see the cache.
     own = storage.path_of(workers.option("temp_location") or folder.parent) / f".{key}.parts"
@@ -149,11 +152,11 @@ def _notes_on(declaration: Declaration, split: str, parts: Sequence[dict[str, An
 
 
 def _training_texts(dataset: Dataset) -> Iterator[str]:
-    notes, empty = ReadWarnings(), True
+    notes, empty, declaration = ReadWarnings(), True, dataset.declaration
+    kind = None if declaration.is_corpus else kind_named(declaration.kind)
     for example in dataset.read("train", notes):
         empty = False
-        yield from example.texts
-        yield from filter(None, example.labels if dataset.declaration.kind == "generation" else ())
+        yield from kind.vocabulary_texts(example) if kind else example.texts
     if empty:
         raise _empty(dataset.declaration, "train", notes)
 

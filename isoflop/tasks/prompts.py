@@ -34,6 +34,13 @@ class Prompt:
     def refuse(self, complaint: str) -> UserError:
         return UserError(f"{self.place}: {complaint}")
 
+    def require_texts(self, least: int, most: float, wanted: str) -> tuple[str, ...]:
+        """Returns the texts as a tuple. If their number is wrong, says what is `wanted`."""
+        texts = (self.texts,) if isinstance(self.texts, str) else self.texts
+        if not least <= len(texts) <= most:
+            raise self.refuse(f"this model takes {wanted}.")
+        return texts
+
 
 def read_prompts(
     lines: Iterable[tuple[int, str]], name: str, input_format: str | None = None

@@ -12,8 +12,8 @@ from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.tokenizers.sentence_pieces import SentencePieces
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.errors import UserError
-from isoflop.metrics import metrics_named
-from isoflop.objectives.downstream.written_answers import answer_of, target_of
+from isoflop.tasks.kinds import kind_named
+from isoflop.tasks.kinds.base import target_of
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.seqio.registry import BridgedSource
 from isoflop.tasks.seqio.tensorflow_imports import seqio, tf
@@ -44,8 +44,9 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
     def features(example: Example) -> dict[str, str]:
         if not labelled:
             return {"targets": example.texts[0]}
-        reference = json.dumps(declaration.reference_of(example))
-        return dict(zip(keys, declaration.text_of(example), strict=True), reference=reference)
+        kind = kind_named(declaration.kind)
+        reference = json.dumps(kind.reference(declaration, example))
+        return dict(zip(keys, kind.text(declaration, example), strict=True), reference=reference)
 
     def examples(split: str, shuffle_files: bool = False, seed: int | None = None) -> Any:
         return tf.data.Dataset.from_generator(
@@ -63,13 +64,15 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
         reference = json.loads(example["reference"])
         if is_target:
             return target_of(reference, written=True)
-        if declaration.kind == "tagging":
-            tags = example["targets_pretokenized"].decode().split()
-            return [guess for guess, tag in zip(text.split(), tags, strict=False) if tag != "_"]
-        return answer_of(text, reference, declaration.kind, declaration.labels, vocabulary)
+        reference["targets"] = example.get("targets_pretokenized", b"").decode()
+        return kind_named(declaration.kind).read_text(
+            text, reference, declaration.labels, vocabulary
+        )
 
     def scores(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
-        metrics = metrics_named(declaration.metrics, declaration.kind, declaration.labels)
+        metrics = kind_named(declaration.kind).metrics_named(
+            declaration.metrics, declaration.labels
+        )
         return {name: m(targets, predictions) for name, m in metrics.items() if m.applies(targets)}
 
     seqio.TaskRegistry.remove(declaration.name)

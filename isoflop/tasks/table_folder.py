@@ -7,7 +7,6 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
 
 from etils import epath
 
@@ -19,8 +18,11 @@ from isoflop.data.readers.split_files import SPLITS, files_named_for, split_file
 from isoflop.data.readers.tables import normal
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError, suggest
-from isoflop.metrics import metrics_named
 from isoflop.settings import Settings
+from isoflop.tasks.kinds import Kind, kind_named
+from isoflop.tasks.kinds.classification import ClassificationKind
+from isoflop.tasks.kinds.generation import GenerationKind
+from isoflop.tasks.kinds.regression import RegressionKind
 
 MOST_LABELS = 100
 
@@ -34,11 +36,6 @@ _TEXT_LIKE = ("question", "instruction", "context", "passage", "title", "prompt"
 _POSITIVES = ("1", "true", "yes", "positive", "pos")
 _SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"), ("inputs", "targets"))
 _LANGUAGES = {"en": "English", "de": "German", "fr": "French", "ro": "Romanian"}
-_METRICS = {
-    "classification": ("accuracy", "f1", "matthews"),
-    "regression": ("spearman", "pearson"),
-    "generation": ("bleu", "em", "f1", "rouge1", "rouge2", "rougeLsum"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +45,7 @@ class Columns(Settings):
     Attributes:
         text: one column, or two. For parallel files, the suffix of the source.
         label: a column, or the suffix of the target.
+        kind: the name of a kind of task.
         positive: of two labels, the one whose F1 is reported.
         prefix: T5's inputs start with it.
         metrics: the first is the primary one.
@@ -55,7 +53,7 @@ class Columns(Settings):
 
     text: tuple[str, ...] | None = None
     label: str | None = None
-    kind: Literal["classification", "regression", "generation", "correction"] | None = None
+    kind: str | None = None
     positive: str | None = None
     prefix: str | None = None
     metrics: tuple[str, ...] | None = None
@@ -86,6 +84,7 @@ class Columns(Settings):
 class TableFolder(FileDataset):
     def __init__(self, folder: epath.Path, columns: Columns) -> None:
         self._folder, self._columns = folder, columns
+        self._given_kind = kind_named(columns.kind) if columns.kind else None
         present = [split for split in SPLITS if split_files(folder, split)]
         # It is then no split of its own, or one could choose on it and also report it.
         self._test_stands_in = "validation" not in present
@@ -134,8 +133,8 @@ class TableFolder(FileDataset):
     @functools.cached_property
     def declaration(self) -> Declaration:  # type: ignore[override]
         kind, labels = self._kind_and_labels()
-        metrics = self._columns.metrics or _METRICS[kind]
-        metrics_named(metrics, kind, labels)
+        metrics = self._columns.metrics or kind.table_metrics
+        kind.metrics_named(metrics, labels)
         prefix = self._columns.prefix
         if prefix is None and self._parallel:
             names = [_LANGUAGES.get(documents.suffix(file)[1:]) for file in self.files("train")[:2]]
@@ -144,7 +143,7 @@ class TableFolder(FileDataset):
         fields = ("sentence1", "sentence2") if pair else ()
         name = self._folder.resolve().name
         remark = f"{name} is scored on its test split." * self._test_stands_in
-        return Declaration(name, kind, labels, prefix or "", fields, metrics, remark)  # type: ignore[arg-type]
+        return Declaration(name, kind.name, labels, prefix or "", fields, metrics, remark)
 
     def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
         declaration, stored = self.declaration, self._stored(split)
@@ -158,10 +157,11 @@ class TableFolder(FileDataset):
         if not self._columns.kind and MOST_LABELS < len(labels) <= rows / 10 and split == "train":
             cause = f"over {MOST_LABELS} labels repeat, so this is {declaration.kind}"
             notes.add(f"{cause} unless Columns.kind = 'classification'", used[0])
+        read_as = kind_named(declaration.kind).table_labels
         for file, number, texts, label in self._rows(split, notes):
-            if label and declaration.kind == "regression":
+            if label and read_as == "numbers":
                 label = f"{_number(label, f'{file}:{number}', self._commas_are_decimal):.15g}"
-            elif label and declaration.kind == "classification":
+            elif label and read_as == "names":
                 label = _label_name(label)
                 if split == "test" and label == "-1" and label not in declaration.labels:
                     label = None  # Hugging Face's mark for a label that is withheld.
@@ -212,9 +212,10 @@ class TableFolder(FileDataset):
     def _training_labels(self) -> tuple[Mapping[str, int], int]:
         """Their counts, for up to more than a classifier has, and how many rows were read."""
         notes, found = ReadWarnings(), collections.Counter[str]()
+        needs_all = self._given_kind and self._given_kind.table_labels == "names"
         for *_, label in self._rows("train", notes):
             found[str(label)] += 1
-            if len(found) > 100 * MOST_LABELS and self._columns.kind != "classification":
+            if len(found) > 100 * MOST_LABELS and not needs_all:
                 break
         if not found:
             raise UserError(
@@ -228,24 +229,26 @@ class TableFolder(FileDataset):
             re.fullmatch(r"-?\d*,(\d\d?|\d{4,})|-?0,\d+", n) for n in self._training_labels[0]
         )
 
-    def _kind_and_labels(self) -> tuple[str, tuple[str, ...]]:
+    def _kind_and_labels(self) -> tuple[Kind, tuple[str, ...]]:
         written, rows = self._training_labels
-        names, kind = set(map(_label_name, written)), self._columns.kind
+        names, kind = set(map(_label_name, written)), self._given_kind
         numeric = [name for name in names if re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", name)]
         whole = all(name.lstrip("-").isdigit() for name in numeric)
         few = len(names) <= MOST_LABELS and len(names) <= max(rows / 2, 2)
         if kind is None and self._parallel:
-            kind = "generation"
+            kind = GenerationKind()
         elif kind is None and len(numeric) > len(names) / 2 and not (whole and few):
-            kind = "regression"
+            kind = RegressionKind()
         elif kind is None:
-            kind = "classification" if few else "generation"
-        if kind == "classification" and len(names) < 2:
+            kind = ClassificationKind() if few else GenerationKind()
+        if kind.table_labels != "names":
+            return kind, ()
+        if len(names) < 2:
             raise UserError(f"{self.files('train')[0]} has only the label {names.pop()!r}.")
         ordered = sorted(names, key=lambda n: (int(n) if whole and n in numeric else math.inf, n))
-        if kind == "classification" and len(names) == 2:
+        if len(names) == 2:
             ordered.sort(key=self._positive_of(ordered).__eq__)
-        return kind, tuple(ordered) if kind == "classification" else ()
+        return kind, tuple(ordered)
 
     def _positive_of(self, pair: Sequence[str]) -> str:
         """Where the names do not tell, the rarer: always answering the other must not score."""

@@ -18,14 +18,13 @@ from isoflop.models import TransformerConfig
 from isoflop.objectives import Denoising
 from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.tasks.catalog import Catalog, Member
+from isoflop.tasks.kinds import Kind, kind_named
+from isoflop.tasks.kinds.generation import GenerationKind
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.sources import Source, open_store, streams
 from isoflop.training import user_code
 
 logger = logging.getLogger(__name__)
-
-# Where no length is set, the most tokens of an answer that is not one of a few labels.
-LONGEST_TEXT = {"span": 64, "generation": 256, "correction": 256}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +40,9 @@ class MixtureComponent:
         return self.store.about["name"]
 
     @property
-    def kind(self) -> str:
-        return self.store.about["kind"]
+    def kind(self) -> Kind:
+        """Of a task. A corpus has none."""
+        return kind_named(self.store.about["kind"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,20 +91,18 @@ class TaskData:
 
 
 def target_length(stores: Sequence[TokenStore], given: int | None) -> int:
-    """A label is never cut. One token more than the longest would only lengthen wrong answers."""
+    """Returns the `given` length, or else the longest target's. A label is never truncated."""
     needed = []
     for store in stores:
-        longest, most = (
-            int(store["targets"].lengths().max()) + 1,
-            LONGEST_TEXT.get(store.about["kind"]),
-        )
+        longest = int(store["targets"].lengths().max()) + 1
+        most = kind_named(store.about["kind"]).longest_answer
         if given and most is None and longest > given:
             raise UserError(
                 f"A label of {store.about['name']} takes {longest} tokens, and "
                 f"TASK_FEATURE_LENGTHS allows targets of {given}. Raise it."
             )
         needed.append(min(longest, most or longest))
-    return given or max(needed, default=LONGEST_TEXT["generation"])
+    return given or max(needed, default=GenerationKind.longest_answer)
 
 
 def fitted(objective: TextToText, model: TransformerConfig) -> TextToText:
@@ -134,7 +132,7 @@ def text_run(
     if packing and not model.has_encoder:
         raise UserError("PACKING needs an encoder-decoder.")
     for part in data.parts:
-        if part.kind == "tagging":
+        if not (part.store.is_corpus or part.kind.as_text):
             raise UserError(f"{part.name} needs a head, so it cannot be learned as text.")
     labelled = [part.store for part in data.parts if not part.store.is_corpus]
     targets = target_length(labelled, lengths.get("targets"))
@@ -194,7 +192,7 @@ def text_run(
 
 
 def learnable(rows: ExampleRows, store: TokenStore, held_out: np.ndarray | None) -> ExampleRows:
-    """Without what is held out or cannot be learned, and saying how much was cut or left out."""
+    """Returns the rows to train on, and warns of examples that are truncated or left out."""
     warn_of_cuts(rows, store)
     if lost := np.count_nonzero(rows.unlearnable):
         why = (

@@ -19,13 +19,14 @@ from isoflop.models.config import Dtype
 from isoflop.models.decoding import Strategy
 from isoflop.objectives import Denoising
 from isoflop.objectives.downstream.base import DownstreamObjective
-from isoflop.objectives.downstream.label_heads import Head
+from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.downstream.text_to_text import TextToText
-from isoflop.objectives.edit_tagging import EditTagging, Tweaks
 from isoflop.objectives.learner import Learner
+from isoflop.settings import Settings
 from isoflop.storage import PathLike
 from isoflop.tasks import training_data
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.sources import Source, open_store
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
@@ -52,7 +53,7 @@ class EvaluationOptions(DataOptions, total=False):
     batch_size: int
     feature_lengths: Mapping[str, int]
     decoding: Strategy
-    tweaks: Tweaks
+    tweaks: Settings | None
     dtype: Dtype
 
 
@@ -138,6 +139,7 @@ def _objective(
     job: jobs.Evaluation, checkpoint: Checkpoint, learner: Learner, store: TokenStore
 ) -> DownstreamObjective:
     objective, about, lengths = learner.objective, store.about, job.feature_lengths
+    kind = kind_named(about["kind"])
     if isinstance(objective, Head):
         ours = getattr(objective, "labels", None) if about["labels"] else None
         theirs = ours and about["labels"]
@@ -150,12 +152,9 @@ def _objective(
                 f"{checkpoint.folder} was trained on {trained}, unlike {about['name']}."
             )
         changes: dict[str, Any] = {"labels": theirs} if ours else {}
-        if isinstance(objective, EditTagging):
-            changes["tweaks"] = job.tweaks.over(objective.tweaks)
-        return dataclasses.replace(
-            objective, input_length=lengths.get("inputs", objective.input_length), **changes
-        )
-    if about["kind"] == "tagging" or not isinstance(objective, TextToText | Denoising):
+        changes["input_length"] = lengths.get("inputs", objective.input_length)
+        return kind.head_for(job, dataclasses.replace(objective, **changes))
+    if not kind.as_text or not isinstance(objective, TextToText | Denoising):
         raise UserError(
             f"{checkpoint.folder} is only pretrained, or has no head for {about['name']}. Train it "
             "with runs/finetune.gin or runs/probe.gin first."
@@ -163,8 +162,7 @@ def _objective(
     if isinstance(objective, TextToText):
         usual = {"inputs": objective.input_length, "targets": objective.target_length}
     else:
-        longest = training_data.LONGEST_TEXT.get(about["kind"], 1)
-        usual = {"inputs": _T5S_INPUTS, "targets": longest}
+        usual = {"inputs": _T5S_INPUTS, "targets": kind.longest_answer or 1}
     lengths = usual | lengths
     written = TextToText(
         input_length=lengths["inputs"], target_length=lengths["targets"], decoding=job.decoding

@@ -16,9 +16,9 @@ from isoflop.data.line_output import as_line, destination_of, opened
 from isoflop.data.readers import text_files
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
-from isoflop.objectives.downstream.label_heads import Head
-from isoflop.objectives.downstream.written_answers import answer_of
+from isoflop.objectives.downstream.head import Head
 from isoflop.tasks.benchmarks import submissions
+from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.prompts import Prompt, read_prompts
 from isoflop.tasks.sources import Prepared, Source
 from isoflop.workflows.jobs.inference import Answerer, Inference, answerer_for
@@ -147,17 +147,16 @@ def _task_prompts(
     declaration, head = dataset.declaration, answerer.learner.objective
     if isinstance(head, Head) and head.kind != declaration.kind:
         raise UserError(f"The checkpoint has a {head.kind} head, unlike {declaration.name}.")
+    kind = kind_named(declaration.kind)
     for number, example in enumerate(dataset.read(job.split, notes), start=1):
-        place, reference = (
-            f"{declaration.name}, example {number}",
-            declaration.reference_of(example),
-        )
+        place = f"{declaration.name}, example {number}"
+        reference = kind.reference(declaration, example)
         record = {key: value for key, value in reference.items() if key in ("id", "choices")}
         if isinstance(head, Head):
             record |= {"inputs": example.texts, "targets": reference["target"]}
             yield Prompt(record, example.texts, None, place, example)
         else:
-            inputs, targets = declaration.text_of(example)
+            inputs, targets = kind.text(declaration, example)
             yield Prompt(
                 record | {"inputs": inputs, "targets": targets}, inputs, targets, place, example
             )
@@ -179,11 +178,10 @@ def write_submission(job: Inference, folder: epath.Path, special_tokens: bool = 
             raise UserError(f"A submission has every example. Mend these: {skipped[0]}")
         guesses = [result["prediction"] for result in answerer.answer(prompts, 0)]
         if not isinstance(answerer.learner.objective, Head):
-            references = (declaration.reference_of(p.example) for p in prompts if p.example)
+            kind = kind_named(declaration.kind)
+            references = (kind.reference(declaration, p.example) for p in prompts if p.example)
             guesses = [
-                answer_of(
-                    text, reference, declaration.kind, declaration.labels, answerer.vocabulary
-                )
+                kind.read_text(text, reference, declaration.labels, answerer.vocabulary)
                 for text, reference in zip(guesses, references, strict=True)
             ]
         ids = [prompt.record["id"] for prompt in prompts]

@@ -15,10 +15,9 @@ from isoflop.models import TransformerConfig
 from isoflop.models.config import Dtype, Recompute
 from isoflop.models.decoding import Strategy
 from isoflop.objectives import Denoising, PretrainingObjective
-from isoflop.objectives.edit_tagging import Tweaks
+from isoflop.settings import Settings
 from isoflop.storage import PathLike
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.correction.datasets import Corrections
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.table_folder import Columns
 from isoflop.training.distributed.layout import Layout
@@ -45,7 +44,7 @@ class DataOptions(TypedDict, total=False):
     tfds_data_dir: PathLike | None
     columns: Columns
     columns_by_folder: Mapping[str, Columns] | None
-    corrections: Corrections
+    corrections: Settings | None
     vocabulary: PathLike | None
     vocabulary_size: int
     vocabulary_kind: VocabularyKind
@@ -118,7 +117,7 @@ class FineTuningOptions(TrainingOptions, total=False):
     corruption: Denoising
     num_tags: int | None
     tags_from: Sequence[str] | None
-    tweaks: Tweaks
+    tweaks: Settings | None
     z_loss: float | None
     label_smoothing: float | None
     group_size: int | None

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from isoflop.data.rows.examples import segment_rows, word_rows
+from isoflop.data.rows.examples import segment_rows
 from isoflop.data.rows.framing import Framing
 from isoflop.data.rows.text_to_text import TextRows
 from isoflop.errors import UserError
+from isoflop.tasks.kinds.tagging import word_rows
 from isoflop.tasks.training_data import target_length
 from tests import tiny
 from tests.tiny import IDS

@@ -13,6 +13,7 @@ from isoflop.errors import UserError
 from isoflop.tasks import preparation
 from isoflop.tasks.benchmarks.glue import Sst2
 from isoflop.tasks.benchmarks.universal_dependencies import UdPos
+from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.text_corpus import Corpus
 from tests import made_up
 
@@ -172,7 +173,7 @@ def test_the_real_benchmarks_are_read_whole(real):
     (train, train_notes), (dev, dev_notes) = read(sst2), read(sst2, "validation")
     assert (len(train), len(dev), train_notes + dev_notes) == (67_349, 872, "")
     t5s = json.loads((real / "reference/t5_text_formats.json").read_text())["sst2"]
-    assert list(map(sst2.declaration.text_of, dev[:2])) == [
+    assert [kind_named(sst2.declaration.kind).text(sst2.declaration, one) for one in dev[:2]] == [
         (x["inputs"], x["targets"]) for x in t5s
     ]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from isoflop.models import TokenHead, VocabularyHead
-from isoflop.objectives.downstream.label_heads import Head
+from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.no_pretraining import NoPretraining
 from tests import tiny

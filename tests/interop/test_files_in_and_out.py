@@ -25,7 +25,9 @@ from isoflop.objectives import (
     SpanCorruption,
     cross_entropy,
 )
-from isoflop.objectives.downstream.label_heads import Classification, Regression, Tagging
+from isoflop.tasks.kinds.classification import Classification
+from isoflop.tasks.kinds.regression import Regression
+from isoflop.tasks.kinds.tagging import Tagging
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from tests import tiny
 

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 from isoflop.data.readers.text_files import ReadWarnings
-from isoflop.metrics import metrics_named
 from isoflop.metrics.averages import complete_averages
-from isoflop.objectives.downstream.written_answers import answer_of, target_of
 from isoflop.tasks.built_in import BUILT_IN
+from isoflop.tasks.kinds import kind_named
+from isoflop.tasks.kinds.base import target_of
 
 T5_NAMES = {
     "matthews_corrcoef": "matthews", "pearson_corrcoef": "pearson", "exact_match": "em",
@@ -22,14 +22,16 @@ def scored(real, vocabulary, name, texts_of, split="validation"):
     """The references, the generated texts, and isoflop's scores of them."""
     dataset = BUILT_IN[name](str(real / "data"))
     declared, examples = dataset.declaration, list(dataset.read(split, ReadWarnings()))
-    texts = texts_of([declared.text_of(example) for example in examples])
-    references = [declared.reference_of(example) for example in examples[: len(texts)]]
+    texts = texts_of([kind_named(declared.kind).text(declared, example) for example in examples])
+    references = [
+        kind_named(declared.kind).reference(declared, example) for example in examples[: len(texts)]
+    ]
     guesses = [
-        answer_of(text, reference, declared.kind, declared.labels, vocabulary)
+        kind_named(declared.kind).read_text(text, reference, declared.labels, vocabulary)
         for text, reference in zip(texts, references, strict=True)
     ]
     targets = [target_of(reference, written=True) for reference in references]
-    metrics = metrics_named(declared.metrics, declared.kind, declared.labels)
+    metrics = kind_named(declared.kind).metrics_named(declared.metrics, declared.labels)
     return references, texts, {key: metric(targets, guesses) for key, metric in metrics.items()}
 
 
@@ -119,7 +121,7 @@ def test_squad_bleu_and_rouge(real, vocabulary):
 
 
 def test_squad_2_by_hand():
-    metrics = metrics_named(["em", "f1"], "span", [])
+    metrics = kind_named("span").metrics_named(["em", "f1"], [])
     targets, guesses = [[], [], ["The Big Cat", "cat"], ["a dog"]], ["", "cat", "big, red cat", ""]
     assert metrics["em"](targets, guesses) == 25
     assert metrics["f1"](targets, guesses) == pytest.approx(100 * (1 + 0 + 0.8 + 0) / 4)

@@ -10,13 +10,13 @@ from isoflop.data.rows.examples import reference_of
 from isoflop.data.rows.text_to_text import PackedRows
 from isoflop.metrics.text import answer_words
 from isoflop.objectives import SpanCorruption
-from isoflop.objectives.downstream.label_heads import MultipleChoice
-from isoflop.objectives.downstream.span_extraction import SpanExtraction
 from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner
 from isoflop.tasks import preparation, records
 from isoflop.tasks.built_in import BUILT_IN
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.kinds.multiple_choice import MultipleChoice
+from isoflop.tasks.kinds.span import SpanExtraction
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.sources import open_store
 from isoflop.tasks.text_corpus import Corpus
@@ -39,7 +39,9 @@ def rows_by_example(rows):
 def test_a_packed_batch_gives_the_loss_of_its_examples_unpacked(vocabulary, style):
     texts = [" ".join(text.split()[:n]) for n in (1, 2, 3) for text in made_up.documents(4)]
     examples = [Example((a,), (b,)) for a, b in zip(texts, texts[::-1], strict=True)]
-    fields = records.in_memory(Declaration("t", "generation"), examples, vocabulary)
+    fields = records.as_fields(
+        list(records.records_of(Declaration("t", "generation"), examples, vocabulary))
+    )
     objective = TextToText(input_length=32, target_length=32)
     learner = Learner(
         dataclasses.replace(style, stacks="encoder_decoder"), vocabulary.ids, objective
@@ -105,7 +107,9 @@ def test_every_squad_span_decodes_to_its_answer_or_is_counted_as_lost(real):
 def test_a_right_choice_in_every_row_does_not_win_a_tie(vocabulary):
     names = [f"choice {n}" for n in range(12)]
     example = Example(("a text", *names), (names[9],), about={"choices": names})
-    fields = records.in_memory(Declaration("t", "multiple_choice"), [example], vocabulary)
+    fields = records.as_fields(
+        list(records.records_of(Declaration("t", "multiple_choice"), [example], vocabulary))
+    )
     head = MultipleChoice(input_length=24)
     (rows,) = rows_by_example(head.rows(fields, tiny.BERT, vocabulary.ids)).values()
     assert [row["labels"].sum() for row in rows] == [1, 1]

@@ -12,9 +12,9 @@ from isoflop.objectives import (
     SpanCorruption,
 )
 from isoflop.objectives.downstream.text_to_text import TextToText
-from isoflop.objectives.downstream.written_answers import answer_of
 from isoflop.objectives.learner import example_keys
 from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.tasks.kinds import kind_named
 from tests import tiny
 
 PRETRAINING = pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_generated_text_is_a_label_only_if_it_is_exactly_one(vocabulary):
 
     def read(ids):
         text = objective.read([{"written": np.array([*ids, eos, eos])}], {}, vocabulary)
-        return [answer_of(text, {}, "classification", labels, vocabulary)]
+        return [kind_named("classification").read_text(text, {}, labels, vocabulary)]
 
     assert (read(negative), read(so_so)) == (["negative"], ["so  so…"])
     assert read(negative * 2) == ["negative negative"]

@@ -14,6 +14,7 @@ from etils import epath
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks.built_in import BUILT_IN
+from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.seqio.tensorflow_imports import tf, tfds
 
 GLUE = [name for name in BUILT_IN if name.startswith(("glue_", "super_glue_"))]
@@ -100,7 +101,10 @@ def test_the_text_equals_the_t5_packages_on_every_real_example(name, real, tmp_p
     split = {"super_glue_record": "train", "cnn_dailymail": "test"}.get(name, "validation")
     builder = builder_of(dataset.tfds_names[0], tmp_path)
     expected = t5_text(builder, tfds_rows(builder, dataset, split, tmp_path))
-    found = list(map(dataset.declaration.text_of, dataset.read(split, ReadWarnings())))
+    found = [
+        kind_named(dataset.declaration.kind).text(dataset.declaration, one)
+        for one in dataset.read(split, ReadWarnings())
+    ]
     assert len(found) == len(expected) > 30
     assert [pair for pair in zip(found, expected, strict=True) if pair[0] != pair[1]] == []
 

@@ -1,10 +1,10 @@
 import pytest
 
+from isoflop.contrib.gec.datasets import Corrections
 from isoflop.errors import UserError
 from isoflop.tasks import preparation
 from isoflop.tasks.built_in import BUILT_IN
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.correction.datasets import Corrections
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.text_corpus import Corpus
 

@@ -9,6 +9,7 @@ from isoflop.data.readers import tables, text_files
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.table_folder import Columns, TableFolder
 
 TEXTS = ["a café, warm", 'she said "no"; twice', "two\nlines", "NA", "007", "plain"]
@@ -189,6 +190,9 @@ def test_parallel_files_are_a_translation_task(tmp_path):
             gzip.compress(b"eine Katze\r\nnichts\r\nder Hund")
         )
     dataset, notes = TableFolder(epath.Path(tmp_path), Columns()), ReadWarnings()
-    texts = list(map(dataset.declaration.text_of, dataset.read("validation", notes)))
+    texts = [
+        kind_named(dataset.declaration.kind).text(dataset.declaration, one)
+        for one in dataset.read("validation", notes)
+    ]
     assert texts[1] == ("translate English to German: the dog", "der Hund")
     assert notes.messages() == [f"pairs skipped for an empty side (1): {tmp_path}/val.en:2"]

@@ -14,22 +14,20 @@ from jax.sharding import AbstractMesh, AxisType
 
 from isoflop.config import gin_config, gin_sources
 from isoflop.config.gin_flags import GinFlags
+from isoflop.contrib.gec.head import KEEP, UNKNOWN, EditTagging
 from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
 from isoflop.evaluation import generation, scoring
 from isoflop.models.beam_search import BeamSearch
 from isoflop.models.decoding import Greedy
 from isoflop.objectives import MaskedLanguageModel, SpanCorruption
-from isoflop.objectives.downstream.label_heads import (
-    Classification,
-    MultipleChoice,
-    Regression,
-    Tagging,
-)
-from isoflop.objectives.downstream.span_extraction import SpanExtraction
 from isoflop.objectives.downstream.text_to_text import TextToText
-from isoflop.objectives.edit_tagging import KEEP, UNKNOWN, EditTagging
 from isoflop.objectives.learner import BACKBONE
+from isoflop.tasks.kinds.classification import Classification
+from isoflop.tasks.kinds.multiple_choice import MultipleChoice
+from isoflop.tasks.kinds.regression import Regression
+from isoflop.tasks.kinds.span import SpanExtraction
+from isoflop.tasks.kinds.tagging import Tagging
 from isoflop.training import step
 from isoflop.training.cost import flops, memory
 from isoflop.training.distributed.sharding import Placement

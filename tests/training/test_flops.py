@@ -8,7 +8,7 @@ import pytest
 
 from isoflop.errors import UserError
 from isoflop.objectives import MaskedLanguageModel, ReplacedTokenDetection, SpanCorruption
-from isoflop.objectives.downstream.label_heads import Classification
+from isoflop.tasks.kinds.classification import Classification
 from isoflop.training import step
 from isoflop.training.cost.flops import step_cost, traced_flops
 from isoflop.training.duration import Duration

@@ -4,9 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from isoflop.objectives.downstream.label_heads import Classification, Tagging
-from isoflop.objectives.downstream.span_extraction import SpanExtraction
 from isoflop.objectives.downstream.text_to_text import TextToText
+from isoflop.tasks.kinds.classification import Classification
+from isoflop.tasks.kinds.span import SpanExtraction
+from isoflop.tasks.kinds.tagging import Tagging
 from isoflop.training import length_buckets
 from isoflop.training.distributed.sharding import Placement
 from isoflop.training.optimizers import AdamW

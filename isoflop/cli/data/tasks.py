@@ -5,6 +5,7 @@ import contextlib
 from isoflop.cli import terminal
 from isoflop.config.data import resolve_data
 from isoflop.config.gin_flags import GinFlags
+from isoflop.data.dataset import Dataset
 from isoflop.data.file_dataset import FileDataset
 from isoflop.errors import UserError
 from isoflop.tasks.built_in import BUILT_IN, GROUPS
@@ -12,11 +13,13 @@ from isoflop.tasks.built_in import BUILT_IN, GROUPS
 
 def run(flags: GinFlags) -> None:
     catalog, _, _ = resolve_data(flags)
-    rows: list[tuple[str, ...]] = [
-        (name, kind.declaration.kind, _availability(kind(catalog.data_dir)), kind.about)
-        for name, kind in BUILT_IN.items()
+    seqio_tasks = catalog.user_tasks()  # The user's modules may register tasks too.
+    datasets = {name: dataset.from_catalog(catalog) for name, dataset in BUILT_IN.items()}
+    rows = [
+        (name, dataset.declaration.kind, _availability(dataset), dataset.about)
+        for name, dataset in datasets.items()
     ]
-    rows += [(name, "seqio Task", "", "") for name in catalog.user_tasks() if name not in BUILT_IN]
+    rows += [(name, "seqio Task", "", "") for name in seqio_tasks if name not in datasets]
     terminal.print_table("Tasks", ("name", "kind", "files", "about"), rows)
     terminal.say(f"\n{' and '.join(GROUPS)} name all of a benchmark's tasks.")
     terminal.say(
@@ -24,7 +27,9 @@ def run(flags: GinFlags) -> None:
     )
 
 
-def _availability(dataset: FileDataset) -> str:
+def _availability(dataset: Dataset) -> str:
+    if not isinstance(dataset, FileDataset):
+        return ""
     found = []
     for split in dataset.splits:
         with contextlib.suppress(UserError):

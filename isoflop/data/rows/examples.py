@@ -13,7 +13,6 @@ from jaxtyping import Bool, Int
 
 from isoflop.data.batching import ArrayRows, HostBatch, Rows
 from isoflop.data.rows.framing import Framing, Joined
-from isoflop.data.rows.truncation import split_between_words
 from isoflop.data.store import Field, TokenStore
 
 UNLABELLED = -1
@@ -93,23 +92,6 @@ def segment_rows(store: Fields, framing: Framing, max_length: int, swap: bool = 
     columns = joined_columns(rows, framing, max_length) | {"labels": labels}
     cuts = [row.cut for row in rows[:: len(orders)]]
     return HeadRows(columns, np.arange(len(rows)) // len(orders), cuts)
-
-
-def word_rows(store: Fields, framing: Framing, max_length: int) -> HeadRows:
-    """A label on each word's first piece. A long example takes several rows, and loses no word."""
-    room, shift = framing.room(max_length), len(framing.opening)
-    rows, labels, example_ids = [], [], []
-    fields = store["first"], store["word_starts"], store["labels"]
-    for example, (pieces, starts, word_labels) in enumerate(zip(*fields, strict=True)):
-        by_piece = np.full(len(pieces), UNLABELLED)
-        by_piece[starts] = word_labels
-        for start, stop in split_between_words(starts, len(pieces), room):
-            rows.append(framing.join(pieces[start:stop]))
-            labels.append([UNLABELLED] * shift + [*by_piece[start:stop], UNLABELLED])
-            example_ids.append(example)
-    columns = joined_columns(rows, framing, max_length)
-    columns["labels"] = padded(labels, UNLABELLED, columns["tokens"].shape[1])
-    return HeadRows(columns, example_ids, np.zeros(len(fields[0]), int))
 
 
 def joined_columns(

@@ -17,7 +17,7 @@ from isoflop.objectives.base import Batch, Objective
 from isoflop.objectives.learner import BACKBONE
 
 # One row of a batch, with what was predicted for it.
-Answered = Mapping[str, np.ndarray]
+PredictedRow = Mapping[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class DownstreamObjective(Objective):
 
     @abc.abstractmethod
     def read(
-        self, rows: Sequence[Answered], reference: Mapping[str, Any], vocabulary: Vocabulary
+        self, rows: Sequence[PredictedRow], reference: Mapping[str, Any], vocabulary: Vocabulary
     ) -> Any:
         """One example's prediction, from all of its rows."""
 

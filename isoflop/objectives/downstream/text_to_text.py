@@ -17,7 +17,7 @@ from isoflop.models.decoding import Greedy, Strategy, generate, target_log_proba
 from isoflop.models.transformer import Packing
 from isoflop.objectives.base import Batch, Outcome, real_positions
 from isoflop.objectives.denoising import Denoising
-from isoflop.objectives.downstream.base import Answered, DownstreamObjective, framing_of
+from isoflop.objectives.downstream.base import DownstreamObjective, PredictedRow, framing_of
 from isoflop.objectives.losses import accuracy, cross_entropy
 
 _GREEDY = Greedy()
@@ -76,7 +76,7 @@ class TextToText(DownstreamObjective):
         )
         return {"written": written.tokens, "target_score": each.sum(axis=1, where=real)}
 
-    def read(self, rows: Sequence[Answered], reference: Any, vocabulary: Vocabulary) -> str:
+    def read(self, rows: Sequence[PredictedRow], reference: Any, vocabulary: Vocabulary) -> str:
         written = rows[0]["written"]
         return vocabulary.decode(written[written != vocabulary.ids.eos])
 

@@ -4,7 +4,7 @@ import abc
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from etils import epath
 
@@ -35,6 +35,12 @@ class Published(FileDataset):
 
     def __init__(self, data_dir: str | None = None) -> None:
         self.data_dir = data_dir
+
+    @classmethod
+    def from_catalog(cls, catalog: Any) -> Self:
+        dataset = cls(catalog.data_dir)
+        dataset.tfds_data_dir = catalog.tfds_data_dir
+        return dataset
 
     @abc.abstractmethod
     def patterns(self, split: str) -> Sequence[str]:

@@ -35,7 +35,7 @@ def submission(
 
 
 def _glue_label(dataset: glue.Glue, guess: Any) -> object:
-    if dataset.declaration.kind == "regression":
+    if not dataset.declaration.labels:
         return f"{min(max(guess, 0), 5):.3f}"
     return guess if isinstance(dataset, _NAMED_LABELS) else dataset.declaration.labels.index(guess)
 

@@ -19,7 +19,7 @@ from isoflop import settings, storage
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import DamagedError, FailedError, UserError, is_the_machines
 from isoflop.models import TransformerConfig
-from isoflop.objectives.downstream.label_heads import LABEL_HEAD
+from isoflop.objectives.downstream.head import LABEL_HEAD
 from isoflop.objectives.learner import BACKBONE, Learner, Params, filter_params
 from isoflop.training.checkpointing import bucket_checkpoints, checksums
 from isoflop.training.distributed import hosts

@@ -4,7 +4,6 @@ import dataclasses
 
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
-from isoflop.objectives.edit_tagging import NO_TWEAKS, Tweaks
 from isoflop.settings import Settings
 from isoflop.tasks.catalog import Catalog, TaskNames
 from isoflop.workflows.jobs.base import check_feature_lengths
@@ -21,7 +20,7 @@ class Evaluation(Settings):
     feature_lengths: dict[str, int]
     output_dir: str | None = None
     decoding: Strategy = _GREEDY
-    tweaks: Tweaks = NO_TWEAKS
+    tweaks: Settings | None = None  # Only an extension's kind of task reads it.
     dtype: Dtype = "auto"
     task: TaskNames | None = None
     corpus: tuple[str, ...] | None = None
@@ -30,5 +29,6 @@ class Evaluation(Settings):
     batch_size: int = 64
 
     def check(self) -> None:
+        self.unset_if_default("tweaks")
         self.require_positive("max_examples", "batch_size")
         check_feature_lengths({"inputs": 4} | self.feature_lengths)

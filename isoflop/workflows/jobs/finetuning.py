@@ -12,6 +12,7 @@ from etils import epath
 from isoflop import storage
 from isoflop.data.batching import Rows
 from isoflop.data.shuffle import shuffled
+from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.evaluation import evaluator
@@ -21,19 +22,12 @@ from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
 from isoflop.objectives import Denoising, SpanCorruption
 from isoflop.objectives.downstream.base import DownstreamObjective
-from isoflop.objectives.downstream.label_heads import (
-    Classification,
-    Head,
-    MultipleChoice,
-    Regression,
-    Tagging,
-)
-from isoflop.objectives.downstream.span_extraction import SpanExtraction
-from isoflop.objectives.edit_tagging import NO_TWEAKS, EditTagging, Tweaks
+from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.losses import check_loss_settings
-from isoflop.settings import incidental
+from isoflop.settings import Settings, incidental
 from isoflop.tasks import training_data
+from isoflop.tasks.kinds.base import HeadContext
 from isoflop.tasks.sources import open_store
 from isoflop.tasks.training_data import MixtureComponent, TaskData
 from isoflop.training import user_code
@@ -41,7 +35,6 @@ from isoflop.training.checkpointing import checkpoints
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.cold_start import ColdStart
 from isoflop.training.run import Run
-from isoflop.workflows import edit_tags
 from isoflop.workflows.jobs import base, validation
 
 logger = logging.getLogger(__name__)
@@ -63,13 +56,13 @@ class Tuning:
         best: dict[str, dict[str, Any]] = {}
         for checkpoint in Checkpoint.all_in(folder) if self.choosers else ():
             params = base.params_of(checkpoint, run.learner, run.rows)
-            for task, exam in self.choosers.items():
-                answers = exam.predict(params, run.vocabulary, run.training.batch_size)
-                metric, value = next(iter(exam.values(answers).items()))
+            for task, chooser in self.choosers.items():
+                answers = chooser.predict(params, run.vocabulary, run.training.batch_size)
+                metric, value = next(iter(chooser.values(answers).items()))
                 logger.debug("%s, step %d: %s %.2f", task, checkpoint.step, metric, value)
                 if task not in best or value >= best[task]["value"]:
                     found = {"step": checkpoint.step, "metric": metric, "value": value}
-                    best[task] = found | {"split": exam.store.about["split"]}
+                    best[task] = found | {"split": chooser.store.about["split"]}
         if best:
             record = {"format_version": checkpoints.FORMAT_VERSION, "tasks": best}
             storage.write_json(folder / checkpoints.BEST_NAME, record)
@@ -94,9 +87,7 @@ class FineTuning(base.TrainingJob):
         choose_on: a split. By default a tenth of the training examples is held out for it.
         corruption: for a corpus among the tasks.
         z_loss, label_smoothing: of a decoder that writes; by default `corruption`'s.
-        num_tags: of a model that corrects, by default 5,000. A later stage keeps the first one's.
-        tags_from: tasks whose training sets also count in choosing the tags.
-        tweaks: how such a model corrects, unless told otherwise.
+        num_tags, tags_from, tweaks: settings that only an extension's kind of task reads.
         group_size: on a CPU, each batch is sorted by length, and so many rows at a time are cut
             to the width that they need. None leaves the padding.
     """
@@ -118,7 +109,7 @@ class FineTuning(base.TrainingJob):
     corruption: Denoising = _T5S_CORRUPTION
     num_tags: int | None = None
     tags_from: tuple[str, ...] | None = None
-    tweaks: Tweaks = NO_TWEAKS
+    tweaks: Settings | None = None
     z_loss: float | None = None
     label_smoothing: float | None = None
     group_size: int | None = incidental(8)
@@ -131,7 +122,7 @@ class FineTuning(base.TrainingJob):
             "choose_on", not self.choose_on or self.candidates > 1, "None without candidates"
         )
         self.require("frozen_share", 0 <= self.frozen_share <= 1, "from 0 to 1")
-        self.require("num_tags", self.num_tags is None or self.num_tags > 2, "3 or more")
+        self.unset_if_default("tweaks")
 
     def plan(
         self, data: TaskData, model: TransformerConfig, vocabulary: Vocabulary, start: Any
@@ -172,7 +163,7 @@ class FineTuning(base.TrainingJob):
             identity |= {"candidates": self.candidates, "choose_on": self.choose_on}
 
         learner = Learner(model, vocabulary.ids, objective)
-        code = user_code.fingerprints(self.training)
+        code = user_code.fingerprints(self.training, None if writes else objective)
         provenance = {"data": identity, "initial_checkpoint": start, "code": code}
         run = Run(
             learner=learner, training=self.training, rows=rows, vocabulary=vocabulary,
@@ -188,15 +179,16 @@ class FineTuning(base.TrainingJob):
         return Tuning(self._timed(run), choosers)
 
     def _writes(self, data: TaskData, model: TransformerConfig) -> bool:
-        kinds = [part.kind for part in data.parts]
-        must = len(kinds) != 1 or kinds == ["generation"]
+        """Whether a decoder writes the answers. Otherwise the one task gets a head."""
+        kind = data.parts[0].kind if len(data.parts) == 1 else None
+        must = kind is None or not kind.has_head
         by_head = self.view == "head" or self.method == "probe"
         if must and by_head:
             raise UserError(
                 "A mixture, a streamed Task or a task whose answer is free text needs a decoder "
                 "that learns, and so neither a probe nor FineTuning.view = 'head'."
             )
-        usually = model.has_decoder and not by_head and kinds != ["tagging"]
+        usually = model.has_decoder and not by_head and (kind is None or kind.as_text)
         writes = must or usually or self.view == "text"
         if writes and self.method != "finetune" and not model.has_decoder:
             raise UserError("A fresh decoder must be trained whole. Use the method 'finetune'.")
@@ -230,19 +222,11 @@ class FineTuning(base.TrainingJob):
             else length,
             "method": self.method,
         }
-        if part.kind == "correction":
-            others = (self.catalog.task(name) for name in self.tags_from or ())
-            stores = [part.store, *(open_store(other, "train", vocabulary) for other in others)]
-            start = Checkpoint.find(self.checkpoint) if self.checkpoint else None
-            tags = edit_tags.tags_for(stores, self.num_tags, start)
-            return EditTagging(labels=tags, tweaks=self.tweaks, **common)
-        if part.kind == "span":
-            unanswerable = bool((part.store["labels"].lengths() == 0).any())
-            return SpanExtraction(joint=self.joint_spans, answerability=unanswerable, **common)
-        if part.kind in ("classification", "tagging"):
-            head = Classification if part.kind == "classification" else Tagging
-            return head(labels=part.store.about["labels"], **common)
-        return Regression(**common) if part.kind == "regression" else MultipleChoice(**common)
+
+        def open_task(name: str) -> TokenStore:
+            return open_store(self.catalog.task(name), "train", vocabulary)
+
+        return part.kind.head(HeadContext(part.store, common, self, open_task))
 
     def _chooser(
         self,

@@ -2,31 +2,27 @@
 
 import abc
 import dataclasses
-import functools
 import itertools
 import logging
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
-from isoflop.data.dataset import Declaration, Example
-from isoflop.data.edits import plain_text
+from isoflop.data.dataset import Declaration
+from isoflop.data.store import Record
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
-from isoflop.evaluation.correction import Corrector, taggers_of
 from isoflop.evaluation.generation import Ensemble
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
 from isoflop.objectives.downstream.base import framing_of
-from isoflop.objectives.downstream.label_heads import Head
+from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.downstream.text_to_text import TextToText
-from isoflop.objectives.edit_tagging import NO_TWEAKS, EditTagging, Tweaks
 from isoflop.objectives.learner import BACKBONE
 from isoflop.settings import Settings
 from isoflop.tasks import records
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.correction.lines import corrected_lines
+from isoflop.tasks.kinds.base import Predictor, kind_named
 from isoflop.tasks.prompts import Prompt
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows.jobs import base
@@ -36,13 +32,6 @@ logger = logging.getLogger(__name__)
 Result = dict[str, Any]
 
 _USUAL_INPUTS = 512
-_TEXTS_TAKEN = {
-    "classification": (1, 2, "one text, or a list of two"),
-    "regression": (1, 2, "one text, or a list of two"),
-    "tagging": (0, math.inf, "a text, or a list of words"),
-    "span": (2, 2, "a list of a question and its context"),
-    "multiple_choice": (2, math.inf, "a list of a text and then its choices"),
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +42,7 @@ class Inference(Settings):
     checkpoints: tuple[str, ...]
     decoding: Strategy
     feature_lengths: dict[str, int]
-    tweaks: Tweaks = NO_TWEAKS
+    tweaks: Settings | None = None  # Only an extension's kind of task reads it.
     output_dir: str | None = None
     task: tuple[str, ...] | None = None
     split: str = "validation"
@@ -63,6 +52,7 @@ class Inference(Settings):
     dtype: Dtype = "auto"
 
     def check(self) -> None:
+        self.unset_if_default("tweaks")
         self.require_positive("max_examples", "batch_size")
         self.require("checkpoints", len(self.checkpoints) > 0, "one or more")
         self.require("seed", 0 <= self.seed < 2**31, "from 0 to 2³¹ − 1")
@@ -96,10 +86,11 @@ class Answerer(abc.ABC):
 def answerer_for(job: Inference, task: str | None, score: bool, special: bool) -> Answerer:
     checkpoints = [Checkpoint.find(path, task) for path in job.checkpoints]
     first = checkpoints[0]
-    if isinstance(first.learner().objective, EditTagging) and not score:
-        return _EditTagger(job, checkpoints, special)
-    if isinstance(first.learner().objective, Head) and not (score or checkpoints[1:]):
-        return _Labeller(job, checkpoints, special)
+    if isinstance(head := first.learner().objective, Head) and not score:
+        if predictor := kind_named(head.kind).predictor(job, checkpoints):
+            return _KindsOwn(job, checkpoints, special, predictor)
+        if len(checkpoints) == 1:
+            return _Labeller(job, checkpoints, special)
     for checkpoint in checkpoints:
         objective = checkpoint.learner().objective
         if isinstance(objective, Head):
@@ -137,21 +128,22 @@ class _Labeller(Answerer):
                 "DECODING, TASK_FEATURE_LENGTHS and --special_tokens do not affect a head."
             )
         self._params = checkpoints[0].restore_params(checkpoints[0].shapes)
-        self._task = Declaration("prompts", self.head.kind, getattr(self.head, "labels", ()))  # type: ignore[arg-type]
+        self._kind = kind_named(self.head.kind)
+        self._task = Declaration("prompts", self.head.kind, getattr(self.head, "labels", ()))
 
     def check(self, prompt: Prompt) -> None:
-        least, most, wanted = _TEXTS_TAKEN[self.head.kind]
-        if not least <= len(self._example(prompt).texts) <= most:
-            raise prompt.refuse(f"this model takes {wanted}.")
+        self._kind.example_of(prompt, self.head)
 
     def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
-        examples = list(map(self._example, prompts))
         results: list[Result] = [{"prediction": []} for _ in prompts]
         # One text and a pair have different fields, and a blank line has no words to tag.
-        shapes = [min(len(e.texts), 1 if self.head.kind == "tagging" else 2) for e in examples]
-        for shape in set(shapes) - {0}:
-            alike = [n for n in range(len(prompts)) if shapes[n] == shape]
-            fields = records.in_memory(self._task, (examples[n] for n in alike), self.vocabulary)
+        by_fields: dict[tuple[str, ...], dict[int, Record]] = {}
+        for number, prompt in enumerate(prompts):
+            if (example := self._kind.example_of(prompt, self.head)).texts:
+                (record,) = records.records_of(self._task, [example], self.vocabulary)
+                by_fields.setdefault(tuple(record), {})[number] = record
+        for alike in by_fields.values():
+            fields = records.as_fields(list(alike.values()))
             rows = self.head.rows(fields, self.learner.model, self.learner.ids)
             about, size = dataclasses.asdict(self._task), self.job.batch_size
             answers = scoring.answer(
@@ -163,37 +155,23 @@ class _Labeller(Answerer):
                 results[n] = {"prediction": guess} | ({"tokens_cut": cut} if cut else {})
         return results
 
-    def _example(self, prompt: Prompt) -> Example:
-        texts, kind = prompt.texts, self.head.kind
-        if isinstance(texts, str):
-            texts = tuple(texts.split()) if kind == "tagging" else (texts,)
-        if kind == "tagging":  # Only a labelled word is tagged.
-            scored = prompt.example.labels if prompt.example else texts
-            return Example(texts, tuple(label and self._task.labels[0] for label in scored))
-        if kind == "multiple_choice":
-            choices = prompt.record.get("choices") if prompt.example else texts[1:]
-            return Example(texts, about={"choices": choices})
-        return Example(texts, () if kind == "span" else (None,))
 
+class _KindsOwn(Answerer):
+    """For a kind of task that has a predictor of its own."""
 
-class _EditTagger(Answerer):
-    """A task's sentences are tokenised. Other text may be plain."""
-
-    def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
+    def __init__(
+        self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool, predict: Predictor
+    ) -> None:
         super().__init__(job, checkpoints, special)
-        self._taggers = taggers_of(checkpoints)
+        self._predict = predict
 
     def check(self, prompt: Prompt) -> None:
-        if not (prompt.example or isinstance(prompt.texts, str)):
-            raise prompt.refuse("this model takes one string, not a list.")
+        head = self.learner.objective
+        assert isinstance(head, Head)
+        kind_named(head.kind).example_of(prompt, head)
 
     def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
-        corrector = Corrector(self._taggers, self.job.batch_size)
-        tweaks = self.job.tweaks.over(self._taggers[0].head.tweaks)
-        correct = functools.partial(corrector.correct, tweaks=tweaks)
-        lines = ["".join(prompt.texts) for prompt in prompts]
-        tokenised = bool(prompts[0].example) or plain_text.is_tokenised(lines)
-        return [{"prediction": line} for line in corrected_lines(lines, correct, tokenised)]
+        return [{"prediction": prediction} for prediction in self._predict(prompts)]
 
 
 class _Decoder(Answerer):

@@ -1,1 +1,0 @@
-"""Sentences with their corrections: from annotators, or from errors made on purpose."""

@@ -18,6 +18,8 @@ Stage = Literal["pretraining", "search", "fine-tuning", "scoring", "earlier conf
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """What one job spent in one stage."""
+
     job: str
     stage: Stage
     flops: float
@@ -27,10 +29,10 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """Each FLOP is entered once, however many points have it in their history.
+    """A study's spending. Work that several runs share, such as a trunk, is entered once.
 
     Attributes:
-        history: for each pretraining run, its device-hours with those of its share of the trunk.
+        history: each pretraining run's device-hours, with the part of the trunk that led up to it.
         watts: the power of one device, if the user gave it.
     """
 
@@ -40,7 +42,7 @@ class Ledger:
 
     @classmethod
     def read(cls, folder: epath.Path) -> "Ledger":
-        """Empty if the folder has none."""
+        """Returns the folder's ledger, or an empty one if it has none."""
         if not (file := folder / FILE_NAME).exists():
             return cls([], {})
         saved = storage.read_versioned(file, FORMAT_VERSION)
@@ -55,7 +57,10 @@ class Ledger:
 
 
 def totals(ledgers: Sequence[Ledger]) -> dict[str, dict[str, Any]]:
-    """For each stage that spent anything, and "total". Energy is None unless all of it is known."""
+    """Returns FLOPs, device-hours, kWh and devices for each stage with entries, and as "total".
+
+    kWh is None unless the power of every device is known.
+    """
     entries = [(entry, ledger.watts) for ledger in ledgers for entry in ledger.entries]
     stages = {stage: [e for e in entries if e[0].stage == stage] for stage in get_args(Stage)}
     return {

@@ -16,10 +16,16 @@ _VARIABLES = typing.get_args(Variable)
 
 
 def load_results(*paths: storage.PathLike, variables: Collection[str] = ()) -> pd.DataFrame:
-    """Reads the scores of one study or more, each from its folder or its results.csv.
+    """Returns the scores of one or more studies, as a DataFrame with a row for each score.
 
-    A job that several of them ran counts once. Studies that differ in "corpus", "vocabulary" or
-    "protocol" can be compared if `variables` names that. Their arms are then told apart by folder.
+        results = load_results("out/first", "out/second")
+
+    A job that several of the studies ran counts once. docs/formats.md lists the columns.
+
+    Args:
+        paths: each study's folder, or its results.csv.
+        variables: which of "corpus", "vocabulary" and "protocol" the studies may differ in. If they
+            do, each arm is renamed after its folder, as in "mlm in first".
     """
     variables = [variables] if isinstance(variables, str) else variables
     for name in set(variables) - set(_VARIABLES):
@@ -33,9 +39,9 @@ def load_results(*paths: storage.PathLike, variables: Collection[str] = ()) -> p
     keys = [f"{name}_key" for name in variables]
     if "protocol" not in variables:
         _refuse_unlike_dtypes(tables)
-    telling = [*keys, *["protocol", "auto_dtype"] * ("protocol" in variables)]
-    if len({frozenset(map(tuple, table[telling].to_numpy())) for table in tables}) > 1:
-        tables = list(map(_told_apart, tables, _names(paths)))
+    distinguishing = [*keys, *["protocol", "auto_dtype"] * ("protocol" in variables)]
+    if len({frozenset(map(tuple, table[distinguishing].to_numpy())) for table in tables}) > 1:
+        tables = list(map(_with_study_name, tables, _names(paths)))
     results = pd.concat(tables, keys=range(len(tables))).assign(**dict.fromkeys(keys, VARIES))
 
     # Rows that name no job are the same if their values are.
@@ -47,7 +53,7 @@ def load_results(*paths: storage.PathLike, variables: Collection[str] = ()) -> p
 
 
 def refuse_unlike_rows(results: pd.DataFrame) -> None:
-    """They would otherwise be averaged, or drawn as rivals."""
+    """Raises a UserError if any rows cannot fairly be averaged or compared with each other."""
     for name in _VARIABLES:
         if len(set(results[f"{name}_key"]) - {""}) > 1:
             raise UserError(
@@ -75,7 +81,7 @@ def refuse_unlike_rows(results: pd.DataFrame) -> None:
 
 
 def _refuse_unlike_dtypes(tables: Sequence[pd.DataFrame]) -> None:
-    """A CPU's job has the name of an accelerator's, so one would stand in for the other."""
+    """A job has the same key on a CPU and an accelerator, so a merge would drop one of the two."""
     if len(dtypes := {dtype for table in tables for dtype in table["auto_dtype"]} - {""}) > 1:
         raise UserError(
             f"These studies differ in what the dtype 'auto' meant ({'; '.join(sorted(dtypes))}), "
@@ -107,8 +113,8 @@ def _names(paths: Sequence[storage.PathLike]) -> list[str]:
     return short if len(set(short)) == len(short) else list(map(str, paths))
 
 
-def _told_apart(table: pd.DataFrame, name: str) -> pd.DataFrame:
-    """The model is renamed too, so that each study's arms keep their own baselines."""
+def _with_study_name(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Adds a study's name to its arms, and to its models so that each keeps its own baseline."""
     return table.assign(
         arm=table["arm"].where(table["arm"] == BASELINE, table["arm"] + f" in {name}"),
         model=(table["model"] + f" in {name}").str.strip(),

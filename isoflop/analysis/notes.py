@@ -1,4 +1,4 @@
-"""A study's study.json: what its scores alone do not say."""
+"""A study's study.json: the notes and warnings that are shown with its results."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,13 +13,14 @@ FILE_NAME = "study.json"
 
 @dataclasses.dataclass(frozen=True)
 class StudyNotes:
-    """`warnings` put the verdict in doubt, and are shown beside it."""
+    """Sentences about a study. `notes` go with the caveats, and `warnings` beside the verdict."""
 
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
     @classmethod
     def read(cls, folders: Sequence[epath.Path]) -> "StudyNotes":
+        """Returns the notes of all these studies, without repeats."""
         files = [folder / FILE_NAME for folder in folders]
         records = [storage.read_versioned(file, FORMAT_VERSION) for file in files if file.exists()]
 

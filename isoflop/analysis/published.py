@@ -1,4 +1,4 @@
-"""Published scores, and when a study's own can stand beside them."""
+"""Published scores, to draw beside a study's own where the two are comparable."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,10 @@ ELECTRA_TABLE_1 = {
 
 
 def matches_electras(points: Sequence[Point], convention: str) -> bool:
-    """Whether these are its benchmark, whole and fine-tuned, with FLOPs counted its way."""
+    """Whether the points are comparable with ELECTRA's Table 1.
+
+    They must be whole-split GLUE averages after fine-tuning, with FLOPs by that paper's formula.
+    """
     return convention == "electra" and all(
         point.task == "glue_electra_average"
         and not point.partial

@@ -60,7 +60,7 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 def read_results(path: storage.PathLike) -> pd.DataFrame:
-    """Takes a study's folder or its results.csv."""
+    """Returns one study's scores, from its folder or its results.csv, with every column."""
     file = storage.path_of(path)
     if file.is_dir():
         file /= FILE_NAME
@@ -81,7 +81,7 @@ def read_results(path: storage.PathLike) -> pd.DataFrame:
 
 
 def completed(results: pd.DataFrame) -> pd.DataFrame:
-    """Adds whichever optional columns are missing, and fills the gaps that pd.concat leaves."""
+    """Returns `results` with every optional column, and its defaults where pd.concat left gaps."""
     if missing := [name for name in REQUIRED if name not in results]:
         raise UserError(f"The results lack the columns {', '.join(missing)}.")
     defaults = OPTIONAL | _BESIDE
@@ -91,6 +91,8 @@ def completed(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def write_results(folder: epath.Path, results: pd.DataFrame) -> None:
+    """Writes results.csv and resamples.json into `folder`."""
+
     def as_text(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 

@@ -26,7 +26,13 @@ _MOST_ARMS_IN_PAIRS = 4
 
 
 class Analysis:
-    """`reference` is the arm that multipliers refer to: by default the first."""
+    """Everything that a report says about a results table. It writes nothing.
+
+    Args:
+        results: as `load_results` returns them.
+        reference: the arm that multipliers refer to. By default, the first.
+        notes, ledgers: the studies' study.json and ledger.json.
+    """
 
     def __init__(
         self,
@@ -66,6 +72,8 @@ class Analysis:
 
     @property
     def verdicts(self) -> list[str]:
+        """A sentence for each arm, on its overall multiplier."""
+
         def seeds(arm: str) -> int:
             return min(p.seeds for p in self.frontier if p.arm in (arm, self.reference))
 
@@ -76,6 +84,7 @@ class Analysis:
 
     @property
     def findings(self) -> list[str]:
+        """A sentence for each comparison of two arms, and for each best size."""
         few = len(self.arms) <= _MOST_ARMS_IN_PAIRS
         pairs = [
             c for c in self.comparisons if few or self.reference in (c.ahead.arm, c.behind.arm)
@@ -137,7 +146,7 @@ class Analysis:
         return Table("What was spent", columns, rows).without_empty_columns()
 
     def summary(self) -> dict[str, Any]:
-        """Without times, so that a rerun gives the same."""
+        """Returns the content of summary.json. It has no times, so that a rerun gives the same."""
         by_task = {
             task: {arm: {"estimate": m.estimate, "low": m.low, "high": m.high} for arm, m in its}
             for task, its in ((task, its.items()) for task, its in self.multipliers.items())
@@ -145,7 +154,7 @@ class Analysis:
         differences = [
             {"task": c.ahead.task, "ahead": c.ahead.arm, "behind": c.behind.arm,
              "budgets": [c.ahead.budget, c.behind.budget], "lead": _interval(c.lead),
-             "distinguishable": bool(c.lead and c.lead.is_clear_of_zero)}
+             "distinguishable": bool(c.lead and c.lead.excludes_zero)}
             for c in self.comparisons
         ]  # fmt: skip
         best_sizes = [

@@ -1,4 +1,4 @@
-"""What plans and reports both say. Training imports it, so it needs no pandas or SciPy."""
+"""Names that a study's plan and its report share. It imports neither pandas nor SciPy."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ Variable = Literal["corpus", "vocabulary", "protocol"]
 
 
 def flops_text(flops: float) -> str:
-    """For example "1.5e12"."""
+    """Formats FLOPs to three significant digits, as in "1.5e12"."""
     if flops == 0:
         return "0"
     mantissa, exponent = f"{flops:.2e}".split("e")

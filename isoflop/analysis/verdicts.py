@@ -33,7 +33,7 @@ _WITHOUT_PREDICTIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """`lead` is None if a seed diverged."""
+    """Two arms on one task. `lead` is `ahead` minus `behind`, or None if a seed diverged."""
 
     ahead: Point
     behind: Point
@@ -47,7 +47,7 @@ class Comparison:
         where = f" at {flops_text(self.ahead.budget)}" * (self.ahead.budget == self.behind.budget)
         if self.lead is None:
             verdict = f"{first} and {second} cannot be compared, because a seed diverged."
-        elif not self.lead.is_clear_of_zero:
+        elif not self.lead.excludes_zero:
             verdict = f"{first} and {second} are not distinguishable ({estimate_text(self.lead)})."
         elif min(self.ahead.seeds, self.behind.seeds) == 1:
             verdict = f"{first} leads {second} by {estimate_text(self.lead)}, but on one seed."
@@ -57,7 +57,10 @@ class Comparison:
 
 
 def comparisons(points: Sequence[Point]) -> Iterator[Comparison]:
-    """Each pair of arms on each task, at the largest budget of both, or else each at its own."""
+    """Yields a comparison for each pair of arms on each task.
+
+    It is at the largest budget that both have or, if they share none, at each one's largest.
+    """
     for task in dict.fromkeys(point.task for point in points):
         for ones, others in itertools.combinations(curves(points, task).values(), 2):
             shared = [(a, b) for a in ones for b in others if a.budget == b.budget]
@@ -84,7 +87,7 @@ def score_text(point: Point) -> str:
 def gain_text(difference: Estimate | None) -> str:
     if difference is None:
         return ""
-    is_noise = not (difference.is_clear_of_zero or math.isnan(difference.margin))
+    is_noise = not (difference.excludes_zero or math.isnan(difference.margin))
     return estimate_text(difference, sign="+") + " (noise)" * is_noise
 
 
@@ -102,11 +105,11 @@ def multiplier_text(multiplier: Multiplier) -> str:
 
 
 def multiplier_verdict(arm: str, reference: str, multiplier: Multiplier, seeds: int) -> str:
-    """`seeds` is the fewest that a point of either has."""
+    """Returns a multiplier in words. `seeds` is the fewest that any point of either arm has."""
     size = multiplier_text(multiplier)
     if size == "unknown":
         return f"{arm} has no multiplier: {multiplier.why}."
-    if not multiplier.is_clear_of_one:
+    if not multiplier.excludes_one:
         verdict = f"Over their budgets, {arm} is not distinguishable from {reference}"
     elif (multiplier.low or 0) > 1:
         verdict = f"{arm} saves compute over {reference}"
@@ -131,6 +134,7 @@ def size_verdict(profile: Profile) -> str:
 
 
 def caveats(points: Sequence[Point], profiles: Sequence[Profile] = ()) -> Iterator[str]:
+    """Yields sentences on what the intervals leave out, and how far the results generalise."""
     yield (
         "± is a 95% interval from the seeds and the finite validation set, for one comparison at "
         "a time. A difference inside its interval is noise."
@@ -161,6 +165,7 @@ def caveats(points: Sequence[Point], profiles: Sequence[Profile] = ()) -> Iterat
 
 
 def warnings(points: Sequence[Point]) -> Iterator[str]:
+    """Yields a sentence for each task or arm whose scores seem to be fractions, not percentages."""
     for point in in_fractions(points) if any(point.task == MEAN for point in points) else ():
         yield (
             f"Every score on {point.task} is at most 1, so it hardly counts in the {MEAN}. If its "
@@ -174,7 +179,7 @@ def warnings(points: Sequence[Point]) -> Iterator[str]:
 
 
 def toy_scale(points: Sequence[Point]) -> float | None:
-    """The largest budget that the study ran itself, if that is too small to generalise from."""
+    """Returns the study's largest own budget if it is too small to generalise from, or None."""
     largest = max((point.budget for point in points if point.convention != PUBLISHED), default=0)
     return largest if largest < _TOY_SCALE_BELOW else None
 

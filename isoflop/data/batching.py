@@ -20,13 +20,15 @@ HostBatch = dict[str, np.ndarray]
 
 
 class Rows(Protocol):
+    """Examples of one shape, with random access: `take` returns a batch of the given rows."""
+
     def __len__(self) -> int: ...
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch: ...
 
 
 class Mixture:
-    """Rows drawn from several sources, each as often as its weight says and in epochs of its own.
+    """Rows sampled from several sources in proportion to `weights`. Each has its own epochs.
 
     Its indices run through the sources' rows end to end.
     """
@@ -39,16 +41,19 @@ class Mixture:
         return int(self._first_row[-1])
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch:
-        owners = np.searchsorted(self._first_row, indices, side="right") - 1
+        source_of_row = np.searchsorted(self._first_row, indices, side="right") - 1
         parts = [
-            self.sources[owner].take(indices[owners == owner] - self._first_row[owner])
-            for owner in np.unique(owners)
+            self.sources[source].take(indices[source_of_row == source] - self._first_row[source])
+            for source in np.unique(source_of_row)
         ]
-        back = np.argsort(np.argsort(owners, kind="stable"))
+        back = np.argsort(np.argsort(source_of_row, kind="stable"))
         return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}
 
     def shuffled(self, places: Int[np.ndarray, " n"], seed: int) -> Int[np.ndarray, " n"]:
-        """Each source takes evenly spaced places out of those that the ones before it left."""
+        """Returns the row at each of `places` in the endless training order.
+
+        Each source takes evenly spaced places out of those that the sources before it left.
+        """
         indices, open_ = np.empty_like(places), np.arange(len(places))
         for number, source in enumerate(self.sources):
             share = self.shares[number] / self.shares[number:].sum()
@@ -61,24 +66,24 @@ class Mixture:
 
 
 class Stream(abc.ABC):
-    """Batches that can only be read in turn, without end."""
+    """An endless source of batches without random access, such as a seqio Task."""
 
     @property
     @abc.abstractmethod
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of one row of each column."""
+        """The shape of one row of each column."""
 
     @abc.abstractmethod
     def batches(
         self, batch_size: int, seed: int, start: int, folder: epath.Path, period: int
     ) -> Iterator[HostBatch]:
-        """From number `start`. Every `period`, it may keep in `folder` what lets it resume."""
+        """Yields batches from number `start`. It may save its place in `folder` every `period`."""
 
     def __len__(self) -> int:
         return 0
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch:
-        """Blank rows, which give the shapes."""
+        """Returns rows of zeros, from which callers read the shapes."""
         return {name: np.zeros((len(indices), *s), np.int32) for name, s in self.shapes.items()}
 
 
@@ -98,7 +103,10 @@ class ArrayRows:
 def training_batches(
     rows: Rows, batch_size: int, seed: int, start: int, share: Int[np.ndarray, " n"] | None = None
 ) -> Iterator[HostBatch]:
-    """Endless shuffled batches, from batch number `start`. Of each, it reads the rows `share`."""
+    """Yields shuffled batches without end, from batch number `start`.
+
+    With `share`, only those rows of each batch are read, such as the ones for this host.
+    """
     steps_at_once = 64  # The shuffle's cost is per call, not per item.
     for step in itertools.count(start, steps_at_once):
         places = np.arange(step * batch_size, (step + steps_at_once) * batch_size)
@@ -111,7 +119,7 @@ def training_batches(
 
 
 def most_repeats(rows: Rows, drawn: int) -> float:
-    """How often training on `drawn` rows passes over the data, or a mixture's most used source."""
+    """Returns the epochs in `drawn` rows: for a mixture, those of its most repeated source."""
     if isinstance(rows, Mixture):
         return max(drawn * rows.shares / [len(source) for source in rows.sources])
     return drawn / len(rows) if len(rows) else 0
@@ -120,7 +128,7 @@ def most_repeats(rows: Rows, drawn: int) -> float:
 def ordered_batches(
     rows: Rows, batch_size: int, order: Int[np.ndarray, " n"]
 ) -> Iterator[HostBatch]:
-    """These rows, once each. The last batch is filled up with rows of length 0."""
+    """Yields the rows of `order`, once each. The last batch is padded with rows of length 0."""
     for start in range(0, len(order), batch_size):
         places = np.arange(start, start + batch_size)
         batch = rows.take(order.take(places, mode="clip"))

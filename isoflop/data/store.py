@@ -29,7 +29,7 @@ _MAPS_KEPT = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Stored:
+class _FileArray:
     """Where a NumPy file keeps its values. The file is open only while they are in use."""
 
     file: str
@@ -38,7 +38,7 @@ class _Stored:
     offset: int
 
     @classmethod
-    def at(cls, file: epath.Path) -> "_Stored":
+    def at(cls, file: epath.Path) -> "_FileArray":
         try:
             mapped = np.load(file, mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
@@ -57,17 +57,21 @@ class _Stored:
         return np.frombuffer(content, self.dtype, self.size, self.offset)
 
 
-class _Held:
+class _MemoryArray:
     def __init__(self, values: Int[np.ndarray, " size"]) -> None:
         self.size = values.size
         self.loaded = self.mapped = lambda: values
 
 
-_Array = _Stored | _Held
+_Array = _FileArray | _MemoryArray
 
 
 class Field:
-    """One field of every record, readable by record or as one long stream."""
+    """One field of every record. `field[i]` is a record, and `read` crosses their boundaries.
+
+    Attributes:
+        total: the number of values in all records together.
+    """
 
     def __init__(self, values: Sequence[_Array], offsets: Sequence[_Array]) -> None:
         self._values, self._offsets = values, offsets
@@ -81,12 +85,12 @@ class Field:
     def of(cls, records: Sequence[Sequence[int]]) -> "Field":
         """A field held in memory."""
         values = np.array([value for record in records for value in record], np.int32)
-        return cls([_Held(values)], [_Held(np.cumsum([0, *map(len, records)]))])
+        return cls([_MemoryArray(values)], [_MemoryArray(np.cumsum([0, *map(len, records)]))])
 
     @classmethod
     def stored(cls, folder: epath.Path, name: str, shards: int) -> "Field":
         values, offsets = (
-            [_Stored.at(folder / _file_name(shard, kind)) for shard in range(shards)]
+            [_FileArray.at(folder / _file_name(shard, kind)) for shard in range(shards)]
             for kind in _kinds([name])
         )
         return cls(values, offsets)
@@ -119,7 +123,7 @@ class Field:
             shard, start, filled = shard + 1, 0, filled + len(part)
 
     def unsharded(self) -> Iterator[Int[np.ndarray, " size"]]:
-        """In pieces, the values and then the offsets that one shard of all records would hold."""
+        """Yields, in pieces, the values and then the offsets as a single shard would hold them."""
         yield from (values.loaded().astype("<i4") for values in self._values)
         yield np.zeros(1, "<i8")
         for offsets, first in zip(self._offsets, self._first_value, strict=False):
@@ -127,7 +131,7 @@ class Field:
 
 
 class TokenStore:
-    """A finished store.
+    """Reads a finished store. `len(store)` counts records, and `store["tokens"]` is a Field.
 
     Attributes:
         about: what its writer said of the data: name, kind, labels, metrics, vocabulary, notes.
@@ -181,7 +185,12 @@ def write_shards(
 def join_parts(
     folder: epath.Path, layouts: Mapping[epath.Path, Mapping[str, Any]], about: Mapping[str, Any]
 ) -> None:
-    """Makes `folder` the store of the records in the parts, which are left as they are."""
+    """Makes `folder` one store of all the parts that `write_shards` wrote. They are not changed.
+
+    Args:
+        layouts: each part's folder with its layout, in order.
+        about: saved in the manifest, as `TokenStore.about`.
+    """
     fields: list[str] = []
     shards: list[dict[str, int]] = []
     places = {}

@@ -40,10 +40,11 @@ class TokenIds(Settings):
 
     @classmethod
     def of_size(owner, size: int) -> "TokenIds":  # `cls` is taken by the field above.
-        """The layout of a vocabulary of `size` ids, before it is trained."""
+        """Returns the layout that a vocabulary of `size` ids will have once it is trained."""
         return owner(size, ordinary=(_MASK + 1, size - NUM_SENTINELS), first_sentinel=size - 1)
 
     def require_mask(self) -> int:
+        """Returns the id of [MASK], or raises a UserError if the vocabulary has none."""
         if self.mask is None:
             raise UserError(f"This corruption needs a mask token. {_NOT_ADDED}")
         return self.mask

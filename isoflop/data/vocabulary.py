@@ -35,10 +35,15 @@ class Pieces(Protocol):
 
 
 class Vocabulary:
-    """Text never yields a special id: "[MASK]" in a corpus stays text.
+    """A tokeniser with its special ids.
+
+        vocabulary = Vocabulary.load("out/mlm")
+        (ids,) = vocabulary.encode(["The cook salted the soup."])
+        text = vocabulary.decode(ids)
 
     Attributes:
         model: the bytes of a SentencePiece model, or the JSON of an imported tokeniser.
+        ids: its size and its special ids.
     """
 
     def __init__(self, model: bytes) -> None:
@@ -71,7 +76,7 @@ class Vocabulary:
 
     @classmethod
     def of_model(cls, model: bytes) -> "Vocabulary":
-        """Takes a model from elsewhere. Sentinels that it ends with keep their ids."""
+        """Opens a model made elsewhere. If it ends with T5's sentinels, they keep their ids."""
         whole = cls(model)
         return cls(without_sentinels(model)) if isinstance(whole.pieces, SentencePieces) else whole
 
@@ -79,14 +84,15 @@ class Vocabulary:
         storage.write_atomically(folder / FILE_NAME, self.model)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Returns each text's ids. None is special: "[MASK]" in a corpus stays plain text."""
         return self.pieces.encode(list(texts))
 
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
-        """Each word as it is spelt within a sentence. None comes out empty."""
+        """Returns each word's ids as within a sentence. A word with none gets the unknown token."""
         return [pieces or [self.ids.unk] for pieces in self.pieces.encode_words(list(words))]
 
     def encode_after_word(self, text: str) -> list[int]:
-        """The ids of text that goes on from a word. Alone, SentencePiece would give it a space."""
+        """Returns the ids of text right after a word, without the space SentencePiece adds."""
         for word in ("the", "0"):
             alone, joined = self.encode([word, word + text])
             if joined[: len(alone)] == alone:
@@ -94,7 +100,7 @@ class Vocabulary:
         return self.encode([text])[0]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids, and where in the text each begins and ends."""
+        """Returns the ids, and each one's start and end in the text."""
         return self.pieces.encode_with_offsets(text)
 
     def encode_with_special(self, text: str) -> list[int]:
@@ -112,7 +118,7 @@ class Vocabulary:
         return [self._encode_names(text, by_name) for text in texts]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Special and unused ids are spelt out, so that they never pass for nothing."""
+        """Returns the text of `ids`. Special and unused ids are not dropped, but named."""
         runs = [
             self.pieces.decode(list(run)) if is_text else "".join(map(self.piece, run))[1:]
             for is_text, run in itertools.groupby(map(int, ids), self._is_text)
@@ -120,7 +126,7 @@ class Vocabulary:
         return " ".join(runs)
 
     def piece(self, token: int) -> str:
-        """One token as people read it, with a leading space where it starts a word."""
+        """Returns one token's text, with a leading space if it starts a word."""
         if self._is_text(token):
             return self.pieces.piece(token)
         return f" {self.pieces.special_names.get(token, f'<unused_{token}>')}"

@@ -63,7 +63,7 @@ def _encoder(base: str, layers: str = "layer.{n}.", layer: dict = _BERT_LAYER) -
 
 
 def _aliases(base: str, output: str, bias: str) -> dict[str, str]:
-    """A bare backbone's names, TensorFlow's for a norm, and the tied output's copies."""
+    """Returns patterns for other spellings: a bare backbone's, TensorFlow's, a tied output's."""
     return {
         r"^(?=embeddings|encoder\.|pooler\.)": f"{base}.",
         r"\.gamma$": ".weight",

@@ -1,4 +1,4 @@
-"""What a table says of one of Transformers' model types, and how its config.json is read."""
+"""The schema of a Transformers model family, and the conversion of its config.json."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -23,7 +23,13 @@ _TORCH_LEAVES = {"kernel": ".weight", "scale": ".weight", "embedding": ".weight"
 
 @dataclasses.dataclass(frozen=True)
 class HeadLayout:
-    """One of a family's classes. `needs` are settings that its head has built in."""
+    """One of a family's classes in Transformers, such as BertForMaskedLM.
+
+    Attributes:
+        architecture: the class's name.
+        modules: our name for each of the head's modules, mapped to theirs.
+        needs: the values of TransformerConfig that the head assumes.
+    """
 
     architecture: str
     modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -66,11 +72,13 @@ class Family:
     positions_follow_pad: bool = False
 
     def naming(self, model: TransformerConfig, kind: HeadKind) -> Naming:
+        """Returns the tensor names of this model with this kind of head."""
         gated = self.gated_modules if model.gated_mlp else {}
         modules = {**self.modules, **gated, **self.heads[kind].modules}
         return Naming(modules, _TORCH_LEAVES, self.transposed)
 
     def read_config(self, written: Mapping[str, Any], source: str) -> TransformerConfig:
+        """Returns the model that a config.json describes. Errors name it as `source`."""
         config = {**self.defaults, **{k: v for k, v in written.items() if v is not None}}
         found = dict(self.style)
         found.update({ours: config.get(key) for ours, key in self.settings.items()})
@@ -101,7 +109,7 @@ class Family:
             raise UserError(f"{source} describes no model: {error}") from None
 
     def write_config(self, model: TransformerConfig, pad: int) -> dict[str, Any]:
-        """The nearest config.json. Reading it back shows whether it is the same model."""
+        """Returns the nearest config.json. Read it back to learn whether it is the same model."""
         values = dataclasses.asdict(model) | {
             "head_size": model.head_width,
             "embedding_size": model.embedding_width,

@@ -1,4 +1,4 @@
-"""A linear classifier in the shape of ELECTRA's, which in Transformers has a hidden layer.
+"""Rewrites a linear classifier as ELECTRA's, which in Transformers always has a hidden layer.
 
 gelu(z) − gelu(−z) = z, so two hidden units for each label give exactly the same logits.
 """
@@ -11,11 +11,13 @@ from isoflop.objectives.learner import Params
 
 
 def fits(params: Params) -> bool:
+    """Whether the hidden layer would be wide enough: two units for each label."""
     width, labels = params[LABEL_HEAD]["logits"]["kernel"].shape
     return 2 * labels <= width
 
 
 def with_hidden_layer(params: Params) -> Params:
+    """Returns `params` with a GELU pooler and a classifier that give the linear one's logits."""
     linear = params[LABEL_HEAD]["logits"]
     width, labels = linear["kernel"].shape
     signs = np.eye(labels, width, dtype=np.float32) - np.eye(labels, width, labels, np.float32)

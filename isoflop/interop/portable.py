@@ -27,7 +27,11 @@ USUAL_LENGTH = 512
 
 @dataclasses.dataclass(frozen=True)
 class Portable:
-    """`objective` says what the layers beside the backbone are for."""
+    """A model with its weights as NumPy arrays. Importers return one, and exporters take one.
+
+    Attributes:
+        objective: the objective whose heads are in `params`, beside the backbone.
+    """
 
     model: TransformerConfig
     vocabulary: Vocabulary
@@ -41,14 +45,16 @@ class Portable:
 
     @property
     def rows(self) -> int:
+        """The number of rows in the embedding table."""
         return self.model.embedding_rows(self.vocabulary.ids.size)
 
     @property
     def size(self) -> int:
+        """The number of parameters."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.params))
 
     def save(self, folder: epath.Path, source: str) -> None:
-        """Writes a checkpoint of step 0, which its weights identify as a key does a run."""
+        """Writes a checkpoint of step 0. Its key hashes the weights, config and vocabulary."""
         content = hashlib.sha256()
         for leaf in jax.tree.leaves(self.params):
             content.update(np.ascontiguousarray(leaf).data)
@@ -65,7 +71,7 @@ class Portable:
 
 
 def shapes_under(objective: Objective, model: TransformerConfig, ids: TokenIds) -> Params:
-    """The weights that `objective` would train."""
+    """Returns the shapes of the weights that `objective` would train."""
     one = np.ones(1, np.int32)
     pair = np.ones((1, 2), np.int32)
     labels = np.ones((1, *getattr(objective, "label_shape", ())), np.int32)
@@ -75,7 +81,7 @@ def shapes_under(objective: Objective, model: TransformerConfig, ids: TokenIds) 
 
 
 def with_rows(model: TransformerConfig, rows: int, ids: TokenIds, source: str) -> TransformerConfig:
-    """The model whose embedding table, padded, has `rows` rows."""
+    """Returns `model` with the `vocabulary_multiple` that pads its embedding table to `rows`."""
     if rows < ids.size:
         raise UserError(
             f"{source} has {rows:,} rows, too few for its vocabulary of {ids.size:,} ids."
@@ -85,7 +91,10 @@ def with_rows(model: TransformerConfig, rows: int, ids: TokenIds, source: str) -
 
 
 def relative_bias_times(factor: float, params: Params) -> Params:
-    """Other libraries have no `relative_bias_scale`, so it is folded into the table."""
+    """Returns `params` with the relative bias times `factor`.
+
+    Other libraries have no `relative_bias_scale`, so it is folded into the table.
+    """
     flat = traverse_util.flatten_dict(params)
     tables = {path: flat[path] * np.float32(factor) for path in flat if "relative_bias" in path}
     return traverse_util.unflatten_dict(flat | tables)

@@ -1,4 +1,4 @@
-"""T5X's `examples.t5` network, in and out."""
+"""Imports and exports checkpoints of T5X's `examples.t5` network."""
 
 import logging
 import re
@@ -58,7 +58,10 @@ def naming(gated: bool) -> Naming:
 
 
 def read_model(step: epath.Path, vocabulary: Vocabulary | None = None) -> Portable:
-    """The checkpoint holds neither a config nor a vocabulary: its shapes give the first."""
+    """Reads a T5X checkpoint. It holds no config, so the architecture is inferred from shapes.
+
+    Without a `vocabulary`, the one beside it is used, or else text is ids written as numbers.
+    """
     tensors = t5x_files.read_tensors(step)
     for network, pattern in _OTHER_NETWORKS.items():
         if name := next((name for name in tensors if re.match(pattern, name)), None):
@@ -98,6 +101,7 @@ def read_model(step: epath.Path, vocabulary: Vocabulary | None = None) -> Portab
 
 
 def write_model(folder: epath.Path, source: Portable) -> None:
+    """Writes checkpoint_0, config.gin and the vocabulary. Refuses what T5X's network cannot be."""
     model = source.model
     activation = next((t for t, ours in _ACTIVATIONS.items() if ours == model.activation), "relu")
     nearest = TransformerConfig(

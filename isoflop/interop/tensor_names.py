@@ -53,10 +53,11 @@ class Naming:
         return path in self.modules or path.rpartition("/")[0] in self.modules
 
     def names(self, shapes: Params) -> set[str]:
+        """Returns their names for all the arrays in a tree of ours."""
         return set(self._places(shapes))
 
     def read(self, tensors: Mapping[str, Tensor], shapes: Params, source: str) -> Params:
-        """Fills a tree of `shapes`. `source` is blamed for a tensor that is not there."""
+        """Returns our tree of `shapes`, filled from their tensors. Errors name `source`."""
         flat = traverse_util.flatten_dict(shapes, sep="/")
         weights = {path: np.empty(leaf.shape, np.float32) for path, leaf in flat.items()}
         for name, places in self._places(shapes).items():
@@ -75,6 +76,7 @@ class Naming:
         return traverse_util.unflatten_dict(weights, sep="/")
 
     def write(self, params: Params) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields our weights as their (name, array) pairs."""
         weights = traverse_util.flatten_dict(params, sep="/")
         for name, places in self._places(params).items():
             parts = [_view(weights, place) for place in places]
@@ -95,6 +97,7 @@ class Naming:
 
 
 def within(ours: str, theirs: str, modules: Mapping[str, str]) -> dict[str, str]:
+    """Returns `modules` with the prefix `ours` on each key and `theirs` on each value."""
     return {ours + inner: theirs + name for inner, name in modules.items()}
 
 

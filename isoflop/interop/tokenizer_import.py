@@ -17,6 +17,7 @@ _ROLES = ("pad", "eos", "unk", "cls", "sep", "mask")
 
 
 def read_vocabulary(folder: epath.Path, family: Family, rows: int) -> Vocabulary:
+    """Returns the vocabulary of a model of this `family`, whose embedding table has `rows` rows."""
     if (folder / FILE_NAME).exists():  # isoflop exported this folder.
         return Vocabulary.load(folder)
     options: dict[str, Any] = {}

@@ -37,7 +37,7 @@ class _Counterpart(NamedTuple):
 
 
 def write_model(folder: epath.Path, source: Portable) -> str:
-    """Returns the name of the class that opens the folder."""
+    """Writes config, weights and tokeniser. Returns the name of the class that opens them."""
     family, kind = _counterpart(source)
     model, params = source.model, source.params
     if kind == "sequence" and model.pooler is None:
@@ -99,7 +99,7 @@ def _generator(source: Portable, generator: Generator) -> Portable:
 
 
 def _counterpart(source: Portable) -> _Counterpart:
-    """The first family that is the same network and has its head, or else the bare backbone."""
+    """Returns the first family with this architecture and head, or else its bare backbone."""
     differences = {
         name: source.model.differences(_nearest(family, source))
         for name, family in FAMILIES.items()
@@ -149,6 +149,7 @@ def _head_kind(source: Portable) -> HeadKind:
 
 
 def _unmet(family: Family, kind: HeadKind, source: Portable) -> str:
+    """Returns, as text, the settings that the family's head needs and this model lacks."""
     needs = dict(family.heads[kind].needs)
     if (
         needs.get("pooler") == "gelu"

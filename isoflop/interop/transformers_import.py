@@ -42,6 +42,7 @@ _ANY_HEAD = Regression(input_length=4)
 
 
 def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Portable:
+    """Reads a Transformers folder: its config, its weights and, unless given, its vocabulary."""
     file = folder / transformers_files.CONFIG_NAME
     config = transformers_files.read_json(file)
     if (family := FAMILIES.get(str(config.get("model_type")))) is None:
@@ -50,7 +51,7 @@ def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Port
             f"{', '.join(FAMILIES)}."
         )
     model = family.read_config(config, str(file))
-    tensors = _by_usual_name(family, folder)
+    tensors = _tensors_by_canonical_name(family, folder)
     kind = _head_kind(family, config, model, tensors)
     naming = family.naming(model, kind)
 
@@ -60,14 +61,14 @@ def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Port
     rows = config.get("vocab_size") or len(tensors[table].read())
     vocabulary = vocabulary or tokenizer_import.read_vocabulary(folder, family, rows)
     model = portable.with_rows(model, rows, vocabulary.ids, f"{folder}: {table}")
-    model = _settle_tying(model, config, tensors, table)
+    model = _resolve_tying(model, config, tensors, table)
     linear = kind == "sequence" and model.pooler is None
     model = dataclasses.replace(model, **family.heads[kind].needs)
 
     objective = _objective(kind, model, config)
     shapes = _shapes(objective, model, vocabulary, naming, tensors)
     params = naming.read(tensors, shapes, str(folder))
-    _account_for(sorted(tensors.keys() - naming.names(shapes)), tensors, family, file)
+    _check_unused(sorted(tensors.keys() - naming.names(shapes)), tensors, family, file)
 
     if linear and (unfolded := linear_head.without_hidden_layer(params)):
         model, params = dataclasses.replace(model, pooler=None), unfolded
@@ -76,7 +77,7 @@ def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Port
 
 
 def with_generator(discriminator: Portable, folder: epath.Path) -> Portable:
-    """Joins ELECTRA's two released halves, so that pretraining can go on where it stopped."""
+    """Adds ELECTRA's generator from `folder` to its discriminator, so pretraining can go on."""
     generator = read_model(folder, discriminator.vocabulary)
     if "discriminator_head" not in discriminator.params or "mlm_head" not in generator.params:
         raise UserError(
@@ -98,7 +99,7 @@ def with_generator(discriminator: Portable, folder: epath.Path) -> Portable:
     )
 
 
-def _by_usual_name(family: Family, folder: epath.Path) -> dict[str, Tensor]:
+def _tensors_by_canonical_name(family: Family, folder: epath.Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for tensor in transformers_files.read_tensors(folder):
         name = tensor.name
@@ -119,7 +120,7 @@ def _by_usual_name(family: Family, folder: epath.Path) -> dict[str, Tensor]:
 def _head_kind(
     family: Family, config: Mapping[str, Any], model: TransformerConfig, tensors: Mapping[str, Any]
 ) -> HeadKind:
-    """The declared class's head, or else a pretraining head whose tensors are there."""
+    """Returns the head of the class in the config, or else a pretraining head that has tensors."""
     declared = config.get("architectures") or []
     classifies = config.get("problem_type") != "multi_label_classification"
     for kind, head in family.heads.items():
@@ -136,10 +137,10 @@ def _head_kind(
     return None
 
 
-def _settle_tying(
+def _resolve_tying(
     model: TransformerConfig, config: Mapping[str, Any], tensors: dict[str, Tensor], table: str
 ) -> TransformerConfig:
-    """Configs are unreliable on this. An output matrix that copies the embeddings is no other."""
+    """Decides from the tensors whether the output is tied, since configs are unreliable on it."""
     output = tensors.get(_OUTPUT)
     if output and not np.array_equal(output.read(), tensors[table].read()):
         if model.tie_output:
@@ -175,7 +176,7 @@ def _shapes(
     naming: Naming,
     tensors: Mapping[str, Tensor],
 ) -> Params:
-    """What the objective trains and these files hold, with BERT's pretrained pooler if they do."""
+    """Returns the shapes to read: the objective's weights, and BERT's pooler if it is there."""
     classifier = portable.shapes_under(_ANY_HEAD, model, vocabulary.ids)
     shapes = {BACKBONE: classifier[BACKBONE]}
     if not isinstance(objective, NoPretraining):
@@ -186,10 +187,10 @@ def _shapes(
     return {name: part for name, part in shapes.items() if not name.startswith("generator")}
 
 
-def _account_for(
+def _check_unused(
     left: list[str], tensors: Mapping[str, Tensor], family: Family, config: epath.Path
 ) -> None:
-    """Other heads are left out aloud. More of the backbone means that the config is wrong."""
+    """Logs tensors of unknown heads. Left-over backbone tensors mean a wrong config, and raise."""
     left = [name for name in left if not re.search(family.unused, name)]
     roots = tuple(
         theirs.partition(".")[0] + "."

@@ -1,4 +1,4 @@
-"""The one transformer, its heads and decoding."""
+"""The transformer, its presets, its heads and decoding."""
 
 from isoflop.models.config import TransformerConfig
 from isoflop.models.heads import TokenHead, VocabularyHead

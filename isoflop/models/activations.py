@@ -1,4 +1,4 @@
-"""Activations and the softmax, with derivatives that keep less than autodiff's would."""
+"""Activations and the softmax, with hand-written derivatives that store less than autodiff's."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ _HIDDEN = -1e30
 
 @jax.custom_jvp
 def gelu(x: Values) -> Values:
-    """The exact one. By erf, which is cheaper on a CPU than the erfc that JAX's own uses."""
+    """The exact GELU. It uses erf, which is cheaper on a CPU than the erfc in JAX's own."""
     wide = x.astype(jnp.float32)
     return (wide * _normal_cdf(wide)).astype(x.dtype)
 
@@ -34,7 +34,7 @@ def _normal_cdf(x: Values) -> Values:
 
 @jax.custom_jvp
 def softmax(logits: Values, visible: Bool[Array, "*#shape"]) -> Values:
-    """Over the `visible` part of the last axis, or evenly where there is none."""
+    """The softmax of the `visible` entries of the last axis. It is uniform if none is visible."""
     logits = jnp.where(visible, logits, _HIDDEN)
     powers = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
     return powers * (1 / powers.sum(axis=-1, keepdims=True))

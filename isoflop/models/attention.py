@@ -25,11 +25,17 @@ _MASKED = -(2.0**41)  # As JAX masks for cuDNN, which miscomputes with much larg
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AttentionMask:
-    """Which keys a query sees: its row's first `length`, and if `causal` those up to its own.
+    """Which keys each query attends to, and the position information that goes with them.
 
-    An encoder gives a length, a decoder is causal, and a prefix language model does both. In a
-    packed row a query sees only keys of its own example: `owners` numbers the queries' and keys'.
-    `positions` are the queries', if they are rotary.
+    A query attends to a key that is among its row's first `length`, or, if `causal`, at or before
+    its own position. So an encoder gives a length, a decoder is causal, and a prefix language model
+    does both.
+
+    Attributes:
+        bias: added to the attention logits.
+        segment_ids: for packed rows, the example of each query and of each key. Attention stays
+            within an example.
+        positions: the queries' positions, if the model's are rotary.
     """
 
     length: Lengths | None = None
@@ -39,6 +45,7 @@ class AttentionMask:
     positions: Positions | None = None
 
     def visible(self, queries: int, keys: int) -> Bool[Array, "#batch 1 #query key"]:
+        """Returns the dense mask: True where a query attends to a key."""
         visible = jnp.tri(queries, keys, dtype=bool)[None, None] if self.causal else False
         if self.length is not None:
             visible |= jnp.arange(keys) < self.length[:, None, None, None]
@@ -49,7 +56,7 @@ class AttentionMask:
         return jnp.asarray(visible)
 
     def for_kernel(self, query: Heads, kv: "KeysAndValues") -> "AttentionMask":
-        """The same view as cuDNN takes it: a length or causality, or else a mask in the bias."""
+        """Returns this mask as cuDNN takes it: a length, or causality, or else all in the bias."""
         bias = None if self.bias is None else self.bias.astype(query.dtype)
         if self.segment_ids is None and not (self.causal and self.length is not None):
             bias = None if bias is None else _pad_to_even(bias, 2, 3)
@@ -68,12 +75,14 @@ class KeysAndValues(NamedTuple):
     value: Float[Array, "batch heads slots width"]
 
     def with_token(self, new: "KeysAndValues", slot: Lengths) -> "KeysAndValues":
-        """These, with one more token in each row."""
+        """Returns this cache with the one token of `new` written at each row's `slot`."""
         rows = jnp.arange(len(slot))
         return jax.tree.map(lambda old, new: old.at[rows, :, slot].set(new[:, :, 0]), self, new)
 
 
 class Attention(nn.Module):
+    """Multi-head attention. Keys and values are projected separately, so they can be cached."""
+
     config: TransformerConfig
 
     def setup(self) -> None:
@@ -87,6 +96,7 @@ class Attention(nn.Module):
         self.out = dense(config, config.hidden_size, "out")
 
     def project_kv(self, x: States, positions: Positions | None = None) -> KeysAndValues:
+        """Returns the keys and values of `x`. With `positions`, the keys are rotated."""
         key, value = (self._split(project(x), len(x)) for project in (self.key, self.value))
         key = key if positions is None else rotated(key, positions, self.config)
         return KeysAndValues(key.swapaxes(1, 2), value.swapaxes(1, 2))
@@ -106,7 +116,7 @@ class Attention(nn.Module):
         return self.out(attended.reshape(*x.shape[:2], -1))
 
     def fuse(self, query: Heads, kv: KeysAndValues, mask: AttentionMask) -> Heads:
-        """Calls the kernel. As a method, it can be intercepted and run on each device's share."""
+        """Calls the kernel. It is a method so that sharding can intercept it, to run per shard."""
         return fused(query, kv, mask, self.config.attention_scale)
 
     def _split(self, x: States, rows: int) -> Heads:
@@ -116,6 +126,7 @@ class Attention(nn.Module):
 def plain(
     query: Heads, kv: KeysAndValues, mask: AttentionMask, rate: float, random: KeyStream
 ) -> Heads:
+    """Attention in plain JAX, for a `query` that is scaled already. `rate` is the dropout's."""
     logits = jnp.matmul(query.swapaxes(1, 2), kv.key.mT, preferred_element_type=jnp.float32)
     if mask.bias is not None:
         logits += mask.bias
@@ -131,7 +142,7 @@ def fused(
     scale: float,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Heads:
-    """Never holds the attention weights. cuDNN wants rows of even length, so others are padded."""
+    """Attention by a kernel that stores no weights. Odd lengths are padded, as cuDNN needs."""
     key, value = (_pad_to_even(part.swapaxes(1, 2), 1) for part in kv)
     mask = mask.for_kernel(query, kv)
     length = None if mask.length is None else jnp.maximum(mask.length, 1).astype(jnp.int32)
@@ -143,13 +154,13 @@ def fused(
 
 
 def _pad_to_even(x: Float[Array, "..."], *axes: int, fill: float = 0) -> Float[Array, "..."]:
-    """With one more place at the end of each of these axes whose length is odd."""
+    """Appends one `fill` to each of these axes whose length is odd."""
     padding = [(0, size % 2 if axis in axes else 0) for axis, size in enumerate(x.shape)]
     return jnp.pad(x, padding, constant_values=fill) if any(map(any, padding)) else x
 
 
 def why_plain(config: TransformerConfig, query: Heads) -> str | None:
-    """The reason why this attention cannot use cuDNN's kernel, or None if it does use it."""
+    """Returns why this attention cannot use cuDNN's kernel, or None if it does use it."""
     if not config.fused_attention:
         return "TransformerConfig.fused_attention is off"
     if not _can_fuse(query):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from isoflop.models.decoding import Decoded, Keys, Strategy, Writer
+from isoflop.models.decoding import Decoded, Keys, Prefill, Strategy
 from isoflop.models.transformer import Cache
 
 
@@ -21,9 +21,10 @@ class _Beams(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class BeamSearch(Strategy):
-    """Ranks ended sequences by log probability over ((5 + length) / 6) ^ `length_penalty`.
+    """Beam search with `size` beams. The defaults are T5's.
 
-    If none ends in time, the likeliest unfinished one is returned. The defaults are T5's.
+    Finished sequences are ranked by log probability / ((5 + length) / 6) ^ `length_penalty`. If
+    none finishes within the maximum length, the likeliest unfinished one is returned.
     """
 
     size: int = 4
@@ -36,35 +37,36 @@ class BeamSearch(Strategy):
     def score(self, log_probability: Array, length: Array | int) -> Array:
         return log_probability / ((5 + length) / 6) ** self.length_penalty
 
-    def search(self, writer: Writer, keys: Keys) -> Decoded:
+    def search(self, prefill: Prefill, keys: Keys) -> Decoded:
         def open_rows(beams: _Beams) -> Bool[Array, " batch"]:
             # A beam's probability can only fall, and its penalty is greatest at the limit.
-            hope = self.score(beams.log_probability[:, 0], writer.max_length)
-            return writer.wanted & (hope > self._best_score(beams))
+            best_possible = self.score(beams.log_probability[:, 0], prefill.max_length)
+            return prefill.wanted & (best_possible > self._best_score(beams))
 
         def unfinished(beams: _Beams) -> Bool[Array, ""]:
-            return (beams.length < writer.max_length) & open_rows(beams).any()
+            return (beams.length < prefill.max_length) & open_rows(beams).any()
 
         def step(beams: _Beams) -> _Beams:
             last = beams.tokens[:, :, beams.length - 1].reshape(-1)
-            logits, caches = writer.extend(last, beams.caches)
-            return self._grow(beams._replace(caches=caches), logits, writer.eos)
+            logits, caches = prefill.extend(last, beams.caches)
+            return self._grow(beams._replace(caches=caches), logits, prefill.eos)
 
-        blank, rows = writer.blank(), len(writer.wanted)
+        blank, rows = prefill.blank(), len(prefill.wanted)
         none_ended = blank._replace(log_probability=jnp.full(rows, -jnp.inf, jnp.float32))
         root = _Beams(
-            jnp.array(0), blank.tokens[:, None], jnp.zeros((rows, 1)), writer.caches, none_ended
+            jnp.array(0), blank.tokens[:, None], jnp.zeros((rows, 1)), prefill.caches, none_ended
         )
-        beams = jax.lax.while_loop(unfinished, step, self._grow(root, writer.logits, writer.eos))
+        beams = jax.lax.while_loop(unfinished, step, self._grow(root, prefill.logits, prefill.eos))
         cut_off = Decoded(
             beams.tokens[:, 0], jnp.full(rows, beams.length), beams.log_probability[:, 0]
         )
-        return _where(writer.wanted, _where(beams.best.length > 0, beams.best, cut_off), blank)
+        return _where(prefill.wanted, _where(beams.best.length > 0, beams.best, cut_off), blank)
 
     def _best_score(self, beams: _Beams) -> Float[Array, " batch"]:
         return self.score(beams.best.log_probability, beams.best.length)
 
     def _grow(self, beams: _Beams, logits: Float[Array, "rows vocabulary"], eos: int) -> _Beams:
+        """Extends every beam by one token, keeps the best `size`, and notes any that finished."""
         (batch, parents), width = beams.log_probability.shape, logits.shape[-1]
         steps = jax.nn.log_softmax(logits).reshape(batch, parents, width)
         totals = (beams.log_probability[..., None] + steps).reshape(batch, -1)

@@ -1,4 +1,4 @@
-"""The settings that make the one transformer a T5, a BERT or anything between."""
+"""TransformerConfig: the settings that make the transformer a T5, a BERT or anything between."""
 
 import contextlib
 import dataclasses
@@ -22,15 +22,18 @@ _NOT_ARCHITECTURE = frozenset({
 
 
 def auto_dtype() -> str:
-    """What the dtype "auto" means on this process's devices."""
+    """Returns what the dtype "auto" means here: float32 on a CPU, bfloat16 on an accelerator."""
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TransformerConfig(Settings):
-    """An architecture. The defaults are T5 1.0's block style.
+    """An architecture. The defaults are T5 1.0's block style; `preset` has published ones.
+
+        TransformerConfig(hidden_size=256, num_layers=4, num_heads=4, mlp_size=1024)
 
     Attributes:
+        stacks: whether the model is an encoder, a decoder or both.
         num_layers: the depth of each stack, unless `num_decoder_layers` says otherwise.
         head_size: by default hidden_size / num_heads.
         embedding_size: by default hidden_size. Other sizes are projected to it.
@@ -39,11 +42,11 @@ class TransformerConfig(Settings):
         shared_part: what of a layer is shared. Each layer has its own weights for the rest.
         sharing_pattern: which layers use which set.
         share_stacks: the decoder's self-attention and feed-forward weights are the encoder's.
-        prefix_attention: a lone decoder's inputs all see each other: a prefix language model.
+        prefix_attention: a decoder-only model attends both ways over its inputs: a prefix LM.
         grafted: the decoder was added to a pretrained encoder, which still reads [CLS] and [SEP].
         adapter_size: the width of a small layer after each feed-forward layer, if there is one.
         pooler: the activation of a layer between [CLS] and a classifier, or None for no layer.
-        rotary_share: the share of each head that rotary positions turn.
+        rotary_share: the share of each head that rotary positions rotate.
         skipped_positions: unused rows at the start of the position table. RoBERTa has 2.
         vocabulary_multiple: the embedding table is padded to a multiple of this.
         relative_bias_scale: multiplies the relative bias, which then moves further in a short run.
@@ -60,7 +63,7 @@ class TransformerConfig(Settings):
         scan_layers: compile one layer and loop over it, which starts sooner and runs slower, with
             the same weights. By default it does, except for up to 12 layers on a GPU.
         fused_attention: use cuDNN's kernel where it applies.
-        recompute: what of each layer the backward pass works out again, to save memory.
+        recompute: what of each layer is rematerialised in the backward pass, to save memory.
     """
 
     hidden_size: int
@@ -167,6 +170,7 @@ class TransformerConfig(Settings):
 
     @property
     def reads_cls(self) -> bool:
+        """Whether text is framed with [CLS] and [SEP], rather than ended with EOS."""
         return self.grafted or not self.has_decoder
 
     @property
@@ -202,20 +206,25 @@ class TransformerConfig(Settings):
         return jnp.dtype(auto_dtype() if self.dtype == "auto" else self.dtype)
 
     def matmul_precision(self) -> contextlib.AbstractContextManager[None]:
-        """The context to trace in. Accelerators round a float32 product's inputs by default."""
+        """A context in which float32 products are exact. By default accelerators round them."""
         exact = self.dtype == "float32"
         return jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()
 
     def scans(self, depth: int) -> bool:
+        """Whether a stack of `depth` layers is compiled as a loop, rather than unrolled."""
         if self.scan_layers is None:
             return jax.default_backend() != "gpu" or depth > 12
         return self.scan_layers
 
     def embedding_rows(self, vocabulary_size: int) -> int:
+        """Returns the size of the embedding table: the vocabulary's, padded."""
         return -(-vocabulary_size // self.vocabulary_multiple) * self.vocabulary_multiple
 
     def scaled(self, width: float = 1.0, depth: float = 1.0) -> "TransformerConfig":
-        """This model with so many times its sizes and layers. Heads change in number first."""
+        """Returns this model with its widths times `width` and its layer counts times `depth`.
+
+        The number of heads scales with `width`, and the head size takes up the rounding.
+        """
 
         def times(size: int, factor: float) -> int:
             return max(1, round(size * factor))
@@ -235,7 +244,10 @@ class TransformerConfig(Settings):
         )
 
     def differences(self, other: "TransformerConfig") -> list[str]:
-        """The settings by which the same weights would compute something else in `other`."""
+        """Returns a phrase for each setting that makes `other` compute something else.
+
+        An empty list means that one model's weights can be used in the other.
+        """
         mine, theirs = self._architecture(), other._architecture()
         return [
             f"TransformerConfig.{name} is {value!r}, not {theirs[name]!r}"
@@ -244,7 +256,8 @@ class TransformerConfig(Settings):
         ]
 
     def _architecture(self) -> dict[str, object]:
-        settled = dataclasses.asdict(self) | {
+        """The settings that affect the forward pass, with their defaults resolved."""
+        resolved = dataclasses.asdict(self) | {
             "head_size": self.head_width,
             "embedding_size": self.embedding_width,
             "always_project": self.projects_embeddings,
@@ -252,21 +265,21 @@ class TransformerConfig(Settings):
             "num_layers": self.num_layers if self.has_encoder else self.decoder_depth,
             "num_decoder_layers": self.decoder_depth,
         }
-        unread = {
+        unused = {
             "relative_buckets": self.positions != "relative",
             "relative_max_distance": self.positions != "relative",
             "max_positions": self.positions != "learned",
             "rotary_share": self.positions != "rotary",
             "rotary_base": self.positions != "rotary",
-            "shared_part": settled["layer_sets"] is None,
-            "sharing_pattern": settled["layer_sets"] in (None, 1),
+            "shared_part": resolved["layer_sets"] is None,
+            "sharing_pattern": resolved["layer_sets"] in (None, 1),
             "scale_tied_output": not self.tie_output,
             "num_decoder_layers": self.stacks != "encoder_decoder",
         }
         return {
             name: value
-            for name, value in settled.items()
-            if name not in _NOT_ARCHITECTURE and not unread.get(name)
+            for name, value in resolved.items()
+            if name not in _NOT_ARCHITECTURE and not unused.get(name)
         }
 
     def summary(self) -> str:

@@ -19,7 +19,7 @@ Keys = Key[Array, " batch"]
 
 
 class Decoded(NamedTuple):
-    """`length` counts the EOS if a row reached one, and the rest of the row is EOS."""
+    """Generated rows. `length` includes the EOS if there is one, and the padding is EOS too."""
 
     tokens: Tokens
     length: Lengths
@@ -27,8 +27,14 @@ class Decoded(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Writer:
-    """One or more models that have read the inputs, as a strategy sees them."""
+class Prefill:
+    """What a decoding strategy works with: one or more models that have read the inputs.
+
+    Attributes:
+        logits: those of the first token.
+        caches: each model's key-value cache.
+        extend: takes a token for each row and the caches; returns the next logits and new caches.
+    """
 
     logits: NextLogits
     caches: list[Cache]
@@ -45,8 +51,10 @@ class Writer:
 
 @dataclasses.dataclass(frozen=True)
 class Strategy(Settings, abc.ABC):
+    """Base class of the ways to decode: Greedy, Sampling and BeamSearch."""
+
     @abc.abstractmethod
-    def search(self, writer: Writer, keys: Keys) -> Decoded: ...
+    def search(self, prefill: Prefill, keys: Keys) -> Decoded: ...
 
 
 def generate(
@@ -57,33 +65,42 @@ def generate(
     strategy: Strategy,
     keys: Keys,
 ) -> Decoded:
-    """Stops when every row has ended. Several models vote by the mean of their logits."""
-    begun = [model.begin(inputs, length, max_length) for model in models]
+    """Decodes each row of `inputs` until EOS or `max_length` tokens.
+
+    Args:
+        models: one model, or an ensemble whose logits are averaged.
+        length: the number of real tokens in each row. Rows of length 0 are skipped.
+        keys: a random key for each row, which only sampling uses.
+    """
+    prefilled = [model.begin(inputs, length, max_length) for model in models]
     unbound = [model.unbind() for model in models]  # A bound module cannot enter a loop.
 
     def extend(token: Array, caches: list[Cache]) -> tuple[NextLogits, list[Cache]]:
         steps = [
             model.bind(variables).extend(token, context, cache)
             for (model, variables), (_, context, _), cache in zip(
-                unbound, begun, caches, strict=True
+                unbound, prefilled, caches, strict=True
             )
         ]
-        return _vote(models, [logits for logits, _ in steps]), [cache for _, cache in steps]
+        return _mean_logits(models, [logits for logits, _ in steps]), [cache for _, cache in steps]
 
-    logits = _vote(models, [logits for logits, _, _ in begun])
-    caches = [cache for _, _, cache in begun]
-    writer = Writer(logits, caches, extend, length > 0, models[0].ids.eos, max_length)
-    return strategy.search(writer, keys)
+    logits = _mean_logits(models, [logits for logits, _, _ in prefilled])
+    caches = [cache for _, _, cache in prefilled]
+    prefill = Prefill(logits, caches, extend, length > 0, models[0].ids.eos, max_length)
+    return strategy.search(prefill, keys)
 
 
 def target_log_probabilities(
     models: Sequence[Transformer], inputs: Tokens, length: Lengths, targets: Tokens
 ) -> Float[Array, "batch targets"]:
-    logits = _vote(models, [model.target_logits(inputs, length, targets) for model in models])
+    """Returns the log probability of each target token, given the inputs and earlier targets."""
+    logits = _mean_logits(
+        models, [model.target_logits(inputs, length, targets) for model in models]
+    )
     return jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], axis=-1)[..., 0]
 
 
-def _vote(
+def _mean_logits(
     models: Sequence[Transformer], each: Sequence[Float[Array, "... rows"]]
 ) -> Float[Array, "... vocabulary"]:
     width = models[0].ids.size  # The rows that pad a table are no tokens.
@@ -102,10 +119,10 @@ class _TokenByToken(Strategy):
     @abc.abstractmethod
     def choose(self, logits: NextLogits, keys: Keys) -> Int[Array, " batch"]: ...
 
-    def search(self, writer: Writer, keys: Keys) -> Decoded:
+    def search(self, prefill: Prefill, keys: Keys) -> Decoded:
         def write(so_far: _Progress, open_: Array, logits: Array, caches: list[Cache]) -> _Progress:
             position, (tokens, length, total) = so_far.position, so_far.decoded
-            token = jnp.where(open_, self.choose(logits, fold_in(keys, position)), writer.eos)
+            token = jnp.where(open_, self.choose(logits, fold_in(keys, position)), prefill.eos)
             gained = jax.nn.log_softmax(logits)[jnp.arange(len(token)), token]
             decoded = Decoded(
                 tokens.at[:, position].set(token),
@@ -115,19 +132,21 @@ class _TokenByToken(Strategy):
             return _Progress(position + 1, decoded, token, caches)
 
         def unfinished(so_far: _Progress) -> Bool[Array, ""]:
-            return (so_far.position < writer.max_length) & (so_far.token != writer.eos).any()
+            return (so_far.position < prefill.max_length) & (so_far.token != prefill.eos).any()
 
         def step(so_far: _Progress) -> _Progress:
-            logits, caches = writer.extend(so_far.token, so_far.caches)
-            return write(so_far, so_far.token != writer.eos, logits, caches)
+            logits, caches = prefill.extend(so_far.token, so_far.caches)
+            return write(so_far, so_far.token != prefill.eos, logits, caches)
 
-        nothing = _Progress(jnp.array(0), writer.blank(), jnp.array(0), [])
-        first = write(nothing, writer.wanted, writer.logits, writer.caches)
+        nothing = _Progress(jnp.array(0), prefill.blank(), jnp.array(0), [])
+        first = write(nothing, prefill.wanted, prefill.logits, prefill.caches)
         return jax.lax.while_loop(unfinished, step, first).decoded
 
 
 @dataclasses.dataclass(frozen=True)
 class Greedy(_TokenByToken):
+    """Takes the likeliest token at each step."""
+
     def choose(self, logits: NextLogits, keys: Keys) -> Int[Array, " batch"]:
         return logits.argmax(axis=-1)
 

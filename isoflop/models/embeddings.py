@@ -14,6 +14,8 @@ Logits = Float[Array, "batch length vocabulary"]
 
 
 class Embeddings(nn.Module):
+    """The token, position and segment tables, and the output layer that may be tied to them."""
+
     config: TransformerConfig
     vocabulary_size: int
 
@@ -36,7 +38,7 @@ class Embeddings(nn.Module):
     def __call__(
         self, tokens: Tokens, segments: Tokens | None = None, positions: Tokens | None = None
     ) -> States:
-        """Without `positions`, each row counts from 0."""
+        """Returns each token's embedding. Without `positions`, each row counts from 0."""
         config = self.config
         x = self.tokens(tokens)
         if config.positions == "learned":
@@ -55,6 +57,7 @@ class Embeddings(nn.Module):
         return x.astype(config.compute_dtype)
 
     def require_positions(self, needed: int) -> None:
+        """Raises a UserError if the model has fewer than `needed` learned positions."""
         if self.config.positions == "learned" and needed > self.config.max_positions:
             raise UserError(
                 f"Rows are {needed} tokens long, and the model has {self.config.max_positions} "
@@ -63,6 +66,7 @@ class Embeddings(nn.Module):
             )
 
     def logits(self, x: States) -> Logits:
+        """Returns float32 logits for hidden states: one for each row of the padded table."""
         config = self.config
         if not config.tie_output:
             return self.output(x).astype(jnp.float32)

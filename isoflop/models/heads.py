@@ -13,7 +13,12 @@ from isoflop.models.norms import Norm
 
 
 class VocabularyHead(nn.Module):
-    """BERT's head: a layer down to the embeddings' width, then their softmax, with a bias."""
+    """BERT's masked-LM head: hidden states in, logits over the vocabulary out.
+
+    A dense layer and a norm at the embeddings' width come before the output layer and its bias.
+
+        logits = VocabularyHead(model.config, name="my_head")(states, model.embeddings)
+    """
 
     config: TransformerConfig
 
@@ -26,7 +31,10 @@ class VocabularyHead(nn.Module):
 
 
 class TokenHead(nn.Module):
-    """ELECTRA's head: one hidden layer, then one logit for each token."""
+    """ELECTRA's discriminator head: hidden states in, one logit for each token out.
+
+    logits = TokenHead(model.config, name="my_head")(states)  # [batch, length]
+    """
 
     config: TransformerConfig
 
@@ -50,7 +58,7 @@ class Pooler(nn.Module):
 
 
 class EndHead(nn.Module):
-    """A logit for each token as a span's end, given the state at each of some starts."""
+    """For each candidate start of a span, gives each token a logit for being the span's end."""
 
     config: TransformerConfig
 
@@ -77,7 +85,7 @@ class LabelHead(nn.Module):
 
 
 class LayerMix(nn.Module):
-    """ELMo's read-out: a learned softmax mix of the layers, each normalised first."""
+    """ELMo's scalar mix: a learned weighted mean of all layers' states, each normalised first."""
 
     @nn.compact
     def __call__(self, by_layer: Float[Array, "layers batch length hidden"]) -> States:

@@ -22,6 +22,7 @@ def dense(
     use_bias: bool | None = None,
     initial_scale: float = 1.0,
 ) -> nn.Dense:
+    """Returns a linear layer with the config's dtype, bias and initialiser."""
     if config.weight_std is None:
         init = nn.initializers.variance_scaling(initial_scale**2, "fan_in", "normal")
     else:
@@ -37,13 +38,13 @@ def dense(
 
 
 def product(x: States, kernel: Float[Array, "width features"], *_: Any, **options: Any) -> States:
-    """Flax's `dot_general`, on all tokens as one matrix: else the gradient transposes them."""
+    """A `dot_general` for Flax that flattens the tokens, so the gradient needs no transpose."""
     rows = jnp.matmul(x.reshape(-1, x.shape[-1]), kernel, **options)
     return rows.reshape(*x.shape[:-1], kernel.shape[1])
 
 
 class Adapter(nn.Module):
-    """A bottleneck beside the stream, as T5 has them. It starts by adding nothing."""
+    """A residual bottleneck layer, as in T5's adapter experiments. It starts as the identity."""
 
     config: TransformerConfig
 

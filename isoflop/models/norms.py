@@ -34,7 +34,7 @@ def standardised(x: Features, centred: bool, epsilon: float) -> Features:
 def _standardised_jvp(
     centred: bool, epsilon: float, primals: tuple[Features], tangents: tuple[Features]
 ) -> tuple[Features, Features]:
-    """In terms of the result alone, so that nothing else is kept for the backward pass."""
+    """Written in terms of the output, so that the backward pass need not keep the input."""
     (y, factor), (tangent,) = _with_factor(*primals, centred, epsilon), tangents
     tangent *= factor
     moved = tangent - y * _mean(y * tangent)

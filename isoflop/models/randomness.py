@@ -1,4 +1,4 @@
-"""Randomness that belongs to examples, so that how a batch is split changes nothing."""
+"""Random keys and dropout by example, so that how a batch is split changes no result."""
 
 import functools
 from collections.abc import Callable
@@ -15,18 +15,22 @@ _STRIDES = (0x9E3779B9, 0x7FEB352D, 0x846CA68B, 0x2C1B3C6D, 0x297A2D39, 0xED5AD4
 
 
 class KeyStream:
-    """Hands out fresh random keys, one for each example of a batch."""
+    """A source of random keys, one for each example of a batch. Every use gives fresh ones.
+
+    draws = random.map(lambda key: jax.random.uniform(key, (length,)))  # [batch, length]
+    """
 
     def __init__(self, keys: Key[Array, " batch"]) -> None:
         self._keys = keys
         self._drawn = 0
 
     def next(self) -> Key[Array, " batch"]:
+        """Returns a fresh key for each example."""
         self._drawn += 1
         return fold_in(self._keys, self._drawn)
 
     def map(self, function: Callable[..., T], *batched: Array) -> T:
-        """Calls `function(key, *row)` for each example, with a key of its own."""
+        """Calls `function(key, *row)` for each example with a fresh key, and stacks the results."""
         return jax.vmap(function)(self.next(), *batched)
 
 
@@ -37,7 +41,7 @@ def fold_in(keys: Key[Array, " batch"], number: int | Int[Array, ""]) -> Key[Arr
 def dropout(
     x: Float[Array, "batch ..."], rate: float, random: KeyStream
 ) -> Float[Array, "batch ..."]:
-    """An example may have several neighbouring rows of `x`, such as one for each choice."""
+    """Drops a `rate` share of `x`. An example may have several adjacent rows, one per choice."""
     if rate == 0:
         return x
     seeds = jax.random.key_data(random.next())
@@ -64,9 +68,10 @@ _dropped.defvjp(
 def cheap_bits(
     seeds: UInt32[Array, "batch words"], shape: tuple[int, ...]
 ) -> UInt32[Array, "batch ..."]:
-    """Hashes each element's index with its row's seed, in a tenth of Threefry's operations.
+    """Returns random bits of `shape` for each seed, in a tenth of Threefry's operations.
 
-    The rounds are those of MurmurHash3's finaliser, with a word of the seed before each.
+    It hashes each element's index with MurmurHash3's finaliser, and mixes in a word of the seed
+    before each round.
     """
     first, second = (seeds[:, word].reshape(-1, *[1] * len(shape)) for word in (0, 1))
     x = first

@@ -17,7 +17,7 @@ class RelativeBias(nn.Module):
 
     @nn.compact
     def __call__(self, keys: int, position: Lengths | None = None) -> Bias:
-        """For a query at every key's position, or for one in each row at `position`."""
+        """Returns the bias between all `keys` positions, or for a query at each `position`."""
         config = self.config
         init = nn.initializers.variance_scaling(1.0, "fan_avg", "uniform")
         table = self.param("embedding", init, (config.num_heads, config.relative_buckets))
@@ -40,7 +40,7 @@ class RelativeBias(nn.Module):
 def relative_buckets(
     offsets: Int[np.ndarray, "..."], causal: bool, num_buckets: int, max_distance: int
 ) -> Int[np.ndarray, "..."]:
-    """Buckets key − query: half of the buckets are exact distances, the rest grow by a factor."""
+    """Returns the bucket of each offset (key − query): exact when near, logarithmic when far."""
     if causal:
         first, distance = np.zeros_like(offsets), np.maximum(-offsets, 0)
     else:

@@ -12,11 +12,11 @@ Positions = Int[Array, "#batch length"]
 def rotated(
     x: Float[Array, "batch length heads width"], positions: Positions, config: TransformerConfig
 ) -> Float[Array, "batch length heads width"]:
-    """Turns pairs of features by angles that grow with position, so products see only distance."""
+    """Rotates pairs of features by position, so that a dot product depends only on distance."""
     pairs = config.rotary_pairs
     frequencies = np.float32(config.rotary_base ** (-np.arange(pairs) / pairs))
     angles = positions[:, :, None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second, unturned = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate([*turned, unturned], axis=-1, dtype=x.dtype)
+    first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    pairs_rotated = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate([*pairs_rotated, rest], axis=-1, dtype=x.dtype)

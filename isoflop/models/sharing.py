@@ -7,11 +7,13 @@ from isoflop.models.config import TransformerConfig
 
 
 def sets_used(config: TransformerConfig, module: str, depth: int) -> Int[np.ndarray, " depth"]:
-    """For one of a layer's modules. With 3 sets for 6 layers (Takase and Kiyono 2023):
+    """Returns the index of the weights that each layer uses for `module`, such as "attention".
 
-    sequence        0 0 1 1 2 2
-    cycle           0 1 2 0 1 2
-    reversed_cycle  0 1 2 2 1 0
+    With 3 sets for 6 layers, the patterns of Takase and Kiyono (2023) are:
+
+        sequence        0 0 1 1 2 2
+        cycle           0 1 2 0 1 2
+        reversed_cycle  0 1 2 2 1 0
     """
     layer, sets = np.arange(depth), config.layer_sets or depth
     part = "attention" if "attention" in module else "mlp"
@@ -19,6 +21,6 @@ def sets_used(config: TransformerConfig, module: str, depth: int) -> Int[np.ndar
         return layer
     if config.sharing_pattern == "sequence":
         return layer * sets // depth
-    turns_back = config.sharing_pattern == "reversed_cycle"
+    reverses = config.sharing_pattern == "reversed_cycle"
     in_last_cycle = layer // sets == (depth - 1) // sets
-    return np.where(turns_back & in_last_cycle, sets - 1 - layer % sets, layer % sets)
+    return np.where(reverses & in_last_cycle, sets - 1 - layer % sets, layer % sets)

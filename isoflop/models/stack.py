@@ -39,29 +39,37 @@ _KEPT_FOR_BACKWARD = {
 
 
 class Memory(NamedTuple):
-    """The encoder's output, or what one decoder layer has made of it."""
+    """What cross-attention reads: the encoder's output, or one layer's keys and values of it."""
 
     states: States | KeysAndValues
     length: Lengths
-    segment_ids: tuple[SegmentIds, SegmentIds] | None = (
-        None  # Of the decoder's tokens, and of these.
-    )
+    segment_ids: tuple[SegmentIds, SegmentIds] | None = None  # The decoder's, and the encoder's.
 
 
 class LayerCache(NamedTuple):
-    """What a layer attended to."""
+    """One layer's keys and values: `own` for self-attention, `memory` for cross-attention."""
 
     own: KeysAndValues
     memory: Memory | None
 
 
 class StackOutput(NamedTuple):
+    """A stack's hidden states.
+
+    Attributes:
+        final: the output, after the final norm if there is one.
+        by_layer: the input, and then each layer's output.
+        caches: the layers' keys and values, stacked on the first axis.
+    """
+
     final: States
-    by_layer: Float[Array, "layers+1 batch length hidden"]  # The input first.
-    caches: LayerCache  # With the layers on the first axis.
+    by_layer: Float[Array, "layers+1 batch length hidden"]
+    caches: LayerCache
 
 
 class Layer(nn.Module):
+    """One transformer block: self-attention, cross-attention if there is a memory, and an MLP."""
+
     config: TransformerConfig
 
     @nn.compact
@@ -73,49 +81,53 @@ class Layer(nn.Module):
         random: KeyStream,
         past: KeysAndValues | None = None,
     ) -> tuple[States, LayerCache]:
-        """With a `past`, x is one token in each row: the last of those that `mask` shows."""
-        config, entering = self.config, x
+        """Returns the new states and the layer's keys and values.
+
+        With a `past` cache, `x` is one token in each row, at position `mask.length - 1`.
+        """
+        config, block_input = self.config, x
 
         def sublayer(name: str, x: States) -> tuple[States, Callable[[States], States]]:
-            """What a sublayer reads, and how its output rejoins the stream."""
+            """Returns a sublayer's input, and a function that adds its output to the residual."""
             normalise = Norm(config, name=f"{name}_norm")
             if config.norm_position == "pre":
-                read = normalise(entering if config.parallel_block else x)
-                return read, lambda y: x + dropout(y, config.dropout_rate, random)
+                inputs = normalise(block_input if config.parallel_block else x)
+                return inputs, lambda y: x + dropout(y, config.dropout_rate, random)
             return x, lambda y: normalise(x + dropout(y, config.dropout_rate, random))
 
-        read, rejoin = sublayer("attention", x)
+        inputs, add_residual = sublayer("attention", x)
         attention = Attention(config, name="attention")
-        own = attention.project_kv(read, mask.positions)
+        own = attention.project_kv(inputs, mask.positions)
         if past is not None and mask.length is not None:
             own = past.with_token(own, mask.length - 1)
-        x = rejoin(attention(read, own, mask, random))
+        x = add_residual(attention(inputs, own, mask, random))
 
         if memory is not None:
-            read, rejoin = sublayer("cross_attention", x)
-            attention, theirs = Attention(config, name="cross_attention"), memory.states
-            theirs = theirs if isinstance(theirs, KeysAndValues) else attention.project_kv(theirs)
-            memory = memory._replace(states=theirs)
-            x = rejoin(
+            inputs, add_residual = sublayer("cross_attention", x)
+            attention, kv = Attention(config, name="cross_attention"), memory.states
+            kv = kv if isinstance(kv, KeysAndValues) else attention.project_kv(kv)
+            memory = memory._replace(states=kv)
+            x = add_residual(
                 attention(
-                    read,
-                    theirs,
+                    inputs,
+                    kv,
                     AttentionMask(memory.length, segment_ids=memory.segment_ids),
                     random,
                 )
             )
 
-        read, rejoin = sublayer("mlp", x)
-        x = FeedForward(config, name="mlp")(read, random)
+        inputs, add_residual = sublayer("mlp", x)
+        x = FeedForward(config, name="mlp")(inputs, random)
         x = Adapter(config, name="adapter")(x) if config.adapter_size else x
-        return rejoin(x), LayerCache(own, memory)
+        return add_residual(x), LayerCache(own, memory)
 
 
 class Stack(nn.Module):
-    """Embeddings in, contextual states out.
+    """`depth` transformer layers: embeddings in, contextual states out.
 
     Attributes:
-        lender: gives another stack's layers. This one then has only the modules that those lack.
+        shared_layers: returns another stack's layer weights, for this one to share. It then has
+            weights of its own only for the modules that those lack.
     """
 
     config: TransformerConfig
@@ -137,8 +149,14 @@ class Stack(nn.Module):
         memory: Memory | None = None,
         segment_ids: SegmentIds | None = None,
     ) -> StackOutput:
-        """Every token sees the first `length` of its row. A causal stack needs no length."""
-        x = self._enter(embedded)
+        """Runs all layers over whole rows.
+
+        Args:
+            length: every token attends to so many leading tokens. A causal stack needs none.
+            memory: the encoder's output, for cross-attention.
+            segment_ids: each token's example, in packed rows.
+        """
+        x = self._before_layers(embedded)
         mask = AttentionMask(
             length,
             self.causal,
@@ -190,12 +208,14 @@ class Stack(nn.Module):
                 each.append(output)
             outputs = jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
         states, caches = outputs
-        return StackOutput(self._leave(last), jnp.concatenate([x[None], states]), caches)
+        return StackOutput(self._after_layers(last), jnp.concatenate([x[None], states]), caches)
 
     def stored_layers(self) -> dict[str, Any]:
+        """Returns the layers' weights by module, stacked on the first axis as they are stored."""
         return self.shared_layers() | dict(self.variables["params"][LAYERS])
 
     def layer_weights(self) -> list[Any]:
+        """Returns a tree of weights for each layer."""
         layers: list[dict[str, Any]] = [{} for _ in range(self.depth)]
         for module, stacked in self.stored_layers().items():
             leaves, structure = jax.tree.flatten(stacked)
@@ -207,8 +227,8 @@ class Stack(nn.Module):
     def extend(
         self, embedded: States, position: Lengths, weights: list[Any], past: list[LayerCache]
     ) -> tuple[States, list[LayerCache]]:
-        """Reads one more token in each row, without reading the earlier ones again."""
-        x = self._enter(embedded)
+        """One decoding step: returns the states of one new token a row, and the updated caches."""
+        x = self._before_layers(embedded)
         mask = AttentionMask(
             position + 1,
             bias=self._bias(past[0].own.key.shape[2], position),
@@ -219,7 +239,7 @@ class Stack(nn.Module):
             result: Any = layer.apply({"params": params}, x, mask, memory, self.random, own)
             x = result[0]
             present.append(result[1])
-        return self._leave(x), present
+        return self._after_layers(x), present
 
     def _sets_used(self, module: str) -> Int[np.ndarray, " depth"]:
         return sets_used(self.config, module, self.depth)
@@ -231,14 +251,14 @@ class Stack(nn.Module):
     def _rotary(self, positions: Positions) -> Positions | None:
         return positions if self.config.positions == "rotary" else None
 
-    def _enter(self, embedded: States) -> States:
+    def _before_layers(self, embedded: States) -> States:
         x = dropout(embedded, self.config.dropout_rate, self.random)
         return self.input_projection(x) if self.config.projects_embeddings else x
 
     def _bias(self, keys: int, position: Lengths | None = None) -> Bias | None:
         return self.relative_bias(keys, position) if self.config.positions == "relative" else None
 
-    def _leave(self, x: States) -> States:
+    def _after_layers(self, x: States) -> States:
         if self.config.norm_position == "post":
             return x
         return dropout(self.final_norm(x), self.config.dropout_rate, self.random)

@@ -19,28 +19,34 @@ NextLogits = Float[Array, "batch vocabulary"]
 
 
 class Packing(NamedTuple):
-    """Which of a row's examples each token belongs to, counted from 1."""
+    """The segment ids of packed rows: each token's example, counted from 1."""
 
     inputs: SegmentIds
     targets: SegmentIds
 
 
 class Context(NamedTuple):
-    """What stays the same for each layer while a decoder writes."""
+    """What stays fixed during decoding, for each layer: its weights and the encoder's memory."""
 
     weights: list[Any]  # Cut from the stacked arrays once, where a loop would copy them each time.
     memories: list[Memory | None]
 
 
 class Cache(NamedTuple):
-    """The keys and values of the `length` tokens that each layer has read. Rows come first."""
+    """Each layer's self-attention keys and values for the `length` tokens read so far."""
 
     length: Lengths
     layers: list[Any]
 
 
 class Transformer(nn.Module):
-    """What pretraining leaves behind. The first `length` tokens of a row are real, whatever ids.
+    """The backbone that pretraining trains and fine-tuning starts from.
+
+    An objective's `loss` receives one. Rows have lengths, not masks: the first `length` tokens of a
+    row are real, whatever their ids, and the rest are padding.
+
+        states = model.encode(tokens, length).final            # [batch, length, hidden]
+        logits = model.target_logits(inputs, length, targets)  # [batch, targets, vocabulary]
 
     Attributes:
         ids: the vocabulary's size and special tokens.
@@ -65,7 +71,14 @@ class Transformer(nn.Module):
     def encode(
         self, tokens: Tokens, length: Lengths, segments: Tokens | None = None
     ) -> StackOutput:
-        """Reads text with the encoder or, if there is none, as the decoder reads its inputs."""
+        """Returns the encoder's hidden states for `tokens`, or the decoder's if it stands alone.
+
+        A decoder reads causally, unless the config has `prefix_attention`.
+
+        Args:
+            length: the number of real tokens in each row.
+            segments: BERT's token types, 0 or 1. Models without segment embeddings ignore them.
+        """
         if length.shape != tokens.shape[:1]:
             raise UserError(f"A length is one number for each row, not of shape {length.shape}.")
         embedded = self.embeddings(tokens, segments)
@@ -76,9 +89,10 @@ class Transformer(nn.Module):
     def target_logits(
         self, inputs: Tokens, length: Lengths, targets: Tokens, packing: Packing | None = None
     ) -> Logits:
-        """Predicts each target from the inputs and the targets before it.
+        """Returns logits for each target, given the inputs and the targets before it.
 
-        Padding among the targets needs no mask: it comes last, and nothing sees ahead.
+        Pass `targets` unshifted. Their padding needs no mask, since it comes last and attention is
+        causal. `length` is that of the inputs.
         """
         if self.config.has_encoder:
             shifted = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.ids.pad)
@@ -95,7 +109,7 @@ class Transformer(nn.Module):
     def begin(
         self, inputs: Tokens, length: Lengths, max_length: int
     ) -> tuple[NextLogits, Context, Cache]:
-        """Reads the inputs, and makes room for `max_length` targets."""
+        """Prefill: returns the first target's logits, and a cache for `max_length` targets."""
         if self.config.has_encoder:
             read = self._decode(inputs, length, jnp.full((len(inputs), 1), self.ids.pad))
             length = jnp.ones_like(length)
@@ -117,7 +131,10 @@ class Transformer(nn.Module):
     def extend(
         self, token: Int[Array, " batch"], context: Context, cache: Cache
     ) -> tuple[NextLogits, Cache]:
-        """Reads one more target. A context's row may serve several neighbouring rows of a cache."""
+        """One decoding step: takes each row's latest token, returns the next logits and cache.
+
+        One row of `context` may serve several adjacent rows of `cache`, as in beam search.
+        """
         embedded = self.embeddings(token[:, None], positions=cache.length[:, None])
         past = list(map(LayerCache, cache.layers, context.memories))
         states, present = self.decoder.extend(embedded, cache.length, context.weights, past)
@@ -138,7 +155,7 @@ class Transformer(nn.Module):
 
 
 def _positions(segment_ids: SegmentIds) -> Tokens:
-    """Each token's place in its own example."""
+    """Returns each token's position within its own example."""
     place = jnp.arange(segment_ids.shape[1])
     starts = jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=1), place, 0)
     return place - jax.lax.cummax(starts, axis=1)

@@ -1,4 +1,4 @@
-"""What is learned: a batch in, a loss out. These names are what a new objective is made of."""
+"""Objectives: a batch in, a loss out. The built-in ones, and the parts to write your own with."""
 
 from isoflop.objectives import corruption, positions
 from isoflop.objectives.base import (

@@ -1,4 +1,4 @@
-"""What the trainer asks of an objective."""
+"""The base classes of objectives, and what their `loss` returns."""
 
 import abc
 import dataclasses
@@ -19,7 +19,10 @@ Params = dict[str, Any]
 
 
 class Mean(NamedTuple):
-    """A sum and what to divide it by, kept apart so that batches of any size add up exactly."""
+    """A mean as a sum and its weight, so that it adds up exactly over batches of any size.
+
+    Mean((losses * counted).sum(), counted.sum())
+    """
 
     total: Float[Array, ""]
     weight: Float[Array, ""]
@@ -39,13 +42,16 @@ class Shown(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """What an objective makes of a batch.
+    """What an objective's `loss` returns for one batch.
+
+        Outcome(losses={"mlm_loss": cross_entropy(logits, targets, counted)})
 
     Attributes:
-        losses: the terms of the loss. Their means are added up, times their `coefficients`.
-        coefficients: 1 for a term that is not named.
-        metrics: other figures to log.
-        shown: the examples as the model saw them. Costs nothing in training.
+        losses: the terms of the loss, each logged under its name. The loss is their weighted sum.
+        coefficients: the terms' weights in that sum, by name. The default is 1.
+        metrics: other means to log.
+        shown: the examples as the model saw them, for `isoflop show`. They cost nothing in
+            training.
     """
 
     losses: Mapping[str, Mean]
@@ -64,11 +70,13 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class Objective(Settings, abc.ABC):
-    """A frozen dataclass with a `loss` method.
+    """Base class of all that can be trained: a frozen dataclass of settings with a `loss` method.
+
+    To learn from raw text, subclass PretrainingObjective.
 
     Attributes:
-        stacks: the architectures it can train.
-        because: why it cannot train the others.
+        stacks: the values of `TransformerConfig.stacks` that it can train.
+        because: why it cannot train the others, for the error message.
         continues_text: its models take a prompt as the start of a text, with no EOS after it.
     """
 
@@ -78,10 +86,19 @@ class Objective(Settings, abc.ABC):
 
     @abc.abstractmethod
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
-        """Runs inside the compiled step. Flax modules made here are trained with the model."""
+        """Returns the losses and metrics of one batch.
+
+        It is traced into the compiled step, so it must be pure JAX with fixed shapes. Flax modules
+        made here, such as heads, are trained and saved with the model.
+
+        Args:
+            model: the backbone, bound to its weights.
+            batch: arrays with a row for each example. `length` counts each row's real tokens.
+            random: keys for corruption, which are new at each step.
+        """
 
     def require_fit(self, model: TransformerConfig) -> None:
-        """Refuses an architecture that it cannot train."""
+        """Raises a UserError if it cannot train this architecture."""
         if model.stacks not in self.stacks:
             raise UserError(
                 f"{type(self).__name__} cannot train a model whose TransformerConfig.stacks is "
@@ -90,66 +107,79 @@ class Objective(Settings, abc.ABC):
             )
 
     def padded_columns(self, columns: Collection[str]) -> frozenset[str]:
-        """Those of a batch's columns that may be cut to its longest `length`, to no effect."""
+        """Returns the columns whose padding can be trimmed without changing the loss."""
         return frozenset()
 
     def trains(self, path: tuple[str, ...]) -> bool:
-        """Whether the weights at this path learn."""
+        """Whether the weights at `path`, such as ("backbone", "encoder", …), are updated."""
         return True
 
     def begin(self, params: Params) -> Params:
-        """Adjusts weights that it did not train: fresh, a checkpoint's or another turn's."""
+        """Returns `params` ready for this objective, such as with a copy of the model in them.
+
+        It is called on weights that this objective did not train: fresh ones, a checkpoint's, or
+        those that another component of a mixture has just updated.
+        """
         return params
 
     def derive(self, params: Params) -> Params:
-        """Works out the weights that follow from others, before each loss and after each update."""
+        """Recomputes weights that are functions of others, before each loss and after updates."""
         return params
 
     def diagnose(self, figures: Mapping[str, float]) -> str | None:
         """Returns a warning if figures logged well into a run show that it is going wrong."""
         return None
 
-    # Only objectives that take turns override the rest.
+    # Only mixtures and schedules override the rest.
 
     def components(self) -> tuple["Objective", ...]:
-        """Each step trains one of these."""
+        """Returns the objectives of a mixture or a schedule, flattened. Each step trains one."""
         return (self,)
 
     def step_shares(self, costs: Sequence[int]) -> list[float]:
-        """Each turn's share of the steps, given the FLOPs of one step of each."""
+        """Returns each component's share of the steps, given the FLOPs of one step of each."""
         return [1.0]
 
     def steps_taken(self, step: int, steps: int, costs: Sequence[int]) -> list[int]:
-        """How many of the first `step` of a run's `steps` went to each turn."""
+        """Returns how many of the first `step` of a run's `steps` go to each component."""
         return [step]
 
     def tokens_read(self, length: Int[np.ndarray, " batch"], width: int) -> int:
-        """How many tokens a turn reads of rows that are `width` wide."""
+        """Returns how many tokens it reads from rows with these lengths, padded to `width`."""
         return int(length.sum())
 
 
 @dataclasses.dataclass(frozen=True)
 class PretrainingObjective(Objective):
-    """Learns from raw text: `batch["tokens"]`, of which `batch["length"]` in each row are real."""
+    """Base class of objectives that learn from raw text.
+
+    A batch has `tokens`, of shape [batch, window], and `length`, the number of real tokens in each
+    row. The text has no [CLS] or [SEP] yet. docs/objectives.md has a whole example.
+    """
 
     @property
     def columns(self) -> frozenset[str]:
-        """What else it wants in a batch, of what data/rows/annotated_windows.py offers."""
+        """Further columns that it needs in a batch, such as "word_starts" or "sentence_starts"."""
         return frozenset()
 
     def window(self, input_length: int) -> int:
-        """How many raw tokens make an input of `input_length`."""
+        """Returns how many raw tokens a row needs for the model's input to be `input_length`.
+
+        An objective that adds [CLS] and [SEP], for example, returns `input_length - 2`.
+        """
         return input_length
 
     def fill_logits(
         self, model: Transformer, batch: Batch, random: KeyStream
     ) -> Float[Array, "batch vocabulary"]:
-        """Optional, for `Model.fill`: the logits of the token at each row's `position`.
+        """Optional, for `Model.fill`: returns the logits of the token at each row's `position`.
 
-        `batch` has framed `tokens`, their `length`, and `blanks`, which marks the hidden ones.
+        `batch` also has `tokens`, with their special tokens, `length`, and `blanks`, which is True
+        at each token to hide.
         """
         raise UserError(f"A model trained by {type(self).__name__} cannot fill a [MASK].")
 
 
 def real_positions(length: Int[Array, "*batch"], width: int) -> Bool[Array, "*batch width"]:
+    """Returns a mask that is True at each row's first `length` of `width` positions."""
     return jnp.arange(width) < length[..., None]

@@ -11,10 +11,13 @@ from isoflop.objectives.losses import accuracy, check_loss_settings, cross_entro
 
 @dataclasses.dataclass(frozen=True)
 class CausalLanguageModel(PretrainingObjective):
-    """Has a lone decoder predict each token from those before it.
+    """Trains a decoder-only model to predict each token from those before it.
 
-    inputs   the  cook   salted the
-    targets  cook salted the    soup
+        inputs   the  cook   salted the
+        targets  cook salted the    soup
+
+    Attributes:
+        z_loss, label_smoothing: as in `cross_entropy`.
     """
 
     stacks = ("decoder",)

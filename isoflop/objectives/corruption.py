@@ -1,4 +1,4 @@
-"""What happens to the chosen positions of a batch. Which they are is in positions.py."""
+"""Ways to corrupt a batch at chosen positions. positions.py chooses them."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,14 @@ _BLOCK = 128
 
 
 class Framed(NamedTuple):
-    """Text as an encoder reads it. `text` is `real` without [CLS] and [SEP]."""
+    """A batch with [CLS] and [SEP], as `frame` returns it.
+
+    Attributes:
+        real: False at padding.
+        text: False at padding, [CLS] and [SEP]: the positions that may be corrupted.
+        segments: 0 in the first segment and 1 in the second.
+        word_starts: True at each word's first token, or everywhere if the batch does not say.
+    """
 
     tokens: Tokens
     real: Mask
@@ -32,7 +39,14 @@ class Framed(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """The chosen positions of each row, in order, in a fixed number of slots."""
+    """Each row's chosen positions, gathered into a fixed number of slots, so a head can run on few.
+
+        slots = Slots.of(chosen, 20)
+        loss = cross_entropy(head(slots.take(states)), slots.take(tokens), slots.filled)
+
+    Attributes:
+        filled: False at the slots that a row with fewer chosen positions leaves over.
+    """
 
     positions: Int[Array, "batch slots"]
     filled: Mask
@@ -44,17 +58,20 @@ class Slots(NamedTuple):
         return cls(jnp.minimum(index, chosen.shape[1] - 1), real_positions(rank[:, -1], slots))
 
     def take(self, x: Shaped[Array, "batch length *rest"]) -> Shaped[Array, "batch slots *rest"]:
+        """Returns the values of `x` at the slots' positions."""
         return jax.vmap(lambda row, index: row[index])(x, self.positions)
 
     def put(self, tokens: Tokens, values: Int[Array, "batch slots"]) -> Tokens:
+        """Returns `tokens` with `values` written at the positions of the filled slots."""
         index = jnp.where(self.filled, self.positions, tokens.shape[1])
         return tokens.at[jnp.arange(len(tokens))[:, None], index].set(values, mode="drop")
 
 
 def frame(batch: Batch, ids: TokenIds, two_segments: bool = False) -> Framed:
-    """Gives "[CLS] text [SEP]", or "[CLS] first [SEP] second [SEP]".
+    """Returns raw rows as "[CLS] text [SEP]", or as "[CLS] first [SEP] second [SEP]".
 
-    The first segment is half of the text, unless the batch has a `split`.
+    Rows grow by 2 or 3 tokens. The first of `two_segments` has `batch["split"]` tokens, or else
+    half of the text.
     """
     tokens, length = batch["tokens"], batch["length"][:, None]
     place = jnp.arange(tokens.shape[1] + 2 + two_segments)
@@ -82,7 +99,10 @@ def mask(
     random_share: float = 0.0,
     kept_share: float = 0.0,
 ) -> Tokens:
-    """Chosen tokens become [MASK], but for a share that get a random token and one that stay."""
+    """Returns `tokens` with [MASK] at the `chosen` positions.
+
+    Of those, a `random_share` get a random token instead, and a `kept_share` stay as they are.
+    """
     shape = tokens.shape[1:]
     draw = random.map(lambda key: jax.random.uniform(key, shape))
     anything = random.map(lambda key: jax.random.randint(key, shape, *ids.ordinary))
@@ -91,7 +111,7 @@ def mask(
 
 
 def shuffle(random: KeyStream, tokens: Tokens, chosen: Mask) -> Tokens:
-    """The chosen tokens change places among themselves, at random."""
+    """Returns `tokens` with those at the `chosen` positions permuted at random within each row."""
     draw = random.map(lambda key: jax.random.uniform(key, tokens.shape[1:]))
     mixed = jnp.take_along_axis(tokens, jnp.argsort(jnp.where(chosen, draw, 2)), axis=1)
     return jnp.where(chosen, jnp.take_along_axis(mixed, chosen.cumsum(axis=1) - 1, axis=1), tokens)
@@ -100,12 +120,12 @@ def shuffle(random: KeyStream, tokens: Tokens, chosen: Mask) -> Tokens:
 def spans_to_sentinels(
     tokens: Tokens, real: Mask, noise: Mask, ids: TokenIds
 ) -> tuple[Tokens, Mask]:
-    """The text with one sentinel in place of each run of `noise`: tokens, and which are kept."""
+    """Replaces each span of `noise` with one sentinel. Returns tokens and a mask, for `pack`."""
     return jnp.where(noise, _sentinels(noise, ids), tokens), real & (starts(noise) | ~noise)
 
 
 def spans_as_targets(tokens: Tokens, noise: Mask, ids: TokenIds) -> tuple[Tokens, Mask]:
-    """Each run of `noise` after the sentinel that stands for it: tokens, and which are kept."""
+    """Puts each span of `noise` after its sentinel. Returns tokens and a mask, for `pack`."""
 
     def interleave(first: Array, second: Array) -> Array:
         return jnp.stack([first, second], axis=-1).reshape(len(tokens), -1)
@@ -116,19 +136,19 @@ def spans_as_targets(tokens: Tokens, noise: Mask, ids: TokenIds) -> tuple[Tokens
 def pack(
     tokens: Tokens, kept: Mask, has_text: Bool[Array, " batch"], ids: TokenIds, width: int
 ) -> tuple[Tokens, Mask]:
-    """Moves the `kept` tokens to the front of `width` places, and ends them with EOS."""
+    """Returns rows of `width` with the `kept` tokens, EOS and padding, and which are real."""
     slots = Slots.of(kept, width)
     real = real_positions(kept.sum(axis=1) + has_text, width)
     return jnp.where(slots.filled, slots.take(tokens), jnp.where(real, ids.eos, ids.pad)), real
 
 
 def padding(real: Mask) -> Mean:
-    """The share of places that cost FLOPs and hold nothing. Filler rows do not count."""
+    """Returns the share of positions that are padding. Rows that are all padding do not count."""
     return mean(~real, jnp.broadcast_to(real.any(axis=1, keepdims=True), real.shape))
 
 
 def starts(noise: Mask) -> Mask:
-    """The first position of each run."""
+    """Returns a mask of the first position of each span of `noise`."""
     return noise & ~jnp.pad(noise[:, :-1], ((0, 0), (1, 0)))
 
 

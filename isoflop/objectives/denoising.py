@@ -54,13 +54,15 @@ class Denoising(PretrainingObjective):
                 text        the cook salted the soup and served it cold
 
     Attributes:
+        noise_density: the share of each row's tokens that is corrupted.
         random_share: the share of masked tokens that become a random token, not [MASK].
         reuse_sentinels: after the last sentinel comes the first again.
+        z_loss, label_smoothing: as in `cross_entropy`.
     """
 
     stacks = ("encoder_decoder", "decoder")
     because = "its targets must be written by a decoder"
-    figures: ClassVar[str] = "denoising"
+    metric_prefix: ClassVar[str] = "denoising"
 
     noise_density: float = 0.15
     pattern: Pattern = Independent()
@@ -91,12 +93,13 @@ class Denoising(PretrainingObjective):
         return bisect.bisect_right(windows, input_length, key=lambda n: self.lengths(n)[0])
 
     def lengths(self, window: int) -> tuple[int, int, int]:
-        """The lengths of the inputs and targets that `window` tokens give, and their spans."""
+        """Returns the input length, target length and number of spans for `window` raw tokens."""
         sizes = _SIZES[self.inputs], _SIZES[self.targets], Size(runs=1)
         inputs, targets, spans = (self.pattern.room(s, window, self.noise_density) for s in sizes)
         return inputs + 1, targets + 1, spans
 
     def corrupt(self, batch: Batch, ids: TokenIds, random: KeyStream) -> Corrupted:
+        """Returns a batch's inputs and targets. A row loses any end that they have no room for."""
         tokens = batch["tokens"]
         real = real_positions(batch["length"], tokens.shape[1])
         input_length, target_length, spans = self.lengths(tokens.shape[1])
@@ -137,9 +140,9 @@ class Denoising(PretrainingObjective):
         lost = in_place if self.targets == "text" else targets < ids.ordinary[1]
         places = jnp.concatenate([input_mask, target_mask], axis=1)
         return Outcome(
-            losses={f"{self.figures}_loss": loss},
+            losses={f"{self.metric_prefix}_loss": loss},
             metrics={
-                f"{self.figures}_accuracy": accuracy(logits, targets, target_mask),
+                f"{self.metric_prefix}_accuracy": accuracy(logits, targets, target_mask),
                 "padding": corruption.padding(places),
                 "overflow": mean(~real, real_positions(batch["length"], tokens.shape[1])),
             },
@@ -153,7 +156,7 @@ class Denoising(PretrainingObjective):
     def fill_logits(
         self, model: Transformer, batch: Batch, random: KeyStream
     ) -> Float[Array, "batch vocabulary"]:
-        """The first token of the span that a row's one blank stands for."""
+        """Puts a sentinel at a row's one blank, and predicts the first token of its span."""
         if self.targets != "spans":
             return super().fill_logits(model, batch, random)
         model.ids.require_sentinels(1)

@@ -19,13 +19,16 @@ from isoflop.settings import Settings
 
 T = TypeVar("T")
 
-# The objective's own layers stand beside this entry of the parameters.
+# The transformer's key in the parameters. The other top-level keys are the objective's layers.
 BACKBONE = "backbone"
 
 
 @dataclasses.dataclass(frozen=True)
 class Learner(Settings):
-    """Everything that decides a network's weights and its loss. Equal learners share compiles."""
+    """A model's config, its special ids and an objective: all that decides weights and loss.
+
+    It holds no weights and is hashable, so equal learners share compiled programs.
+    """
 
     model: TransformerConfig
     ids: TokenIds
@@ -36,13 +39,14 @@ class Learner(Settings):
             component.require_fit(self.model)
 
     def components(self) -> list["Learner"]:
+        """Returns a learner for each component of the objective."""
         return [
             dataclasses.replace(self, objective=component)
             for component in self.objective.components()
         ]
 
     def initialise(self, key: Key[Array, ""], batch: Batch) -> Params:
-        """Fresh weights. For one key, the backbone's are the same under every objective."""
+        """Returns fresh weights. A key gives the same backbone under every objective."""
         keys = jax.random.split(key, len(batch["length"]))
         flat: dict[tuple[str, ...], Array] = {}
         for component in self.objective.components():
@@ -50,7 +54,7 @@ class Learner(Settings):
             for path, weights in traverse_util.flatten_dict(own).items():
                 if flat.setdefault(path, weights).shape != weights.shape:
                     raise UserError(
-                        f"Objectives that take turns share their {path[0]}, so it must be of one "
+                        f"Objectives that are combined share their {path[0]}, so it must be of one "
                         "size in all of them."
                     )
         return self.begin(traverse_util.unflatten_dict(flat))
@@ -61,7 +65,7 @@ class Learner(Settings):
         return params
 
     def after_update(self, params: Params, component: int) -> Params:
-        """The weights after an update in `turn`, with all that follows from it."""
+        """Returns `params` made consistent for all components, after that one updated them."""
         components = self.objective.components()
         params = components[component].derive(params)
         for other in (*components[:component], *components[component + 1 :]):
@@ -69,11 +73,11 @@ class Learner(Settings):
         return params
 
     def shapes(self, batch: Mapping[str, Any]) -> Params:
-        """The weights' shapes, without the weights."""
+        """Returns the weights' shapes and dtypes, without allocating them."""
         return _initialise.eval_shape(self, jax.random.key(0), batch)
 
     def outcome(self, params: Params, batch: Batch, keys: Key[Array, " batch"]) -> Outcome:
-        """Of objectives that take turns, it has all their figures and their mean loss."""
+        """Returns the objective's Outcome. A mixture's loss is the mean of its components'."""
         each = [
             component.call(component.objective.loss, params, batch, keys)
             for component in self.components()
@@ -96,13 +100,14 @@ class Learner(Settings):
         batch: Batch,
         keys: Key[Array, " batch"],
     ) -> T:
-        """Runs one of the objective's methods with the given weights."""
+        """Returns `method(model, batch, random)`, with the model and heads bound to `params`."""
         with self.model.matmul_precision():
             weights = {"params": self.objective.derive(params)}
             result: Any = _Scope(self).apply(weights, method, batch, keys)
         return result
 
     def with_model(self, **changes: Any) -> "Learner":
+        """Returns a copy with these fields of its TransformerConfig changed."""
         return dataclasses.replace(self, model=dataclasses.replace(self.model, **changes))
 
 
@@ -129,12 +134,13 @@ class _Scope(nn.Module):
 
 
 def merge_params(params: Params, others: Params) -> Params:
-    """`params`, with the weights that `others` has in place of its own."""
+    """Returns `params` with the arrays of `others` added, or put in place of its own."""
     flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(others)
     return traverse_util.unflatten_dict(flat)
 
 
 def filter_params(params: Params, wanted: Callable[[tuple[str, ...]], bool]) -> Params:
+    """Returns the part of `params` whose paths are `wanted`."""
     flat = traverse_util.flatten_dict(params)
     return traverse_util.unflatten_dict({path: flat[path] for path in flat if wanted(path)})
 
@@ -142,4 +148,5 @@ def filter_params(params: Params, wanted: Callable[[tuple[str, ...]], bool]) -> 
 def example_keys(
     key: Key[Array, ""], numbers: Int[Array | np.ndarray, " batch"]
 ) -> Key[Array, " batch"]:
+    """Returns a random key for each example, derived from `key` and the example's number."""
     return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, numbers)

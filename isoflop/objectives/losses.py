@@ -1,4 +1,4 @@
-"""Losses and metrics as sums over the positions that count."""
+"""Losses and metrics. Each returns a Mean over the positions where `counted` is True."""
 
 import math
 
@@ -12,6 +12,7 @@ from isoflop.settings import Settings
 
 
 def mean(values: Shaped[Array, "*shape"], counted: Bool[Array, "*shape"]) -> Mean:
+    """Returns the mean of `values` where `counted` is True."""
     total = jnp.where(counted, values, 0).sum(dtype=jnp.float32)
     return Mean(total, counted.sum(dtype=jnp.float32))
 
@@ -23,11 +24,12 @@ def cross_entropy(
     z_loss: float = 0.0,
     label_smoothing: float = 0.0,
 ) -> Mean:
-    """The mean loss of the `counted` positions, by T5X's formula.
+    """Returns the mean softmax cross-entropy of the `counted` positions, by T5X's formula.
 
-    `z_loss` times (log Z)² keeps the logits' normaliser near 1. `label_smoothing` is the
-    probability that the other classes share; the entropy of those targets is subtracted, so the
-    least loss is still 0.
+    Args:
+        z_loss: adds this times (log Z)², which keeps the softmax's normaliser Z near 1.
+        label_smoothing: the probability that the other classes share. The entropy of the smoothed
+            targets is subtracted, so the least loss is still 0.
     """
     logit, log_z = _logit_and_log_z(logits, targets)
     if label_smoothing:
@@ -47,6 +49,7 @@ def check_loss_settings(settings: Settings) -> None:
 def token_log_probabilities(
     logits: Float[Array, "*shape classes"], tokens: Int[Array, "*shape"]
 ) -> Float[Array, "*shape"]:
+    """Returns the log probability of each of `tokens` under the softmax of its logits."""
     logit, log_z = _logit_and_log_z(logits, tokens)
     return logit - log_z
 
@@ -54,6 +57,7 @@ def token_log_probabilities(
 def binary_cross_entropy(
     logits: Float[Array, "*shape"], targets: Bool[Array, "*shape"], counted: Bool[Array, "*shape"]
 ) -> Mean:
+    """Returns the mean sigmoid cross-entropy of the `counted` positions."""
     return mean(optax.sigmoid_binary_cross_entropy(logits, targets), counted)
 
 
@@ -62,6 +66,7 @@ def accuracy(
     targets: Int[Array, "*shape"],
     counted: Bool[Array, "*shape"],
 ) -> Mean:
+    """Returns the share of `counted` positions whose largest logit is the target's."""
     return mean(logits.argmax(axis=-1) == targets, counted)
 
 

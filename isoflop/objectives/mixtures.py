@@ -1,4 +1,4 @@
-"""Objectives that take turns on one model: mixed step by step, or one after the other."""
+"""Several objectives for one model: mixed step by step, or one after another."""
 
 import abc
 import bisect
@@ -19,7 +19,10 @@ from isoflop.objectives.base import Batch, Objective, Outcome, Params, Pretraini
 
 @dataclasses.dataclass(frozen=True)
 class CompositeObjective(PretrainingObjective):
-    """Each step trains one of `objectives`, and costs what that one costs. Equal heads are shared.
+    """Base class of mixtures and schedules. Each step trains one of `objectives`, at its own cost.
+
+    Heads with the same name are shared. Each objective's metrics are logged under its number, as in
+    "2/mlm_loss".
 
     Attributes:
         weights: each objective's share of the run. By default the shares are equal.
@@ -37,7 +40,7 @@ class CompositeObjective(PretrainingObjective):
 
     @abc.abstractmethod
     def divide(self, step: int, steps: int, shares: Sequence[float]) -> list[int]:
-        """How many of the first `step` of `steps` steps each objective gets."""
+        """Returns how many of the first `step` of `steps` steps each objective gets."""
 
     @property
     def continues_text(self) -> bool:  # type: ignore[override]
@@ -56,7 +59,7 @@ class CompositeObjective(PretrainingObjective):
     def fill_logits(
         self, model: Transformer, batch: Batch, random: KeyStream
     ) -> Float[Array, "batch vocabulary"]:
-        """By the last of the objectives that can."""
+        """Uses the last of the objectives that can fill a blank."""
         for objective in reversed(self.objectives):
             with contextlib.suppress(UserError):
                 return objective.fill_logits(model, batch, random)
@@ -75,7 +78,9 @@ class CompositeObjective(PretrainingObjective):
     def step_shares(self, costs: Sequence[int]) -> list[float]:
         return [
             share * inner
-            for share, (objective, own) in zip(self._shares(costs), self._with(costs), strict=True)
+            for share, (objective, own) in zip(
+                self._shares(costs), self._with_costs(costs), strict=True
+            )
             for inner in objective.step_shares(own)
         ]
 
@@ -84,7 +89,7 @@ class CompositeObjective(PretrainingObjective):
         so_far, in_all = self.divide(step, steps, shares), self.divide(steps, steps, shares)
         return [
             count
-            for number, (objective, own) in enumerate(self._with(costs))
+            for number, (objective, own) in enumerate(self._with_costs(costs))
             for count in objective.steps_taken(so_far[number], in_all[number], own)
         ]
 
@@ -100,8 +105,8 @@ class CompositeObjective(PretrainingObjective):
     def _weights(self) -> Sequence[float]:
         return self.weights or [1.0] * len(self.objectives)
 
-    def _with(self, costs: Sequence[int]) -> Iterator[tuple[Objective, list[int]]]:
-        """Each objective with the costs of its own turns."""
+    def _with_costs(self, costs: Sequence[int]) -> Iterator[tuple[Objective, list[int]]]:
+        """Pairs each objective with the `costs` of its own components."""
         left = iter(costs)
         for objective in self.objectives:
             yield objective, list(itertools.islice(left, len(objective.components())))
@@ -109,13 +114,16 @@ class CompositeObjective(PretrainingObjective):
     def _shares(self, costs: Sequence[int]) -> list[float]:
         weights = np.array(self._weights)
         if self.unit == "flops":
-            weights /= [np.dot(part.step_shares(own), own) for part, own in self._with(costs)]
+            weights /= [np.dot(part.step_shares(own), own) for part, own in self._with_costs(costs)]
         return (weights / weights.sum()).tolist()
 
 
 @dataclasses.dataclass(frozen=True)
 class ObjectiveMixture(CompositeObjective):
-    """Spreads each objective's steps evenly over the run, as in: A B A C A B A C."""
+    """Interleaves objectives, with each one's steps spread evenly over the run.
+
+    ObjectiveMixture((a, b, c), weights=(2, 1, 1))  # Of every four steps, two train a.
+    """
 
     def divide(self, step: int, steps: int, shares: Sequence[float]) -> list[int]:
         counts: list[int] = []
@@ -126,7 +134,10 @@ class ObjectiveMixture(CompositeObjective):
 
 @dataclasses.dataclass(frozen=True)
 class ObjectiveSchedule(CompositeObjective):
-    """Changes objective part-way, as in: A A A A A A B B. Optimiser and rate run on."""
+    """Trains objectives one after another. The optimiser and the learning rate carry on.
+
+    ObjectiveSchedule((a, b), weights=(3, 1))  # a for 3/4 of the FLOPs, then b.
+    """
 
     unit: Literal["steps", "flops"] = "flops"
 
@@ -137,7 +148,7 @@ class ObjectiveSchedule(CompositeObjective):
 
 @dataclasses.dataclass(frozen=True)
 class _Component(Objective):
-    """One objective within `whole`. It reads the start of each row, and numbers its figures."""
+    """One objective of `whole`. It cuts rows to its own window, and numbers its metrics."""
 
     whole: CompositeObjective
     inner: Objective

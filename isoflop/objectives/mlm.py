@@ -21,6 +21,8 @@ MLM_HEAD = "mlm_head"
 
 
 class Masked(NamedTuple):
+    """A masked batch: the original text, the model's inputs, and the positions to predict."""
+
     original: corruption.Framed
     inputs: Tokens
     chosen: Mask
@@ -29,7 +31,7 @@ class Masked(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Masking(PretrainingObjective):
-    """The corruption that MLM and ELECTRA's generator share.
+    """Base class of objectives that mask tokens: MLM, and ELECTRA for its generator.
 
     Attributes:
         noise_density: the share of each row's text that is chosen.
@@ -85,7 +87,7 @@ class Masking(PretrainingObjective):
 
 @dataclasses.dataclass(frozen=True)
 class MaskedLanguageModel(Masking):
-    """Hides some tokens, and has an encoder name them.
+    """Masks some tokens, and trains an encoder to predict them.
 
         text     [CLS] the cook   salted the soup   and served it cold [SEP]
         inputs   [CLS] the [MASK] salted the violin and served it cold [SEP]
@@ -130,9 +132,9 @@ class MaskedLanguageModel(Masking):
         }
         if self.pairs in ("order", "next"):
             pooled = Pooler(model.config, name="pooler")(states[:, 0])
-            verdicts = LabelHead(2, name="pair_head")(pooled)
-            losses["pair_loss"] = cross_entropy(verdicts, altered.astype(int), asked)
-            metrics["pair_accuracy"] = accuracy(verdicts, altered.astype(int), asked)
+            pair_logits = LabelHead(2, name="pair_head")(pooled)
+            losses["pair_loss"] = cross_entropy(pair_logits, altered.astype(int), asked)
+            metrics["pair_accuracy"] = accuracy(pair_logits, altered.astype(int), asked)
         return Outcome(
             losses=losses,
             metrics=metrics,
@@ -145,9 +147,10 @@ class MaskedLanguageModel(Masking):
 
 
 def with_masks(batch: Batch, ids: TokenIds) -> Tokens:
-    """The tokens of a batch to fill, with [MASK] at its blanks."""
+    """Returns the tokens of a `fill_logits` batch, with [MASK] at its blanks."""
     return jnp.where(batch["blanks"], ids.require_mask(), batch["tokens"])
 
 
 def at_position(states: States, batch: Batch) -> Float[Array, "batch 1 hidden"]:
+    """Returns each row's state at `batch["position"]`."""
     return jnp.take_along_axis(states, batch["position"][:, None, None], axis=1)

@@ -1,4 +1,4 @@
-"""The baseline that every study needs."""
+"""The objective of a study's baseline, which is never pretrained."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from isoflop.objectives.losses import cross_entropy
 
 @dataclasses.dataclass(frozen=True)
 class NoPretraining(PretrainingObjective):
-    """Run for no steps: it only reaches every part of the backbone, so that all get weights."""
+    """Trains for no steps. Its loss only touches the whole backbone, so that all is initialised."""
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         tokens, length = batch["tokens"], batch["length"]

@@ -1,4 +1,4 @@
-"""The ways to choose positions, as settings that any objective with a `pattern` takes."""
+"""Noise patterns: which tokens to corrupt. Any objective with a `pattern` field takes any."""
 
 import abc
 import dataclasses
@@ -17,7 +17,10 @@ Row = Bool[Array, " length"]
 
 
 class Size(NamedTuple):
-    """A sequence's tokens for each clean token, each chosen one and each run of those."""
+    """How many tokens a sequence has for each clean token, each chosen token and each span.
+
+    Inputs with sentinels, for example, are `Size(clean=1, runs=1)`.
+    """
 
     clean: int = 0
     chosen: int = 0
@@ -29,15 +32,23 @@ class Size(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Pattern(Settings, abc.ABC):
-    """Chooses about a `density` share of a row's text, and at least one token of any."""
+    """Base class of noise patterns.
+
+    Attributes:
+        columns: further columns that it needs in a batch.
+    """
 
     columns: ClassVar[frozenset[str]] = frozenset()
 
     @abc.abstractmethod
-    def choose(self, key: Key[Array, ""], text: Row, word_starts: Row, density: float) -> Row: ...
+    def choose(self, key: Key[Array, ""], text: Row, word_starts: Row, density: float) -> Row:
+        """Returns a mask of about a `density` share of one row's `text`: at least one token."""
 
     def room(self, size: Size, length: int, density: float) -> int:
-        """The places that a sequence of `size` needs. If that varies, its mean plus a deviation."""
+        """Returns the fixed length to allot to a sequence of `size` made from `length` tokens.
+
+        If the real length varies, this is its mean plus about one standard deviation.
+        """
         count = int(positions.noise_count(length, density))
         runs = count * (length - count + 1) / length + math.sqrt(length) * density * (1 - density)
         return int(size.of(length, count, min(math.ceil(runs), count)))
@@ -45,7 +56,7 @@ class Pattern(Settings, abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Scattered(Pattern):
-    """The same number of tokens in every full row, anywhere, as in BERT."""
+    """Chooses a fixed share of each row's tokens, uniformly at random, as BERT does."""
 
     def choose(self, key: Key[Array, ""], text: Row, word_starts: Row, density: float) -> Row:
         return positions.scattered(key, text, density)
@@ -53,7 +64,7 @@ class Scattered(Pattern):
 
 @dataclasses.dataclass(frozen=True)
 class Independent(Pattern):
-    """A coin is tossed for each token: T5's i.i.d. noise."""
+    """Chooses each token independently, with the density as its probability: T5's i.i.d. noise."""
 
     def choose(self, key: Key[Array, ""], text: Row, word_starts: Row, density: float) -> Row:
         draw = jnp.where(text, jax.random.uniform(key, text.shape), 2)
@@ -73,7 +84,12 @@ class Independent(Pattern):
 
 @dataclasses.dataclass(frozen=True)
 class Spans(Pattern):
-    """T5's random spans. Unless they may fall `anywhere`, the last one ends the row."""
+    """Chooses random spans of tokens, as T5 does.
+
+    Attributes:
+        mean_length: the spans' mean length, in tokens.
+        anywhere: spans may fall anywhere. Otherwise the last one ends the row, as in T5's code.
+    """
 
     mean_length: float = 3.0
     anywhere: bool = False
@@ -93,9 +109,11 @@ class Spans(Pattern):
 
 @dataclasses.dataclass(frozen=True)
 class Suffix(Pattern):
-    """The end of the row, from a random point. Its share is within `spread` of the density.
+    """Chooses the end of each row, for prefix language modelling.
 
-    T5 splits anywhere, which is a density and a spread of 0.5. Half of every batch is then padding.
+    Attributes:
+        spread: the suffix's share of the row is uniform within density ± spread. T5 splits
+            anywhere, which is a density and a spread of 0.5; half of every batch is then padding.
     """
 
     spread: float = 0.1
@@ -118,7 +136,7 @@ class Suffix(Pattern):
 
 @dataclasses.dataclass(frozen=True)
 class WholeWords(Pattern):
-    """Runs of up to `longest` whole words. As in ALBERT, n are 1/n as likely as one."""
+    """Chooses n-grams of up to `longest` whole words, with probability ∝ 1/n, as ALBERT does."""
 
     columns = frozenset({"word_starts"})
 

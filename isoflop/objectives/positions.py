@@ -1,6 +1,8 @@
-"""Which positions of a row to corrupt. What then happens to them is in corruption.py.
+"""Chooses the positions of a row to corrupt. corruption.py then changes them.
 
-Each function takes one example and its key; `KeyStream.map` applies it to a batch.
+Each function takes one row and its random key. `KeyStream.map` applies it to a batch:
+
+    chosen = random.map(lambda key, text: positions.scattered(key, text, 0.15), framed.text)
 """
 
 import jax
@@ -12,7 +14,7 @@ _ROUNDS = 3
 
 
 def noise_count(length: Int[np.ndarray, "*n"] | int, density: float) -> Int[np.ndarray, "*n"]:
-    """How many of `length` tokens are corrupted: at least one, if there is one."""
+    """Returns how many of `length` tokens to corrupt: at least one, unless there is none."""
     return np.minimum(np.maximum(np.round(length * np.float64(density)), 1), length).astype(
         np.int32
     )
@@ -21,12 +23,13 @@ def noise_count(length: Int[np.ndarray, "*n"] | int, density: float) -> Int[np.n
 def scattered(
     key: Key[Array, ""], candidates: Bool[Array, " length"], density: float
 ) -> Bool[Array, " length"]:
-    """A `density` share of the candidates, drawn without replacement."""
+    """Returns a mask of a `density` share of the `candidates`, drawn without replacement."""
     counts = jnp.asarray(noise_count(np.arange(len(candidates) + 1), density))
     return _choose(key, candidates, counts[candidates.sum()])
 
 
 def one_of(key: Key[Array, ""], candidates: Bool[Array, " length"]) -> Int[Array, ""]:
+    """Returns the index of one of the `candidates`, drawn uniformly."""
     return _choose(key, candidates, 1).argmax()
 
 
@@ -37,9 +40,10 @@ def whole_words(
     density: float,
     longest: int = 1,
 ) -> Bool[Array, " length"]:
-    """Runs of words in random order, each if it still fits into a `density` share of the tokens.
+    """Returns a mask of whole words, with at most a `density` share of the `candidates`.
 
-    If not even one word fits, one piece is chosen.
+    Runs of up to `longest` words are taken in random order, each if it still fits. If not even one
+    word fits, one token is chosen.
     """
     width, (length_key, order_key) = len(candidates), jax.random.split(key)
     left = jnp.asarray(noise_count(np.arange(width + 1), density))[candidates.sum()]
@@ -64,7 +68,7 @@ def whole_words(
 def span_counts(
     length: Int[np.ndarray, "*n"] | int, density: float, mean_span_length: float
 ) -> tuple[Int[np.ndarray, "*n"], Int[np.ndarray, "*n"]]:
-    """How many tokens of `length` are corrupted, and in how many spans, by T5's rounding."""
+    """Returns how many of `length` tokens to corrupt, and in how many spans, by T5's rounding."""
     noise = np.minimum(noise_count(length, density), np.maximum(np.subtract(length, 1), 1))
     spans = np.clip(np.round(noise / mean_span_length), 1, np.maximum(length - noise, 1))
     return noise, np.minimum(spans, noise).astype(np.int32)
@@ -77,7 +81,7 @@ def spans(
     mean_span_length: float,
     anywhere: bool = False,
 ) -> Bool[Array, " length"]:
-    """Spans of random lengths among the leading `real` tokens, none touching another.
+    """Returns a mask of random spans among the leading `real` tokens. No two spans touch.
 
     As in T5's code, a row starts clean and ends in a span, so a row with one span always has it
     at the end. `anywhere` rotates the row by a random amount that splits no span.
@@ -85,7 +89,7 @@ def spans(
     width, length = len(real), real.sum()
     counts = span_counts(np.arange(width + 1), density, mean_span_length)
     num_noise, num_spans = (jnp.asarray(count)[length] for count in counts)
-    noise_key, clean_key, turn_key = jax.random.split(key, 3)
+    noise_key, clean_key, shift_key = jax.random.split(key, 3)
 
     # Lay the noisy tokens out: each follows the earlier ones and the clean runs up to its span.
     place = jnp.arange(width)
@@ -96,7 +100,7 @@ def spans(
     noise = jnp.zeros(width, bool).at[where].set(True, mode="drop")
     if anywhere:
         inside_span = noise & jnp.pad(noise[:-1], (1, 0))
-        start = one_of(turn_key, real & ~inside_span)
+        start = one_of(shift_key, real & ~inside_span)
         noise = noise[(place + start) % jnp.maximum(length, 1)]
     return noise & real
 

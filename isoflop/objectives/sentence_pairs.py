@@ -14,11 +14,12 @@ Pairing = Literal["consecutive", "order", "next"]
 
 
 class Pair(NamedTuple):
-    """`batch["split"]` is the length of the first segment.
+    """Rows of two segments, and the labels of the sentence-pair task.
 
     Attributes:
-        altered: the segments are swapped, or the second is from another document.
-        asked: the row could have been either. One of a single sentence could not.
+        batch: the new rows. Its `split` is the length of the first segment.
+        altered: the label: the segments are swapped, or the second is from another document.
+        asked: whether the row counts in the loss. One with a single sentence does not.
     """
 
     batch: Batch
@@ -59,7 +60,7 @@ def paired(batch: Batch, pairing: Pairing, random: KeyStream) -> Pair:
 
 
 def _sentences_within(batch: Batch, room: Int[Array, " batch"]) -> Int[Array, " batch"]:
-    """The most tokens of the other document that fit and are whole sentences."""
+    """Returns how many tokens of the other document fit into `room` as whole sentences."""
     starts, length = batch["other_sentence_starts"], batch["other_length"]
     place = jnp.arange(starts.shape[1])
     inner = jnp.where(starts & (place <= room[:, None]), place, 0).max(axis=1)

@@ -15,6 +15,6 @@ class SpanCorruption(Denoising):
     targets  <0> salted the <1> it cold [EOS]
     """
 
-    figures = "span"
+    metric_prefix = "span"
 
     pattern: Pattern = Spans()

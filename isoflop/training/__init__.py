@@ -1,1 +1,1 @@
-"""The one trainer: optimisers, sharding, checkpoints, logs and FLOP counting."""
+"""The trainer, with its optimisers, sharding, checkpoints, logs and FLOP counting."""

@@ -8,7 +8,12 @@ from isoflop.settings import Settings
 
 @dataclasses.dataclass(frozen=True)
 class Duration(Settings):
-    """Exactly one is set. FLOPs are executed ones, and tokens are raw ones."""
+    """How long to train. Set exactly one field.
+
+    Attributes:
+        flops: executed FLOPs, as counted from the step's trace.
+        tokens: tokens of raw text, before corruption.
+    """
 
     steps: int | None = None
     flops: float | None = None
@@ -20,7 +25,7 @@ class Duration(Settings):
         self.require("steps", self.steps is None or self.steps >= 0, "at least 0")
 
     def in_steps(self, step_flops: int, step_tokens: float, steps_per_epoch: float | None) -> int:
-        """The nearest whole number of steps."""
+        """Returns the nearest whole number of steps, given what one step takes."""
         given = {unit: n for unit, n in dataclasses.asdict(self).items() if n is not None}
         if len(given) != 1:
             raise UserError("Set one of TRAIN_STEPS, TRAIN_FLOPS, TRAIN_TOKENS and TRAIN_EPOCHS.")

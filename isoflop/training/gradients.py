@@ -1,4 +1,4 @@
-"""The gradient of a batch's loss, taken at once or one microbatch at a time."""
+"""The gradient of a batch's loss, in one pass or by gradient accumulation."""
 
 import functools
 import operator
@@ -20,11 +20,14 @@ OutcomeOf = Callable[[Params, Examples], Outcome]
 
 
 def total_loss(losses: Mapping[str, Mean], coefficients: Mapping[str, float]) -> Float[Array, ""]:
+    """Returns the sum of the losses' means, each times its coefficient."""
     terms = [coefficients.get(name, 1.0) * term.value for name, term in losses.items()]
     return jnp.stack(terms).sum()
 
 
 def at_once(outcome_of: OutcomeOf, weights: Params, examples: Examples) -> tuple[Params, Sums]:
+    """Returns the gradients and the logged sums, from one pass over the whole batch."""
+
     def loss(weights: Params) -> tuple[Float[Array, ""], Sums]:
         outcome = outcome_of(weights, examples)
         return total_loss(outcome.losses, outcome.coefficients), Sums.of(outcome)
@@ -39,10 +42,15 @@ def accumulated(
     placement: Placement,
     padded: Collection[str] = (),
 ) -> tuple[Params, Sums]:
-    """The chain rule, through each term's total and weight over the whole batch.
+    """Returns what `at_once` does, but works on one microbatch at a time.
 
-    A first pass finds those. Where weights only count positions, the totals go unused, and the
-    compiler drops the network from that pass.
+    Each loss is a total over a weight, both summed over the whole batch, so averaging the
+    microbatches' gradients would be wrong. A first pass finds those sums, and the chain rule goes
+    through them. Where weights only count positions, the totals go unused, and the compiler drops
+    the network from that pass.
+
+    Args:
+        padded: the columns that can be trimmed to a microbatch's length bucket.
     """
     if placement.widths:
         by_length = jnp.argsort(examples[0]["length"])

@@ -1,4 +1,4 @@
-"""Cuts padding off groups of rows that are alike in length. It changes nothing but rounding."""
+"""Length bucketing: trims the padding of rows of similar length. Only rounding changes."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,9 +15,13 @@ _FLOPS_A_SECOND_ON_CPU, _FLOPS_A_SECOND_ELSEWHERE = 1e11, 1e15
 def widths_for(
     longest: Int[np.ndarray, " groups"], full: int, flops: float, seconds_to_compile: float
 ) -> tuple[int, ...]:
-    """Adds widths, the best first, while one saves more than compiling it costs.
+    """Returns the buckets' widths, in ascending order. The last is `full`.
 
-    `longest` is each group's longest row, and `flops` what all the work costs at the `full` width.
+    Widths are added greedily, for as long as one saves more time than it takes to compile.
+
+    Args:
+        longest: the longest row of each group in a sample.
+        flops: what all the work would cost at the `full` width.
     """
     on_cpu = jax.default_backend() == "cpu"
     price = seconds_to_compile * (_FLOPS_A_SECOND_ON_CPU if on_cpu else _FLOPS_A_SECOND_ELSEWHERE)
@@ -36,4 +40,5 @@ def widths_for(
 
 
 def trim_padding(batch: Mapping[str, Any], padded: Collection[str], width: int) -> dict[str, Any]:
+    """Returns the batch with its `padded` columns cut to `width`."""
     return {name: x[:, :width] if name in padded else x for name, x in batch.items()}

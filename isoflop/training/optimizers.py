@@ -1,4 +1,4 @@
-"""Optax's optimisers, applied to each logical matrix however the layers are stored."""
+"""Optax's optimisers, applied to each layer separately although the layers are stored stacked."""
 
 import abc
 import dataclasses
@@ -19,10 +19,10 @@ Path = tuple[str, ...]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Optimizer(Settings, abc.ABC):
-    """Turns gradients into updates for a learning rate of 1.
+    """Base class of optimisers. They turn gradients into updates for a learning rate of 1.
 
     Attributes:
-        clip_norm: the most that the norm of all gradients together may be.
+        clip_norm: gradients are clipped to this global norm.
         layer_decay: the top layer learns at this share of the rate, the next at its square, and
             so on down to the embeddings. Heads learn at the full rate.
         fresh_decoder: the decoder was not pretrained, and so counts as a head.
@@ -40,9 +40,10 @@ class Optimizer(Settings, abc.ABC):
 
     @abc.abstractmethod
     def rule(self) -> optax.GradientTransformation:
-        """The update of one layer's weights, as a dict, or of one bare array outside the layers."""
+        """Returns the update rule for one layer's dict of weights, or for one other array."""
 
     def build(self) -> optax.GradientTransformation:
+        """Returns the whole optimiser: clipping, the rule, layer decay and gradual unfreezing."""
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
         by_depth = _decay_by_depth(self.layer_decay, self.fresh_decoder)
         stages = [clip, _layer_by_layer(self.rule()), by_depth]
@@ -53,7 +54,10 @@ class Optimizer(Settings, abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdamW(Optimizer):
-    """Weight decay spares norms and biases. BERT and ELECTRA use no bias correction."""
+    """Adam with decoupled weight decay, which spares norms and biases.
+
+    BERT and ELECTRA set `bias_correction=False`.
+    """
 
     b1: float = 0.9
     b2: float = 0.999
@@ -79,7 +83,7 @@ class AdamW(Optimizer):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Lamb(AdamW):
-    """AdamW, with each matrix's update scaled to the matrix's own norm. As in ALBERT."""
+    """LAMB, as in ALBERT: AdamW with each matrix's update scaled to the matrix's own norm."""
 
     bias_correction: bool = False
 
@@ -134,7 +138,7 @@ class Muon(AdamW):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Adafactor(Optimizer):
-    """T5's: factored second moments, clipped updates, and steps relative to each matrix's size."""
+    """Adafactor as in T5: factored second moments, clipped updates and relative step sizes."""
 
     decay_exponent: float = 0.8
     momentum: float | None = None
@@ -153,7 +157,7 @@ def _matrices(params: Params) -> Params:
 
 
 def _layer_by_layer(rule: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Optax keeps statistics for each array, which would pool a stack's layers if let."""
+    """Maps `rule` over stacked layers. Optax would otherwise pool their statistics."""
 
     def stacked_alike(path: Path, tree: Params) -> bool:
         return LAYERS in path and len({len(leaf) for leaf in jax.tree.leaves(tree)}) == 1
@@ -179,6 +183,8 @@ def _layer_by_layer(rule: optax.GradientTransformation) -> optax.GradientTransfo
 
 
 def _unfreeze(steps: int) -> optax.GradientTransformation:
+    """Gradual unfreezing: zeroes a layer's updates until its time comes, from the top down."""
+
     def update(updates: Params, count: Any, params: Params | None = None) -> tuple[Params, Any]:
         def gated(path: Path, stacked: Any) -> Any:
             if LAYERS not in path:
@@ -193,6 +199,8 @@ def _unfreeze(steps: int) -> optax.GradientTransformation:
 
 
 def _decay_by_depth(decay: float, fresh_decoder: bool) -> optax.GradientTransformation:
+    """Layer-wise learning-rate decay: scales updates by `decay` to the power of their depth."""
+
     def scale(updates: Params, params: Params | None) -> Params:
         # Depths count down from the heads: the decoder's layers, then the encoder's. A set of
         # weights that several layers share counts once, and a shared part as its top layer.

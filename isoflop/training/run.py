@@ -1,4 +1,4 @@
-"""A run: everything the trainer needs, and what of it decides the result."""
+"""Training, which users set, and Run, which holds everything that the trainer needs."""
 
 import dataclasses
 import functools
@@ -29,13 +29,13 @@ from isoflop.training.schedules import Schedule
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Training(Settings):
-    """How to train. Periods are in steps.
+    """How to train: batch size, duration, optimiser and logging. Periods are in steps.
 
     Attributes:
         eval_period: log the validation loss this often, and at the last step.
         eval_steps: the most batches that it is measured on.
-        checkpoints_kept: the newest so many, besides those at multiples of `keep_period`.
-        peak_flops: of one device each second, for a kind that isoflop does not know.
+        checkpoints_kept: how many of the newest are kept, besides one every `keep_period`.
+        peak_flops: one device's FLOPs a second, for the MFU of a kind that isoflop does not know.
     """
 
     batch_size: int
@@ -67,8 +67,8 @@ class Run:
     Attributes:
         provenance: fingerprints of all else that decides the result: data, code, first weights.
         start: where the first weights come from, if they are not fresh.
-        group_size: so many rows of like length at a time are cut to the width that they need.
-        alike: about how many runs use the same compiled step, and so share the cost of a width.
+        group_size: the most rows in a length bucket's microbatch. None turns bucketing off.
+        alike: about how many runs use the same compiled step, and so share its compile time.
         validation_loss: measures weights on held-out data, for `training.eval_period`.
     """
 
@@ -107,24 +107,25 @@ class Run:
         return self.flops_until(self.steps)
 
     def flops_until(self, step: int) -> int:
+        """Returns the FLOPs of the first `step` steps."""
         return sum(map(operator.mul, self._steps_taken(step), self.cost.component_flops))
 
     def component_at(self, step: int) -> int:
-        """Which of the objective's turns trains in update number `step`."""
+        """Returns which of the objective's components trains in update number `step`."""
         return int(np.subtract(self._steps_taken(step + 1), self._steps_taken(step)).argmax())
 
     def _steps_taken(self, step: int) -> list[int]:
         return self.learner.objective.steps_taken(step, self.steps, self.cost.component_flops)
 
     def placement(self) -> Placement:
-        """Raises if the devices at hand cannot be laid out as asked."""
+        """Returns the mesh and the microbatches. Raises if the layout does not fit the devices."""
         batch_size = self.training.batch_size if self.steps else 0
         placement = Placement.of(self.training.layout, self.cost.total_parameters, batch_size)
         return dataclasses.replace(placement, **self._grouping)
 
     @functools.cached_property
     def _grouping(self) -> dict[str, Any]:
-        """How padding is cut. Not on accelerators, which a few rows at a time would leave idle."""
+        """The length buckets. Only on a CPU: so few rows would leave an accelerator idle."""
         size, layout = self.training.batch_size, self.training.layout
         on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
         padded = self.learner.objective.padded_columns(self.batch_shape)
@@ -143,19 +144,19 @@ class Run:
 
     @property
     def peak_flops(self) -> float | None:
-        """Of all devices together, each second."""
+        """The FLOPs a second of all devices together, if known."""
         known = accelerators.present()
         each = self.training.peak_flops or (known.peak_flops if known else None)
         return each and each * jax.device_count()
 
     @property
     def epochs(self) -> float:
-        """NaN for a stream, which has no end."""
+        """How many passes the run makes over its rows. NaN for a stream, which has no end."""
         return self.steps * self.training.batch_size / (len(self.rows) or math.nan)
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
-        """Runs with equal identities give equal results on one kind of device."""
+        """All that decides the result on one kind of device. The keys are hashes of it."""
         return {
             "model": self.learner.model,
             "objective": self.learner.objective,
@@ -166,7 +167,7 @@ class Run:
 
     @functools.cached_property
     def config_key(self) -> str:
-        """The same on any device, so that a launcher can name the jobs that it sends elsewhere."""
+        """A key that is the same on any device, so launchers can name jobs that run elsewhere."""
         return settings.fingerprint(self.identity)
 
     @property
@@ -177,7 +178,7 @@ class Run:
 
     @property
     def key(self) -> str:
-        """Runs with equal keys give equal results."""
+        """The run's key, which also covers what the dtype "auto" means on this device."""
         return run_key(self.config_key, self.auto_dtype)
 
 

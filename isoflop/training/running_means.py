@@ -19,7 +19,7 @@ _BATCHES = "step"  # A name that no figure has.
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sums:
-    """One batch's totals and weights in a single array, which takes a single transfer."""
+    """One batch's losses and metrics as (total, weight) rows of one array, for one transfer."""
 
     values: Float[Array, "figures 2"]
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
@@ -27,7 +27,7 @@ class Sums:
 
     @classmethod
     def of(cls, outcome: Outcome) -> "Sums":
-        """The losses come first, one for each coefficient."""
+        """Packs an Outcome. The losses come first, one for each coefficient."""
         names = (*outcome.losses, *outcome.metrics)
         if taken := [name for name in names if name in _RESERVED or names.count(name) > 1]:
             raise UserError(f"The objective logs {taken[0]!r}, a name that is taken. Rename it.")
@@ -40,14 +40,16 @@ class Sums:
         return self.values.is_ready()  # type: ignore[attr-defined]
 
     def adding(self, **means: Mean) -> "Sums":
+        """Returns these sums with further metrics."""
         values = jnp.concatenate([self.values, jnp.array(list(means.values()), jnp.float32)])
         return Sums(values, (*self.names, *means), self.coefficients)
 
 
 class RunningMeans:
-    """Total over total weight, for any number of batches.
+    """Adds up the Sums of any number of batches.
 
-    In `loss`, a term counts for the share of the batches that had it: objectives may take turns.
+    Attributes:
+        sums: the state, as JSON values. Pass it to the constructor to resume.
     """
 
     def __init__(self, sums: Mapping[str, list[float]] | None = None) -> None:
@@ -62,6 +64,10 @@ class RunningMeans:
         self._add(_BATCHES, 0, 1, 0)
 
     def figures(self) -> dict[str, float]:
+        """Returns each loss's and metric's mean so far, and their weighted total as "loss".
+
+        In that total, a mixture's term counts for the share of the batches that had it.
+        """
         means = {
             name: total / (weight or math.inf) for name, (total, weight, _) in self.sums.items()
         }

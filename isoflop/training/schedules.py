@@ -1,4 +1,4 @@
-"""Learning rates. They are computed on the host, so one compiled step serves every schedule."""
+"""Learning-rate schedules. They run on the host, so one compiled step serves them all."""
 
 import abc
 import dataclasses
@@ -9,6 +9,8 @@ from isoflop.settings import Settings
 
 @dataclasses.dataclass(frozen=True)
 class Schedule(Settings, abc.ABC):
+    """Base class of learning-rate schedules, whose highest rate is at most `peak`."""
+
     peak: float
 
     def check(self) -> None:
@@ -16,22 +18,27 @@ class Schedule(Settings, abc.ABC):
 
     @abc.abstractmethod
     def rate(self, step: int, total_steps: int) -> float:
-        """The rate of update number `step`, counted from 0."""
+        """Returns the learning rate of update number `step`, counted from 0."""
 
     def trunk(self, total_steps: int) -> tuple["Schedule", int] | None:
-        """A schedule that every longer run follows too, and for how many steps this one does."""
+        """Returns the schedule that runs of all lengths start with, and how long this one does.
+
+        A study trains that shared start once. None means that there is none.
+        """
         return None
 
 
 @dataclasses.dataclass(frozen=True)
 class Constant(Schedule):
+    """The rate is `peak` throughout."""
+
     def rate(self, step: int, total_steps: int) -> float:
         return self.peak
 
 
 @dataclasses.dataclass(frozen=True)
 class InverseSqrt(Schedule):
-    """T5's: a plateau, then 1/√step. A peak of 0.01 for 10,000 steps is the paper's."""
+    """T5's schedule: `peak` for `plateau_steps`, then falling as 1/√step. T5's peak is 0.01."""
 
     plateau_steps: int = 10_000
 
@@ -63,9 +70,10 @@ class LinearDecay(Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class Trapezoid(Schedule):
-    """A linear warm-up, a plateau, and a line down to 0 over the last `decay_share` of the run.
+    """Warmup-stable-decay: a linear warm-up, a plateau, and a linear fall to 0.
 
-    Until the decay, nothing depends on the run's length.
+    The fall takes the last `decay_share` of the run. Until then, nothing depends on the run's
+    length.
     """
 
     warmup_steps: int = 100

@@ -26,6 +26,7 @@ class State(NamedTuple):
 
 
 def initial_state(learner: Learner, optimizer: Optimizer, seed: Scalar, batch: Batch) -> State:
+    """Returns fresh weights and the optimiser's state. Only the shapes of `batch` matter."""
     params = learner.initialise(jax.random.fold_in(jax.random.key(seed), 0), batch)
     return State(params, optimizer.build().init(filter_params(params, learner.objective.trains)))
 
@@ -42,7 +43,14 @@ def train_step(
     component: int = 0,
     placement: Placement | None = None,
 ) -> tuple[State, Sums]:
-    """Seed, step and rate are arguments, so all of a study's seeds and budgets share a compile."""
+    """Trains on one batch. Returns the new state, and the sums to log.
+
+    Seed, step and rate are traced, so all of a study's seeds and budgets share one compilation.
+
+    Args:
+        component: which objective of a mixture trains.
+        placement: the mesh and the microbatches. Without it, the step is one unsharded pass.
+    """
     key = jax.random.fold_in(jax.random.key(seed), step + 1)
     keys = example_keys(key, np.arange(len(batch["length"])))
     current = learner.components()[component]
@@ -71,7 +79,7 @@ def train_step(
 def compiled(
     learner: Learner, optimizer: Optimizer, component: int = 0, placement: Placement | None = None
 ) -> tuple[Callable[..., State], Callable[..., tuple[State, Sums]]]:
-    """`initial_state` and `train_step` for a mesh. No device ever holds more than its shards."""
+    """Returns `initial_state` and `train_step`, jitted so that a device holds only its shards."""
     place = placement or Placement.of()
 
     def initialise(seed: Scalar, batch: Batch) -> State:

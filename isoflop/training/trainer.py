@@ -53,7 +53,20 @@ def train(
     on_step: Callable[[Progress], None] = lambda progress: None,
     save_last: bool = True,
 ) -> Params:
-    """Trains to the end, from the folder's newest checkpoint if it has one."""
+    """Trains `run` to its last step, and returns the weights.
+
+    It resumes from the newest checkpoint in `folder`, and writes logs and checkpoints there.
+
+    Args:
+        gin_text: saved as the folder's config.gin.
+        on_step: called for each finished step.
+        save_last: whether to save a checkpoint of the last step.
+
+    Raises:
+        UserError: the folder holds another run.
+        DivergedError: the loss or its gradient is not finite.
+        Stopped: a stop was requested. A checkpoint is saved first.
+    """
     training, placement = run.training, run.placement()
     train_steps = [
         _compiled(run, component)[1] for component in range(len(run.learner.components()))
@@ -118,6 +131,7 @@ def _shapes(run: Run) -> State:
 
 
 def _new(run: Run) -> State:
+    """Returns the state of step 0: fresh, with any weights that `run.start` hands on."""
     blank = {name: np.zeros(part.shape, part.dtype) for name, part in run.batch_shape.items()}
     state, placement = _compiled(run, 0)[0](run.training.seed, blank), run.placement()
     if run.start is None:
@@ -130,7 +144,7 @@ def _new(run: Run) -> State:
 
 
 def _batches(run: Run, start: int, folder: epath.Path) -> Iterator[tuple[Batch, int]]:
-    """Batches on the devices, each with the number of real tokens that this host answers for."""
+    """Yields batches on the devices, each with this host's share of its count of real tokens."""
     size, seed, placement = run.training.batch_size, run.training.seed, run.placement()
     here, counted = placement.local_rows(size), placement.locally_counted_rows(size)
     if isinstance(run.rows, Stream):
@@ -150,7 +164,7 @@ def _batches(run: Run, start: int, folder: epath.Path) -> Iterator[tuple[Batch, 
 
 
 class _StepTracker:
-    """Takes in the steps' results as the device finishes them, and logs their means."""
+    """Collects the steps' results as the device finishes them, and logs their means."""
 
     def __init__(
         self,
@@ -168,18 +182,20 @@ class _StepTracker:
         self._warned = False
 
     def add(self, sums: Sums, tokens: Any, rate: float, held_out: Figures) -> None:
+        """Queues a step that has been started, and records those that are done."""
         waiting = self._in_flight
         waiting.append((sums, tokens, rate, held_out))
         while waiting and self._oldest_is_due():
             self._record(*waiting.popleft())
 
     def flush(self) -> None:
+        """Waits for every queued step, and writes the logs."""
         while self._in_flight:
             self._record(*self._in_flight.popleft())
         self._logs.flush()
 
     def checkpoint_metadata(self) -> dict[str, object]:
-        """Where a checkpoint comes from, and what lets the log go on as if unbroken."""
+        """Returns the run's identity, and what the logs need to resume without a gap."""
         return {
             "run": self._run.key,
             "total_steps": self._run.steps,

@@ -31,9 +31,9 @@ def rates(world, trials, without=()):
         seen["difference"].append(abs(lead.mean - (better - score)) < lead.margin)
         seen["multiplier"].append((found["four"].low or 0) < 4 < (found["four"].high or np.inf))
         seen["estimate"].append(found["four"].estimate or np.nan)
-        seen["saving found"].append(found["four"].is_clear_of_one)
-        seen["twins differ"].append((top["twin"] - top["a"]).is_clear_of_zero)
-        seen["twins' multiplier"].append(found["twin"].is_clear_of_one)
+        seen["saving found"].append(found["four"].excludes_one)
+        seen["twins differ"].append((top["twin"] - top["a"]).excludes_zero)
+        seen["twins' multiplier"].append(found["twin"].excludes_one)
     estimate = np.nanmedian(seen.pop("estimate"))
     return {name: np.mean(its) for name, its in seen.items()} | {"estimate": estimate}
 

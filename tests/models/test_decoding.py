@@ -12,7 +12,7 @@ from isoflop.data.token_ids import TokenIds
 from isoflop.errors import UserError
 from isoflop.models import KeyStream, Transformer
 from isoflop.models.beam_search import BeamSearch
-from isoflop.models.decoding import Greedy, Sampling, Writer, generate, target_log_probabilities
+from isoflop.models.decoding import Greedy, Prefill, Sampling, generate, target_log_probabilities
 from tests import tiny
 
 IDS = TokenIds(size=4, ordinary=(2, 4), first_sentinel=3, num_sentinels=0)
@@ -110,7 +110,7 @@ def scripted(table, limit, calls):
         jax.debug.callback(lambda: calls.append(1))
         return jnp.asarray(table)[position], position + 1
 
-    return Writer(jnp.asarray(table[:1]), jnp.ones(1, int), extend, jnp.ones(1, bool), EOS, limit)
+    return Prefill(jnp.asarray(table[:1]), jnp.ones(1, int), extend, jnp.ones(1, bool), EOS, limit)
 
 
 @pytest.mark.parametrize("strategy", [Greedy(), BeamSearch(2)])

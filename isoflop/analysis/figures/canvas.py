@@ -21,8 +21,12 @@ T = TypeVar("T", bound=Hashable)
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^Dv<>PX*"
 _MOST_TICKS = 6
-_UNDATED: dict[str, Any] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
-KINDS = tuple(_UNDATED)
+_METADATA_WITHOUT_DATE: dict[str, Any] = {
+    "png": {},
+    "svg": {"Date": None},
+    "pdf": {"CreationDate": None},
+}
+KINDS = tuple(_METADATA_WITHOUT_DATE)
 
 
 class _Figure(Figure):
@@ -33,7 +37,7 @@ class _Figure(Figure):
 
 
 def panels(titles: Iterable[str], share_y: bool = False) -> tuple[Figure, list[Axes]]:
-    """Each has a logarithmic x axis."""
+    """Returns a figure and its axes: a panel with a logarithmic x axis for each title."""
     titles = list(titles)
     columns = 2 if len(titles) == 4 else min(len(titles), 3)
     rows = math.ceil(len(titles) / columns)
@@ -49,7 +53,8 @@ def panels(titles: Iterable[str], share_y: bool = False) -> tuple[Figure, list[A
     return figure, figure.axes
 
 
-def looks(names: Iterable[T]) -> dict[T, dict[str, Any]]:
+def styles(names: Iterable[T]) -> dict[T, dict[str, Any]]:
+    """Returns a colour and a marker for each name, as keywords for `plot`."""
     both = zip(itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))
     return {
         name: {"color": colour, "marker": marker}
@@ -58,13 +63,13 @@ def looks(names: Iterable[T]) -> dict[T, dict[str, Any]]:
 
 
 def shades(budgets: Iterable[float]) -> dict[float, Any]:
-    """From light to dark, so that their order shows in grey too."""
+    """Returns a colour for each budget, from light to dark so that the order shows in grey too."""
     ordered, scale = sorted(set(budgets)), matplotlib.colormaps["viridis"]
     return {b: scale(0.8 * (1 - n / max(len(ordered) - 1, 1))) for n, b in enumerate(ordered)}
 
 
 def tick_at(axes: Axes, places: Iterable[float]) -> None:
-    """Marks the places themselves if they are few and apart, and round numbers otherwise."""
+    """Puts x ticks at `places` if they are few and well apart, and at round numbers otherwise."""
     ticks = sorted(set(places))
     width = math.log(ticks[-1] / ticks[0]) if ticks else 0
     apart = all(math.log(b / a) > width / 8 for a, b in itertools.pairwise(ticks))
@@ -95,20 +100,21 @@ def add_remark(figure: Figure, remark: str) -> None:
 
 
 def literal(text: str) -> str:
-    """Matplotlib would read what stands between two dollar signs as mathematics."""
+    """Escapes dollar signs, which Matplotlib would read as mathematics."""
     return text.replace("$", r"\$")
 
 
-def settle(figure: Figure) -> None:
-    """Lays it out for good, which saving would otherwise do each time."""
+def fix_layout(figure: Figure) -> None:
+    """Computes the layout once and fixes it. Each save would otherwise compute it again."""
     if isinstance(engine := figure.get_layout_engine(), ConstrainedLayoutEngine):
         engine.execute(figure)
         figure.set_layout_engine(None)
 
 
 def rendered(figure: Figure, kind: str) -> bytes:
+    """Returns the bytes of a "png", "svg" or "pdf" file, which are the same on every run."""
     image = io.BytesIO()
     # Publishers refuse Type 3 fonts, and the salt keeps an SVG's ids the same on each run.
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "isoflop"}):
-        figure.savefig(image, format=kind, dpi=160, metadata=_UNDATED[kind])
+        figure.savefig(image, format=kind, dpi=160, metadata=_METADATA_WITHOUT_DATE[kind])
     return image.getvalue()

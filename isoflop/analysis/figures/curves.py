@@ -16,23 +16,23 @@ from isoflop.analysis.terms import flops_text
 from isoflop.analysis.verdicts import task_title
 
 _MOST_LOSSES = 200
-# The trainer's own name for it would bring JAX in with it.
+# Importing the trainer's constant for it would import JAX.
 _LOG_NAME = "metrics.jsonl"
 
 
 def of_profiles(profiles: Sequence[Profile]) -> Figure | None:
-    """None unless the sizes' numbers of weights are known."""
+    """Draws score against model size. Returns None unless the parameter counts are known."""
     profiles = [one for one in profiles if all(p.costs["parameters"] > 0 for p in one.sizes)]
     if not (arms := list(dict.fromkeys(one.best.arm for one in profiles))):
         return None
     figure, panels = canvas.panels(arms, share_y=True)
     shades = canvas.shades(one.best.budget for one in profiles)
-    looks, legend = canvas.looks(shades), dict[str, Any]()
+    styles, legend = canvas.styles(shades), dict[str, Any]()
     for one in sorted(profiles, key=lambda one: one.best.budget):
         best, axes = one.best, panels[arms.index(one.best.arm)]
         rows = [(p.costs["parameters"], p.score.mean, p.score.margin) for p in one.sizes]
-        look = looks[best.budget] | {"color": shades[best.budget]}
-        line = axes.errorbar(*np.transpose(rows), **look, markersize=4, elinewidth=0.7)
+        style = styles[best.budget] | {"color": shades[best.budget]}
+        line = axes.errorbar(*np.transpose(rows), **style, markersize=4, elinewidth=0.7)
         legend[f"{flops_text(best.budget)} FLOPs"] = line
         (ring,) = axes.plot(best.costs["parameters"], best.score.mean, "ok", ms=11, mfc="none")
         axes.set(xlabel="Weights", ylabel=canvas.literal(f"{task_title(best)}: {best.metric}"))
@@ -48,7 +48,7 @@ def of_profiles(profiles: Sequence[Profile]) -> Figure | None:
 
 
 def of_losses(results: pd.DataFrame) -> Figure | None:
-    """None unless the runs' logs lie beside the results."""
+    """Draws training loss against FLOPs. Returns None unless the runs' logs can be found."""
     runs = results[(results["budget"] > 0) & (results["pretrain_run"] != "")]
     columns = runs[["arm", "budget", "folder", "pretrain_run"]].drop_duplicates().to_numpy()
     logs = [

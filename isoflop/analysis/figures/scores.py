@@ -46,26 +46,31 @@ class Chart:
 
 
 def plot(results: pd.DataFrame, x: str = "flops", tasks: Sequence[str] | None = None) -> Figure:
-    """A panel for each task, a line for each arm, and a grey band for no pretraining.
+    """Draws score against compute, and returns the Matplotlib figure.
 
-    Bands are 95% intervals from the seeds and the validation examples. An arm of several sizes is
-    drawn as its frontier.
+        plot(load_results("out/study"), x="tokens").savefig("scores.pdf")
+
+    There is a panel for each task, a line for each arm, and a grey band for no pretraining. Bands
+    are 95% intervals from the seeds and the validation examples. An arm with several model sizes is
+    drawn at its best size for each budget.
 
     Args:
+        results: as `load_results` returns them.
         x: "flops" as the study counted them, FLOPs by "electra" or "6nd", "tokens", "hours" or
             "parameters".
-        tasks: the panels, among them perhaps "mean of tasks". By default all but that.
+        tasks: the panels, which may include "mean of tasks". By default, all but that.
     """
     return chart(summarise(results), x, tasks).figure
 
 
 def chart(points: Sequence[Point], x: str = "flops", tasks: Sequence[str] | None = None) -> Chart:
+    """Like `plot`, but takes points, and also returns where each is drawn."""
     tasks, x = _chosen(points, tasks), _checked(points, x)
     shown = _at_largest_budget(points) if x == "parameters" else frontier(points)
     by_task = {task: [point for point in shown if point.task == task] for task in tasks}
     by_task = {task: its for task, its in by_task.items() if its}
     figure, panels = canvas.panels(verdicts.task_title(its[0]) for its in by_task.values())
-    looks = canvas.looks(point.arm for point in points if point.arm != BASELINE)
+    styles = canvas.styles(point.arm for point in points if point.arm != BASELINE)
     baselines = dict.fromkeys(_label([p], shown) for p in shown if p.arm == BASELINE)
     dashes = dict(zip(baselines, itertools.cycle(_DASHES)))
 
@@ -74,7 +79,7 @@ def chart(points: Sequence[Point], x: str = "flops", tasks: Sequence[str] | None
     for axes, (task, mine) in zip(panels, by_task.items(), strict=True):
         for arm, curve in curves(mine, task).items():
             if placed := [Mark(axes, at, p) for p in curve if (at := _place(p, x)) > 0]:
-                legend[_label(curve, shown)] = _draw_arm(axes, placed, looks[arm])
+                legend[_label(curve, shown)] = _draw_arm(axes, placed, styles[arm])
                 marks += placed
         for point in mine:
             if point.arm == BASELINE and not point.diverged:
@@ -82,7 +87,7 @@ def chart(points: Sequence[Point], x: str = "flops", tasks: Sequence[str] | None
                 legend[label] = _draw_baseline(axes, point, dashes[label])
         beaten = [p for p in points if p.task == task and p.budget and p not in mine]
         for point in beaten if x != "parameters" else ():
-            axes.plot(_place(point, x), point.score.mean, **looks[point.arm], ms=3, alpha=0.3)
+            axes.plot(_place(point, x), point.score.mean, **styles[point.arm], ms=3, alpha=0.3)
 
         ticks = [m.point.budget if x == "flops" else m.x for m in marks if m.axes is axes]
         ticks = ticks if x in ("flops", "parameters") else []
@@ -128,7 +133,7 @@ def _place(point: Point, x: str) -> float:
 
 
 def _convention(points: Sequence[Point], x: str, marks: Sequence[Mark] = ()) -> str:
-    """Of an axis of FLOPs. It says so if a published figure is among the `marks`."""
+    """Returns how a FLOPs axis is counted, with "or published" if any of `marks` is."""
     if x not in ("flops", "electra", "6nd"):
         return ""
     counted = [p.convention for p in points if p.budget and p.convention != PUBLISHED]
@@ -141,10 +146,10 @@ def _at_largest_budget(points: Sequence[Point]) -> list[Point]:
     return [point for point in points if point.budget == largest[point.arm]]
 
 
-def _draw_arm(axes: Axes, marks: Sequence[Mark], look: dict[str, Any]) -> object:
+def _draw_arm(axes: Axes, marks: Sequence[Mark], style: dict[str, Any]) -> object:
     rows = sorted((mark.x, mark.point.score.mean, mark.point.score.margin) for mark in marks)
-    (x, mean, margin), colour = np.array(rows).T, look["color"]
-    (line,) = axes.plot(x, mean, **look, markersize=5, zorder=3)
+    (x, mean, margin), colour = np.array(rows).T, style["color"]
+    (line,) = axes.plot(x, mean, **style, markersize=5, zorder=3)
     axes.fill_between(x, mean - margin, mean + margin, color=colour, alpha=0.15, linewidth=0)
     if np.isfinite(mean + margin).sum() < max(len(marks), 2):  # A lone point has no band to show.
         axes.vlines(x, mean - margin, mean + margin, color=colour, alpha=0.5)

@@ -13,12 +13,12 @@ from isoflop.analysis.summary import Analysis
 def write_report(
     folder: epath.Path, analysis: Analysis, results: pd.DataFrame, x: str = "flops"
 ) -> list[epath.Path]:
-    """Returns the files to look at first."""
+    """Writes the report's files into `folder`. Returns the paths of the PNGs and report.html."""
     profiles = curves.of_profiles(analysis.profiles)
     figures = {f"score_vs_{x}": chart(analysis.points, x).figure, "profiles": profiles}
     for name, figure in figures.items():
         if figure:
-            canvas.settle(figure)
+            canvas.fix_layout(figure)
         for kind in canvas.KINDS:
             if figure:
                 storage.write_atomically(folder / f"{name}.{kind}", canvas.rendered(figure, kind))

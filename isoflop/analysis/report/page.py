@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 
 from isoflop import storage
 from isoflop.analysis import verdicts
-from isoflop.analysis.figures import canvas
-from isoflop.analysis.figures import curves as side_figures
+from isoflop.analysis.figures import canvas, curves
 from isoflop.analysis.figures.scores import Chart, chart
 from isoflop.analysis.statistics.points import MEAN
 from isoflop.analysis.summary import Analysis
@@ -23,33 +22,38 @@ NAME = "report.html"
 
 
 def render(analysis: Analysis, results: pd.DataFrame, x: str, profiles: Figure | None) -> str:
-    curves = chart(analysis.points, x, sorted(analysis.tasks, key=lambda task: task != MEAN))
+    """Returns the text of report.html, with `x` on the main figure's x axis."""
+    main = chart(analysis.points, x, sorted(analysis.tasks, key=lambda task: task != MEAN))
     template = importlib.resources.files(__package__).joinpath(NAME).read_text("utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         analysis=analysis,
-        spots=list(_spots(curves)),
-        curves=_address(curves.figure),
-        profiles=_address(profiles),
-        losses=_address(side_figures.of_losses(results)),
+        spots=list(_tooltips(main)),
+        curves=_data_url(main.figure),
+        profiles=_data_url(profiles),
+        losses=_data_url(curves.of_losses(results)),
         configs=dict(_configs(results)),
     )
 
 
-def _address(figure: Figure | None) -> str | None:
+def _data_url(figure: Figure | None) -> str | None:
+    """Returns a figure as a data URL."""
     if figure is None:
         return None
-    canvas.settle(figure)
+    canvas.fix_layout(figure)
     return "data:image/svg+xml;base64," + base64.b64encode(canvas.rendered(figure, "svg")).decode()
 
 
-def _spots(curves: Chart) -> Iterator[dict[str, Any]]:
-    """Where each point lies, in percent. Points can hide each other, so each lists its rivals."""
-    figure = curves.figure
-    canvas.settle(figure)
-    for axes, x, point in curves.marks:
+def _tooltips(main: Chart) -> Iterator[dict[str, Any]]:
+    """Yields each point's tooltip, with its position in percent.
+
+    Points can hide each other, so a tooltip lists every arm at that budget.
+    """
+    figure = main.figure
+    canvas.fix_layout(figure)
+    for axes, x, point in main.marks:
         if not point.diverged:
             place = (axes.transData - figure.transFigure).transform((x, point.score.mean))
-            rivals = [m.point for m in curves.marks if m.axes is axes]
+            rivals = [m.point for m in main.marks if m.axes is axes]
             yield {
                 "left": round(100 * place[0], 2),
                 "top": round(100 - 100 * place[1], 2),
@@ -63,7 +67,7 @@ def _spots(curves: Chart) -> Iterator[dict[str, Any]]:
 
 
 def _configs(results: pd.DataFrame) -> Iterator[tuple[str, str]]:
-    """The largest run of each arm and size, and one job of each read-out."""
+    """Yields (title, config) for the largest run of each arm and size, and for each read-out."""
     largest_first = results[results["budget"] > 0].sort_values(
         "budget", ascending=False, kind="stable"
     )

@@ -1,4 +1,4 @@
-"""Tables of text, and how Markdown and LaTeX spell them. No name is ever read as markup."""
+"""Tables of text, written as Markdown or LaTeX. Cells are escaped, so none is read as markup."""
 
 import dataclasses
 import re
@@ -31,7 +31,7 @@ class Table:
         return f"## {_markdown(self.title)}\n\n" + "".join(f"| {line} |\n" for line in lines)
 
     def latex(self) -> str:
-        """It needs the package booktabs."""
+        """Returns a `table` environment, which needs the package booktabs."""
         head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (self.columns, *self.rows))
         lines = [
             r"\begin{table}",

@@ -1,4 +1,4 @@
-"""Numbers that remember where their error comes from, so that shared error cancels."""
+"""Estimates that track each source of their error, so that shared error cancels in a difference."""
 
 import collections
 import dataclasses
@@ -16,24 +16,26 @@ TINY = 1e-9
 
 
 class Term(NamedTuple):
-    """One part of an error. Equal terms of two estimates move together, and others apart.
+    """Names one component of error. Estimates are correlated through the terms that they share.
 
     Attributes:
-        source: what was drawn by chance, such as an arm's seeds or a task's examples.
-        counted: another source has this part too, so it is taken off this one.
+        source: what was sampled, such as an arm's seeds or a task's examples.
+        part: which component of that source, such as one seed.
+        double_counted: another source includes this variance too, so it is subtracted here.
     """
 
     source: Hashable
     part: Hashable = None
-    counted: bool = False
+    double_counted: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Estimate:
-    """A mean, whose variance is the sum of the squares of its errors.
+    """A mean with its errors. `a - b` gives the Estimate of a difference, paired where it can be.
 
     Attributes:
-        freedom: the degrees of freedom of each source that was drawn only a few times.
+        errors: a vector for each term. Their squares add up to the variance.
+        freedom: the degrees of freedom of each source that has few samples, such as seeds.
     """
 
     mean: float
@@ -49,11 +51,13 @@ class Estimate:
         return float(margins([self], np.ones((1, 1)))[0])
 
     @property
-    def is_clear_of_zero(self) -> bool:
+    def excludes_zero(self) -> bool:
+        """Whether the 95% interval excludes 0."""
         return abs(self.mean) > self.margin + TINY
 
 
 def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+    """Returns the Estimate of a linear combination of estimates."""
     errors: dict[Term, np.ndarray] = {}
     for estimate, weight in zip(estimates, weights, strict=True):
         for term, error in estimate.errors.items():
@@ -65,10 +69,15 @@ def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Est
 def margins(
     estimates: Sequence[Estimate], weights: Float[np.ndarray, "sums estimates"]
 ) -> Float[np.ndarray, " sums"]:
-    """Of many weighted sums at once: Student's t, with Welch and Satterthwaite's freedom."""
+    """Returns half the width of the 95% interval for each row of `weights`' linear combination.
+
+    It uses Student's t, with Welch–Satterthwaite degrees of freedom. NaN if no error is known.
+    """
     if not any(estimate.errors for estimate in estimates):
         return np.full(len(weights), math.nan)
-    gross, twice = (_variances(estimates, weights, counted) for counted in (False, True))
+    gross, twice = (
+        _variances(estimates, weights, double_counted) for double_counted in (False, True)
+    )
     net = {source: (whole - twice.get(source, 0)).clip(min=0) for source, whole in gross.items()}
     total, freedom = np.sum(list(net.values()), axis=0), _least_freedom(estimates)
     inverse_freedom = TINY + sum(
@@ -81,12 +90,12 @@ def margins(
 
 
 def _variances(
-    estimates: Sequence[Estimate], weights: np.ndarray, counted: bool
+    estimates: Sequence[Estimate], weights: np.ndarray, double_counted: bool
 ) -> dict[Hashable, np.ndarray]:
     holders: dict[Term, list[int]] = collections.defaultdict(list)
     for number, estimate in enumerate(estimates):
         for term in estimate.errors:
-            if term.counted == counted:
+            if term.double_counted == double_counted:
                 holders[term].append(number)
     covariances: dict[Hashable, np.ndarray] = {}
     for term, numbers in holders.items():

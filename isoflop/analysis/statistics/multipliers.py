@@ -1,4 +1,4 @@
-"""How many times the reference arm's FLOPs it takes to reach an arm's score.
+"""Compute multipliers: how many times an arm's FLOPs the reference needs to reach its score.
 
 Slide the arm's curve along the axis of log FLOPs. The multiplier is the shift at which the mean
 gap between the two curves is 0, where they overlap. Its interval is the shifts at which that gap is
@@ -22,7 +22,12 @@ _SHIFTS, _PLACES = 401, 48
 
 @dataclasses.dataclass(frozen=True)
 class Multiplier:
-    """Above 1, the arm saves compute. What is unknown is None, and `why` says why."""
+    """A compute multiplier with its 95% interval. Above 1, the arm saves compute.
+
+    Attributes:
+        estimate, low, high: None where the curves do not determine them.
+        why: the reason, if there is no estimate.
+    """
 
     estimate: float | None = None
     low: float | None = None
@@ -30,12 +35,13 @@ class Multiplier:
     why: str = ""
 
     @property
-    def is_clear_of_one(self) -> bool:
+    def excludes_one(self) -> bool:
+        """Whether the interval excludes 1."""
         return (self.low or 0) > 1 or (self.high or math.inf) < 1
 
 
 def multipliers(points: Sequence[Point], task: str, reference: str) -> dict[str, Multiplier]:
-    """Of every other arm. Each arm has at most one point at a budget."""
+    """Returns each other arm's multiplier on `task`. Give one point for each arm and budget."""
     by_arm = {
         arm: _Curve(scored, points)
         for arm, its in curves(points, task).items()
@@ -51,7 +57,7 @@ def multipliers(points: Sequence[Point], task: str, reference: str) -> dict[str,
 
 
 class _Curve:
-    """The nearest curve that never falls, straight between budgets in log FLOPs."""
+    """An arm's scores after isotonic regression, interpolated linearly in log FLOPs."""
 
     def __init__(self, points: Sequence[Point], study: Sequence[Point]) -> None:
         self.arm, self.convention = points[0].arm, points[0].convention
@@ -69,7 +75,7 @@ class _Curve:
             self.is_at_baseline = lead.mean <= np.nan_to_num(lead.margin) + TINY
 
     def mean_over(self, places: Float[np.ndarray, "shifts n"]) -> Float[np.ndarray, "shifts k"]:
-        """The weight of each point in the curve's mean height."""
+        """Returns each point's weight in the curve's mean height over each row of `places`."""
         heights = [np.interp(places, self.places, share).mean(axis=1) for share in self._pooling.T]
         return np.column_stack(heights)
 

@@ -24,11 +24,15 @@ _BARE: tuple[Evidence, ...] = ("guessed", "none")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Point:
-    """A seed that diverged leaves it without a mean.
+    """One arm's score on one task at one budget, averaged over its seeds.
 
     Attributes:
         costs: the mean of each of results.COSTS, or NaN.
+        score: its mean is NaN if any seed diverged.
         held_out: the score on examples held out from the task's training set, or NaN.
+        diverged: the number of seeds that did.
+        partial: the examples are not all of the official split.
+        evidence: what is known of the error from the finite validation set.
     """
 
     arm: str
@@ -55,7 +59,11 @@ class Point:
 
 
 def summarise(results: pd.DataFrame) -> list[Point]:
-    """Each task's primary metric, which is listed first; then the benchmarks and the mean."""
+    """Returns the points of a results table.
+
+    A task has points for its primary metric, which is the first listed. After those come the
+    averages of any benchmarks that are complete, and the mean of the tasks.
+    """
     results = completed(results)
     refuse_unlike_rows(results)
     rows: list[Row] = results.to_dict("records")  # type: ignore[assignment]
@@ -81,7 +89,7 @@ def summarise(results: pd.DataFrame) -> list[Point]:
 
 
 def in_fractions(points: Sequence[Point]) -> Iterator[Point]:
-    """A point of each task whose scores look as if they counted from 0 to 1."""
+    """Yields one point of each task whose scores seem to run from 0 to 1, and not to 100."""
     for task in dict.fromkeys(point.task for point in points if point.task != MEAN):
         scored = [point for point in points if point.task == task and not point.diverged]
         if _at_most_one(scored):
@@ -89,7 +97,7 @@ def in_fractions(points: Sequence[Point]) -> Iterator[Point]:
 
 
 def arms_in_fractions(points: Sequence[Point]) -> Iterator[Point]:
-    """A point of each arm that looks so on a task while others do not, unless measured here."""
+    """Yields one point of each arm whose copied-in scores are all at most 1, unlike the others'."""
     for task, arm in dict.fromkeys((p.task, p.arm) for p in points if p.task != MEAN):
         scored = [point for point in points if point.task == task and not point.diverged]
         its = [point for point in scored if point.arm == arm]
@@ -102,18 +110,19 @@ def _at_most_one(points: Sequence[Point]) -> bool:
 
 
 def overall(points: Sequence[Point]) -> list[Point]:
-    """The points of the mean of the tasks, or of the only task."""
+    """Returns the points of the mean of the tasks, or of the only task."""
     several = len({point.task for point in points}) > 1
     return [point for point in points if point.task == MEAN or not several]
 
 
 def baseline_of(point: Point, points: Sequence[Point]) -> Point | None:
-    """The same architecture, read out in the same way, without pretraining."""
+    """Returns the point with the same model, protocol and task but no pretraining, if any."""
     wanted = BASELINE, point.model, point.protocol, point.task
     return next((p for p in points if (p.arm, p.model, p.protocol, p.task) == wanted), None)
 
 
 def gain(point: Point, points: Sequence[Point]) -> Estimate | None:
+    """Returns the score minus its baseline's. None if there is no baseline, or a seed diverged."""
     baseline = baseline_of(point, points)
     if point.arm == BASELINE or baseline is None or point.diverged or baseline.diverged:
         return None
@@ -121,7 +130,7 @@ def gain(point: Point, points: Sequence[Point]) -> Estimate | None:
 
 
 def curves(points: Sequence[Point], task: str) -> dict[str, list[Point]]:
-    """Each pretrained arm's points on a task, from the smallest budget up."""
+    """Returns each pretrained arm's points on a task, from the smallest budget up."""
     by_arm: dict[str, list[Point]] = {}
     for point in points:
         if point.task == task and point.arm != BASELINE:
@@ -130,7 +139,7 @@ def curves(points: Sequence[Point], task: str) -> dict[str, list[Point]]:
 
 
 def _lineages(rows: Sequence[Row]) -> dict[str, str]:
-    """Arms that read out the same pretraining share its luck."""
+    """Maps each arm to the first arm with the same pretraining runs, whose seed error it shares."""
     first_reader: dict[str, str] = {}
     lineages: dict[str, str] = {}
     for row in rows:
@@ -163,7 +172,7 @@ def _point(rows: Sequence[Row], lineage: str) -> Point:
 def _averaged(
     scores: Mapping[Score, Mapping[tuple, Point]], name: str, weights: Mapping[Score, float]
 ) -> Iterator[Point]:
-    """For each model that has all the scores."""
+    """Yields the weighted average of some scores as a point, for each model that has them all."""
     shares = list(weights.values())
     for model in scores[next(iter(weights))]:
         if all(model in scores[score] for score in weights):

@@ -10,7 +10,7 @@ from isoflop.analysis.terms import BASELINE
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """`sizes` has the overall score of each, from the smallest up."""
+    """An isoFLOP profile: one arm's overall points at one budget, from the smallest model up."""
 
     sizes: Sequence[Point]
 
@@ -21,6 +21,8 @@ class Profile:
 
     @property
     def best(self) -> Point:
+        """The best size: by held-out score if all have one, and otherwise by the reported score."""
+
         def merit(point: Point) -> float:
             score = point.held_out if self.is_held_out else point.score.mean
             return -math.inf if point.diverged else score
@@ -37,10 +39,11 @@ class Profile:
         best = self.best
         others = [point for point in self.sizes if point is not best and not point.diverged]
         leads = [(point, best.score - point.score) for point in others]
-        return [point for point, lead in leads if lead.mean < 0 or not lead.is_clear_of_zero]
+        return [point for point, lead in leads if lead.mean < 0 or not lead.excludes_zero]
 
 
 def profiles(points: Sequence[Point]) -> list[Profile]:
+    """Returns a profile for each arm and budget that has more than one size."""
     groups: dict[tuple[str, float], list[Point]] = {}
     for point in overall(points):
         if point.arm != BASELINE:
@@ -53,7 +56,10 @@ def profiles(points: Sequence[Point]) -> list[Profile]:
 
 
 def frontier(points: Sequence[Point]) -> list[Point]:
-    """One size for each arm and budget, the same on every task, and those sizes' baselines."""
+    """Returns the points of each arm's best size at each budget, and those sizes' baselines.
+
+    The size is chosen once, by the overall score, and used for every task.
+    """
     # An unfinished study may have one size with every task, or none yet.
     best = {(p.arm, p.budget): p.model for p in (*reversed(points), *overall(points))}
     best |= {(one.best.arm, one.best.budget): one.best.model for one in profiles(points)}

@@ -1,4 +1,4 @@
-"""How a score moves when the examples are drawn again. Every model meets the same draws."""
+"""Bootstrap resamples of a score. All models get the same draws, so differences are paired."""
 
 import base64
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _STORED_AS = "<f2"
 
 
 def scored(metric: Metric, targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, Any]:
-    """The columns `value`, `example_error` and `resamples`. Whole examples are drawn."""
+    """Returns the columns `value`, `example_error` and `resamples`, by resampling examples."""
     units, chance = np.asarray(metric.units(targets, predictions)), np.random.default_rng(0)
     draws = (chance.integers(len(units), size=len(units)) for _ in range(metric.resamples))
     scores = np.array([metric.total(units[draw]) for draw in draws])
@@ -26,11 +26,12 @@ def scored(metric: Metric, targets: Sequence[Any], predictions: Sequence[Any]) -
 
 
 def packed(scores: Float[np.ndarray, " draws"]) -> str:
+    """Returns the scores' deviations from their mean, as float16 in base64."""
     return base64.b64encode((scores - scores.mean()).astype(_STORED_AS).tobytes()).decode()
 
 
 def errors(text: str) -> Float[np.ndarray, " draws"]:
-    """Their squares add up to the score's variance."""
+    """Unpacks `packed` deviations, scaled so that their squares add up to the score's variance."""
     try:
         deviations = np.frombuffer(base64.b64decode(text, validate=True), _STORED_AS)
     except ValueError:

@@ -1,7 +1,7 @@
 """Turns one point's scores into an estimate, with the errors of its seeds and its examples.
 
-Seeds and examples are crossed: every seed meets the same examples. What one seed does on one
-example shows in the spread of both, and is counted with the seeds alone.
+Seeds and examples are crossed: every seed is scored on the same examples. Their interaction shows
+in the spread of both, and is counted once, with the seeds.
 """
 
 import math
@@ -22,11 +22,12 @@ _WAVES = math.pi * np.arange(1, 1001)
 
 
 def seed_column(rows: Sequence[Row]) -> str:
-    """With one pretraining, the fine-tuning seeds take the place of its seeds."""
+    """Returns the column of independent repeats: "pretrain_seed", unless there is only one."""
     return "pretrain_seed" if len({row["pretrain_seed"] for row in rows}) > 1 else "finetune_seed"
 
 
 def grouped(rows: Sequence[Row], *columns: str) -> dict[tuple[Any, ...], list[Row]]:
+    """Returns the rows by their values in `columns`, in order of first appearance."""
     groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in rows:
         groups.setdefault(tuple(row[column] for column in columns), []).append(row)
@@ -34,6 +35,7 @@ def grouped(rows: Sequence[Row], *columns: str) -> dict[tuple[Any, ...], list[Ro
 
 
 def evidence(rows: Sequence[Row]) -> Evidence:
+    """Returns how much all these rows say about the error from the finite validation set."""
     if all(row["resamples"] for row in rows):
         return "paired"
     if all(math.isfinite(row["example_error"]) for row in rows):
@@ -42,7 +44,10 @@ def evidence(rows: Sequence[Row]) -> Evidence:
 
 
 def estimate(rows: Sequence[Row], lineage: Hashable) -> Estimate:
-    """Points of one `lineage` share their seeds, as the budgets of a trunk and a run's tasks do."""
+    """Returns the Estimate of one point, from its rows of results.
+
+    Points with the same `lineage` share their seeds, as a trunk's budgets and a run's tasks do.
+    """
     column = seed_column(rows)
     source, by_seed = (column, lineage), grouped(rows, column)
     median = rows[0]["over_finetune_seeds"] == "median"
@@ -68,13 +73,13 @@ def estimate(rows: Sequence[Row], lineage: Hashable) -> Estimate:
 
 
 def _errors_of_mean(values: np.ndarray) -> np.ndarray:
-    """Along the first axis. Their squares add up to the mean's variance."""
+    """Returns deviations along the first axis whose squares add up to the mean's variance."""
     count = len(values)
     return (values - values.mean(axis=0)) / math.sqrt(count * (count - 1))
 
 
 def _of_finetune_seeds(by_seed: Mapping[Any, Sequence[Row]], seeds: Hashable) -> _Errors:
-    """A fine-tuning seed orders the examples alike for every checkpoint, of every arm."""
+    """Yields the fine-tuning seeds' error. All arms share it, since a seed fixes the data order."""
     table = [sorted(its, key=lambda row: row["finetune_seed"]) for its in by_seed.values()]
     values = np.array([[row["value"] for row in its] for its in table])
     for row, errors in zip(table[0], _errors_of_mean(values.T), strict=True):
@@ -107,8 +112,8 @@ def _of_examples(
 
 
 def _crossed(term: Term, each: np.ndarray, seeds: Sequence[Any], source: Hashable) -> _Errors:
-    """The error that all seeds have in common, given that of `each`."""
+    """Yields the error common to all seeds, given that of `each`, and what of it counts twice."""
     yield term, each.mean(axis=0)
     if len(seeds) > 1:
         for seed, error in zip(seeds, _errors_of_mean(each), strict=True):
-            yield Term(term.source, (term.part, source, seed), counted=True), error
+            yield Term(term.source, (term.part, source, seed), double_counted=True), error

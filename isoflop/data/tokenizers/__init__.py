@@ -1,1 +1,1 @@
-"""What a vocabulary is made of, and how one is trained."""
+"""The two tokenisers behind Vocabulary, and the training of a new vocabulary."""

@@ -13,7 +13,10 @@ FORMAT_VERSION = 1
 
 
 def serialise(tokenizer: tokenizers.Tokenizer, roles: Mapping[str, str]) -> bytes:
-    """`roles` names the tokens that serve as pad, eos, unk, cls, sep and mask, where any does."""
+    """Returns the content of a vocabulary.model for a Hugging Face tokeniser.
+
+    `roles` maps any of "pad", "eos", "unk", "cls", "sep" and "mask" to its token.
+    """
     tokenizer.no_padding()
     tokenizer.no_truncation()
     content = {
@@ -25,7 +28,10 @@ def serialise(tokenizer: tokenizers.Tokenizer, roles: Mapping[str, str]) -> byte
 
 
 def plain_ids(rows: int) -> bytes:
-    """For weights that come without a vocabulary: text is numbers, 0 is padding and 1 is EOS."""
+    """Returns a vocabulary.model whose text is ids as numbers, for weights that come with none.
+
+    0 is padding, 1 is EOS and 2 is unknown.
+    """
     roles = {"pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
     numbers = {str(n): n for n in range(3, rows)} | {n: i for i, n in enumerate(roles.values())}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, roles["unk"]))
@@ -34,7 +40,7 @@ def plain_ids(rows: int) -> bytes:
 
 
 class ImportedPieces:
-    """Nothing is added, since the released weights have no rows for more ids.
+    """An imported tokeniser. It gets no extra tokens, since its weights have no rows for them.
 
     Attributes:
         description: the content of its tokenizer.json.
@@ -55,7 +61,7 @@ class ImportedPieces:
             if added.special
         } | {by_name[name]: name for name in self.roles.values()}
         self.ids = self._lay_out(by_name)
-        self._tokenizer = self._deaf_to_special_names()
+        self._tokenizer = self._without_special_tokens()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
@@ -75,7 +81,8 @@ class ImportedPieces:
         once = self.decode([token])
         return self.decode([token, token])[len(once) :]  # The first of a text loses its space.
 
-    def _deaf_to_special_names(self) -> tokenizers.Tokenizer:
+    def _without_special_tokens(self) -> tokenizers.Tokenizer:
+        """Returns a tokeniser that reads a special token's name, such as "<pad>", as plain text."""
         model = dict(self.description["model"])
         if isinstance(model["vocab"], list):
             # A unigram model would find "<pad>" in text. It is never given a word with a space.

@@ -26,7 +26,11 @@ def without_sentinels(model: bytes) -> bytes:
 
 
 class SentencePieces:
-    """Ids are the model's own pieces, then 100 sentinels as in T5, then any token it lacks."""
+    """A SentencePiece tokeniser.
+
+    Its ids are the model's own pieces, then 100 sentinels as in T5, then any special token that the
+    model lacks.
+    """
 
     def __init__(self, model: bytes) -> None:
         self._processor = sentencepiece.SentencePieceProcessor()

@@ -54,7 +54,11 @@ class VocabularyRecipe(Settings):
 def train_vocabulary(
     sources: Sequence[tuple[Iterable[str], float]], recipe: VocabularyRecipe
 ) -> Vocabulary:
-    """Each source is documents and a weight, which is its share of the sample's characters."""
+    """Returns a new vocabulary, trained on a sample of the sources.
+
+    Args:
+        sources: pairs of documents and a weight, which is their share of the sample's characters.
+    """
     if recipe.kind == "bytes":
         return _byte_vocabulary()
     size, ids = recipe.size, TokenIds.of_size(recipe.size)
@@ -117,7 +121,10 @@ def _byte_vocabulary() -> Vocabulary:
 
 
 def weighted_sample(sources: Sequence[tuple[Iterable[str], float]], characters: int) -> list[str]:
-    """Passages in the ratio of the weights. A source too small for its share shrinks them all."""
+    """Returns passages of up to `characters` in all, in the ratio of the sources' weights.
+
+    If one source is too small for its share, all shares shrink, so that the ratio holds.
+    """
     total = sum(weight for _, weight in sources)
     shares = [(_sample(_passages(texts), characters * w / total), w) for texts, w in sources]
     if len(shares) == 1:

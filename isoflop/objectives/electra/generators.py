@@ -37,14 +37,15 @@ class Proposal(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TokenSource(Settings, abc.ABC):
-    """Fills masked positions. `trains`, `begin` and `derive` are as an objective's."""
+    """Base class of generators. `trains`, `begin` and `derive` are as in Objective."""
 
     columns: ClassVar[frozenset[str]] = frozenset()
 
     @abc.abstractmethod
     def propose(
         self, model: Transformer, masked: Masked, batch: Batch, random: KeyStream
-    ) -> Proposal: ...
+    ) -> Proposal:
+        """Returns a replacement for each masked position, and the generator's own losses."""
 
     def trains(self, path: tuple[str, ...]) -> bool:
         return True
@@ -72,16 +73,16 @@ class UnigramGenerator(TokenSource):
 
 @dataclasses.dataclass(frozen=True)
 class Generator(TokenSource):
-    """A masked language model that learns beside the model.
+    """A masked language model that is trained jointly with the main one, and samples tokens.
 
     Attributes:
-        width, depth: its shares of the model's.
-        tying: what it has in common with the model.
+        width, depth: its size, as fractions of the main model's.
+        tying: the weights that it shares with the main model.
             "embeddings": the tables and their norm, as in ELECTRA.
             "none", "all": nothing, or every weight.
             "disentangled": the model's token and position tables are the generator's, without
                 gradient, plus a difference that starts at zero, as in DeBERTa-v3.
-            "frozen_copy": it is the model and its MLM head as this objective finds them.
+            "frozen_copy": a fixed copy of the model and its MLM head, as this objective begins.
     """
 
     width: float = 0.25
@@ -94,6 +95,7 @@ class Generator(TokenSource):
             self.require(size, getattr(self, size) == 1, f"1 where tying is {self.tying!r}")
 
     def config(self, model: TransformerConfig) -> TransformerConfig:
+        """Returns the generator's architecture, given the main model's."""
         scaled = model.scaled(self.width, self.depth)
         return dataclasses.replace(scaled, embedding_size=model.embedding_width)
 

@@ -1,4 +1,4 @@
-"""The steps between BERT and ELECTRA (Clark et al. 2020, section 3.5)."""
+"""ELECTRA's ablations, which lie between MLM and RTD (Clark et al. 2020, section 3.5)."""
 
 import dataclasses
 
@@ -49,7 +49,7 @@ class ReplaceMlm(_Restoring):
 
 @dataclasses.dataclass(frozen=True)
 class AllTokensMlm(_Restoring):
-    """The model names every original token. It copies its input with a learned probability D:
+    """The model predicts every original token. It copies its input with a learned probability D:
 
         p(token) = D · [token is the input] + (1 − D) · softmax(token)
 
@@ -57,7 +57,7 @@ class AllTokensMlm(_Restoring):
         targets  [CLS] the cook salted the soup and served it cold [SEP]
 
     Attributes:
-        weight: of the model's loss beside the generator's.
+        weight: the coefficient of the model's loss. The generator's is 1.
     """
 
     weight: float = 1.0

@@ -15,6 +15,8 @@ from isoflop.objectives.mlm import Masked, Masking
 
 
 class Replaced(NamedTuple):
+    """A batch after the generator has filled its masks and the main model has read the result."""
+
     masked: Masked
     proposal: Proposal
     inputs: Tokens
@@ -22,7 +24,7 @@ class Replaced(NamedTuple):
 
     @property
     def changed(self) -> Mask:
-        """A lucky guess counts as original."""
+        """True where the input differs from the text. A correct sample counts as original."""
         return self.inputs != self.masked.original.tokens
 
     @property
@@ -37,6 +39,8 @@ class Replaced(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Replacing(Masking):
+    """Base class of objectives whose model reads text with a `generator`'s samples in it."""
+
     random_share: float = 0.0
     kept_share: float = 0.15
     generator: TokenSource = Generator()
@@ -46,6 +50,7 @@ class Replacing(Masking):
         return super().columns | self.generator.columns
 
     def replace(self, model: Transformer, batch: Batch, random: KeyStream) -> Replaced:
+        """Masks a batch, has the generator fill the masks, and encodes the result."""
         masked = self.corrupt(batch, model.ids, random)
         original, proposal = masked.original, self.generator.propose(model, masked, batch, random)
         inputs = masked.slots.put(original.tokens, proposal.tokens)

@@ -27,6 +27,7 @@ class ReplacedTokenDetection(Replacing):
         replaced     no  no  no     no     no  yes    no  no     no no    no
 
     Attributes:
+        discriminator_weight: the coefficient of the model's loss. The generator's is 1.
         only_masked: judge only the positions that were masked. The paper calls this ELECTRA 15%.
         adversarial: the generator learns to fool the model, and not to guess the original.
     """
@@ -86,10 +87,11 @@ class ReplacedTokenDetection(Replacing):
 def _reinforce(
     proposal: Proposal, rewards: Float[Array, "batch slots"], counted: Mask
 ) -> dict[str, Mean]:
-    """A sample's reward is the discriminator's loss on it, less a learned baseline.
+    """Returns the adversarial generator's losses, by REINFORCE.
 
-    The baseline is −log sigmoid(w·state), fitted by cross-entropy. The policy's term is always 0:
-    only its gradient means anything.
+    A sample's reward is the discriminator's loss on it, less a learned baseline. The baseline is
+    −log sigmoid(w·state), fitted by cross-entropy. The policy's loss is always 0: only its gradient
+    means anything.
     """
     assert proposal.states is not None
     assert proposal.logits is not None

@@ -1,4 +1,4 @@
-"""What accelerators' makers promise: dense bfloat16 FLOPs a second, and memory."""
+"""Accelerators' published specifications: dense bfloat16 FLOPs a second, and memory."""
 
 import re
 from typing import NamedTuple
@@ -11,7 +11,7 @@ GIB = 2**30
 
 
 class Accelerator(NamedTuple):
-    """One device as JAX sees it. `kind` matches the name that it gives JAX."""
+    """One device. `kind` is a pattern for JAX's `device_kind`, and `memory` is in bytes."""
 
     kind: str
     peak_flops: float | None

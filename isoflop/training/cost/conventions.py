@@ -17,9 +17,9 @@ def six_nd(parameters: int, tokens: int) -> dict[str, float]:
 
 
 def electra(learner: Learner, batch_size: int, length: int) -> dict[str, float]:
-    """One step by the formula of Clark et al. (2020), part by part.
+    """Returns one step's FLOPs by the formula of Clark et al. (2020), for each part of the network.
 
-    Unlike what is executed, training is twice the forward pass, and looking an embedding up is a
+    Unlike in what is executed, training is twice the forward pass, and looking an embedding up is a
     product with a one-hot vector.
     """
     model, objective, size = learner.model, learner.objective, learner.ids.size

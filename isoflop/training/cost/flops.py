@@ -31,9 +31,12 @@ _OPAQUE = frozenset({
 
 @dataclasses.dataclass(frozen=True)
 class StepCost:
-    """The FLOPs of one step, and the number of weights, each by part of the network.
+    """What one training step costs. For a mixture, `flops` and `tokens` are means over its steps.
 
-    If objectives take turns, `flops` and `tokens` are means, and `turns` has each one's FLOPs.
+    Attributes:
+        flops, parameters: by part of the network, such as "encoder" or "mlm_head".
+        tokens: the raw tokens in a batch of full rows.
+        component_flops: the FLOPs of one step of each of the objective's components.
     """
 
     flops: Mapping[str, int]
@@ -51,7 +54,7 @@ class StepCost:
 
 
 def step_cost(learner: Learner, optimizer: Optimizer, batch: BatchShape) -> StepCost:
-    """Traces the step on shapes alone: no data is read, and no weights are allocated."""
+    """Returns a step's cost from its trace. No data is read, and no weights are allocated."""
     return _step_cost(learner, optimizer, tuple(batch.items()))
 
 
@@ -88,7 +91,7 @@ def _step_cost(
 
 
 def traced_flops(function: Callable[..., Any], *arguments: Any) -> collections.Counter[str]:
-    """A function's FLOPs by name scope, without work that nothing uses. A multiply-add is 2."""
+    """Returns a function's FLOPs by name scope, without dead code. A multiply-add counts as 2."""
     program = jax.make_jaxpr(function)(*arguments).jaxpr
     used, _ = partial_eval.dce_jaxpr(program, [True] * len(program.outvars))
     flops: collections.Counter[str] = collections.Counter()
@@ -137,7 +140,7 @@ def _shape(variable: Any) -> tuple[int, ...]:
 
 
 def _part(scope: str, params: Mapping[str, Any]) -> str:
-    """Flax scopes read like "transpose(jvp(_Scope))/backbone.encode/encoder/…"."""
+    """Returns the top-level module in a scope such as "jvp(_Scope)/backbone.encode/encoder/…"."""
     modules = [piece.split(".")[0] for piece in scope.split("/")]
     known = (module for module in modules if module != BACKBONE)
     outside = "objective" if "_Scope" in scope else "optimizer"

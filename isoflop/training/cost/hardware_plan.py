@@ -34,6 +34,10 @@ def plan(
     devices: int | None,
     utilisation: float,
 ) -> HardwarePlan:
+    """Estimates a run's memory and hours on `devices` of the named `accelerator`, such as "h100".
+
+    `utilisation` is the MFU to assume. Hours need `steps` and an accelerator.
+    """
     if not 0 < utilisation <= 1:
         raise UserError(f"--utilisation is a share, above 0 and at most 1, not {utilisation:g}.")
     kind = accelerators.named(accelerator) if accelerator else None

@@ -26,7 +26,10 @@ def per_device(
     mesh: Mapping[str, int],
     microbatches: int,
 ) -> dict[str, int]:
-    """Bytes, by use. All are exact but the activations, which are those of plain attention."""
+    """Returns one device's bytes for weights, gradients, the optimiser and activations.
+
+    All are exact but the activations, which are estimated for plain attention.
+    """
     learner = learner.with_model(fused_attention=False)  # Or the plan would depend on this machine.
     state = jax.eval_shape(functools.partial(initial_state, learner, optimizer), 0, batch)
     rows = batch["length"].shape[0] // (mesh[DATA] * mesh[FSDP] * microbatches)
@@ -60,7 +63,7 @@ def _one_shard_of(learner: Learner, shards: int) -> Learner:
 
 
 def _activations(learner: Learner, batch: BatchShape) -> int:
-    """For one example: what the backward pass is handed, and one layer's worth that it works on."""
+    """Returns one example's bytes: those kept for the backward pass, and its working space."""
     model = learner.model
     everything = _kept(learner.with_model(recompute="nothing"), batch)
     kept = everything if model.recompute == "nothing" else _kept(learner, batch)
@@ -68,6 +71,8 @@ def _activations(learner: Learner, batch: BatchShape) -> int:
 
 
 def _kept(learner: Learner, batch: BatchShape) -> int:
+    """Returns the bytes that the forward pass keeps for the backward pass, for one example."""
+
     def backward_pass(examples: Any) -> Any:
         key = jax.random.key(0)
         params, keys = learner.initialise(key, examples), example_keys(key, np.arange(_ROWS))

@@ -1,4 +1,4 @@
-"""Logical names for the axes of weights, and the axis of the mesh that splits each name."""
+"""Sharding rules: the logical names of the weights' axes, and the mesh axis that splits each."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ LARGE = 2**18
 
 
 def names_in(path: Sequence[Any]) -> tuple[str, ...]:
-    """An optimiser's statistics get the names of the weights that they belong to."""
+    """Returns the module names in a pytree path. An optimiser's statistics get their weight's."""
     keys = (str(step.key) for step in path if isinstance(step, jax.tree_util.DictKey))
     return tuple(name for key in keys for name in key.split("/"))
 
@@ -39,8 +39,9 @@ def names_in(path: Sequence[Any]) -> tuple[str, ...]:
 def weight_spec(
     names: Sequence[str], shape: Sequence[int], mesh: Mapping[str, int]
 ) -> PartitionSpec:
-    """A large array that the table does not know, or cannot divide, is split where it is longest.
+    """Returns how to shard the array at the path `names`, given the size of each axis of the mesh.
 
+    A large array that the table does not know, or cannot divide, is split along its longest axis.
     The axis of stacked layers is never split, since each step of the loop needs one whole slice.
     """
     own = range(LAYERS in names, len(shape))
@@ -61,7 +62,10 @@ def weight_spec(
 def activation_spec(
     module: str | None, method: str, shape: Sequence[int], mesh: Mapping[str, int]
 ) -> PartitionSpec | None:
-    """For what a module returns: by example, and within a tensor-parallel pair by feature too."""
+    """Returns how to shard a module's output, or None to leave it to XLA.
+
+    It is split by example and, between a pair of tensor-parallel layers, by feature too.
+    """
     if len(shape) != 3 or shape[0] % (mesh[DATA] * mesh[FSDP]):
         return None
     feature = "vocabulary" if method == "logits" else _LOGICAL.get(module or "", ["embed"])[-1]
@@ -72,9 +76,9 @@ def activation_spec(
 def attention_specs(
     query: Heads, mask: AttentionMask, mesh: Mapping[str, int]
 ) -> tuple[Any, Any, Any]:
-    """For the fused kernel's queries, keys and values, and view: by example and by head.
+    """Returns the specs of the fused kernel's queries, of its keys and values, and of its mask.
 
-    Where the devices cannot share the examples or the heads evenly, each takes all of them.
+    They are split by example and by head. Where either does not divide evenly, it is replicated.
     """
     batch, _, num_heads, _ = query.shape
     rows = None if batch % (mesh[DATA] * mesh[FSDP]) else (DATA, FSDP)

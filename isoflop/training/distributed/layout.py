@@ -1,4 +1,4 @@
-"""How a user wants a run laid over the devices. None of it changes a result beyond rounding."""
+"""The user's settings for parallelism and memory. They change no result beyond rounding."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -17,14 +17,15 @@ _MEMORY_IF_UNKNOWN = 16 * GIB
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout(Settings):
-    """The devices that neither kind of shard takes hold copies, and share out the batch.
+    """How to shard a run. Devices that FSDP and tensor parallelism leave over are data-parallel.
 
     Attributes:
-        fsdp_shards: devices that share each weight and gather it for use; by default the fewest
+        fsdp_shards: devices that share each weight and gather it for use. By default, the fewest
             that leave nearly all memory to the activations.
         tensor_shards: devices that share each layer's heads and feed-forward units.
-        microbatch_size: the most examples that a device works on at once.
-        recompute: what the backward pass works out again; by default as the model says.
+        microbatch_size: the most examples that a device works on at once. Larger batches use
+            gradient accumulation.
+        recompute: what is rematerialised in the backward pass. By default, as the model says.
     """
 
     fsdp_shards: int | None = None
@@ -36,6 +37,7 @@ class Layout(Settings):
         self.require_positive("fsdp_shards", "tensor_shards", "microbatch_size")
 
     def mesh_shape(self, devices: int, weights: int, kind: Accelerator | None) -> dict[str, int]:
+        """Returns the size of each axis of the mesh, for a model with so many `weights`."""
         tensor = self.tensor_shards
         if devices % (needed := tensor * (self.fsdp_shards or 1)):
             raise UserError(
@@ -52,7 +54,7 @@ class Layout(Settings):
         return {DATA: devices // tensor // fsdp, FSDP: fsdp, TENSOR: tensor}
 
     def microbatches(self, batch_size: int, devices: int) -> int:
-        """The fewest equal parts of a batch that are small enough."""
+        """Returns the fewest equal parts of a batch that are within `microbatch_size`."""
         rows, left_over = divmod(batch_size, ways := devices // self.tensor_shards)
         if left_over:
             raise UserError(

@@ -1,4 +1,4 @@
-"""Puts weights, batches and activations on a mesh of devices. XLA works out what they exchange."""
+"""Shards weights, batches and activations over a mesh of devices. XLA adds the collectives."""
 
 import contextlib
 import dataclasses
@@ -29,11 +29,11 @@ _DEFAULT = Layout()
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A layout, settled for the devices at hand.
+    """A Layout resolved for the devices at hand: their mesh, and the number of microbatches.
 
     Attributes:
-        widths: if there are any, rows are sorted by length into the microbatches, and each of
-            those is cut to the narrowest that holds it.
+        widths: the length buckets, if any. Rows are then sorted by length into the microbatches,
+            and each is trimmed to the narrowest bucket that holds it.
     """
 
     mesh: Mesh
@@ -42,6 +42,7 @@ class Placement:
 
     @classmethod
     def of(cls, layout: Layout = _DEFAULT, weights: int = 0, batch_size: int = 0) -> "Placement":
+        """Resolves `layout` for a model with so many `weights`."""
         devices = jax.device_count()
         shape = layout.mesh_shape(devices, weights, accelerators.present())
         microbatches = layout.microbatches(batch_size, devices) if batch_size else 1
@@ -49,7 +50,7 @@ class Placement:
 
     @classmethod
     def of_params(cls, params: Any) -> "Placement":
-        """Where these weights are or, if they are on no mesh yet, where they would go."""
+        """Returns the placement that `params` are on or, if they are on no mesh, the default."""
         leaves = jax.tree.leaves(params)
         sharding = getattr(leaves[0], "sharding", None)
         if isinstance(leaves[0], jax.Array) and isinstance(sharding, NamedSharding):
@@ -70,11 +71,11 @@ class Placement:
         return self.mesh.shape[DATA] * self.mesh.shape[FSDP]
 
     def round_up_batch(self, batch_size: int) -> int:
-        """The nearest size, upwards, that the devices can share."""
+        """Returns `batch_size` rounded up to a multiple of the number of batch shards."""
         return -(-batch_size // self.batch_shards) * self.batch_shards
 
     def shardings(self, weights: T) -> T:
-        """For parameters, their gradients, an optimiser's state, or the shapes of any of them."""
+        """Returns a sharding for each leaf of weights, gradients, optimiser state or shapes."""
 
         def sharding(path: Any, array: Any) -> NamedSharding:
             spec = axes.weight_spec(axes.names_in(path), array.shape, self.mesh.shape)
@@ -83,10 +84,14 @@ class Placement:
         return jax.tree.map_with_path(sharding, weights)
 
     def constrained(self, weights: T) -> T:
+        """Within a jitted function, pins `weights` to their `shardings`."""
         return jax.lax.with_sharding_constraint(weights, self.shardings(weights))
 
     def with_tables_gathered(self, params: T) -> T:
-        """Left alone, XLA would look the whole batch up on each device, in its share of a table."""
+        """Gathers the embedding tables across FSDP shards.
+
+        Otherwise XLA would have each device look up the whole batch in its own shard of a table.
+        """
 
         def gathered(path: Any, array: jax.Array) -> jax.Array:
             if (names := axes.names_in(path))[-1] != "embedding":
@@ -98,7 +103,7 @@ class Placement:
 
     @contextlib.contextmanager
     def activations(self) -> Iterator[None]:
-        """Within it, what modules return stays split by example, so weights travel instead."""
+        """A context in which modules' outputs stay sharded by example, so XLA moves the weights."""
 
         def constrain(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             if context.method_name == "fuse" and isinstance(context.module, Attention):
@@ -118,7 +123,7 @@ class Placement:
     def _per_shard(
         self, kernel: Callable[..., Heads], query: Heads, kv: KeysAndValues, mask: AttentionMask
     ) -> Heads:
-        """Left to XLA, cuDNN would get one device's queries with everyone's bias and lengths."""
+        """Runs cuDNN's kernel under shard_map. XLA would split queries but not bias or lengths."""
         mask = mask.for_kernel(query, kv)  # Out here, a scan keeps one bias for all its layers.
         specs = axes.attention_specs(query, mask, self.mesh.shape)
         # cuDNN's rule gives the bias's gradient the bias's own type, so with `check_vma` it would
@@ -128,7 +133,7 @@ class Placement:
         )(query, kv, mask)
 
     def in_microbatches(self, batch: T) -> T:
-        """Adds a first axis. Each microbatch takes some of every device's rows, so none moves."""
+        """Adds a first axis of microbatches. Each takes rows of every device, so no row moves."""
 
         def split(array: jax.Array) -> jax.Array:
             row = array.shape[1:]
@@ -139,12 +144,12 @@ class Placement:
         return jax.lax.with_sharding_constraint(jax.tree.map(split, batch), sharding)
 
     def local_rows(self, batch_size: int) -> Int[np.ndarray, " rows"]:
-        """The rows of a batch that this host's devices work on."""
+        """Returns the indices of the rows of a batch that this host's devices work on."""
         slices = self.batch_sharding.addressable_devices_indices_map((batch_size,)).values()
         return np.unique([np.arange(batch_size)[index] for index in slices])
 
     def locally_counted_rows(self, batch_size: int) -> Int[np.ndarray, " rows"]:
-        """Where in `local_rows` those are that no other host answers for."""
+        """Returns the indices into `local_rows` that this host counts, so none counts twice."""
         host_of_row = np.empty(batch_size, int)
         slices: Mapping[Any, Any] = self.batch_sharding.devices_indices_map((batch_size,))
         for device, index in slices.items():
@@ -152,7 +157,7 @@ class Placement:
         return np.flatnonzero(host_of_row[self.local_rows(batch_size)] == jax.process_index())
 
     def put_local(self, share: HostBatch, batch_size: int) -> Batch:
-        """Makes one batch on the devices out of every host's `local_rows`."""
+        """Assembles a global batch on the devices from each host's `local_rows`."""
         if not hosts.several():
             return jax.device_put(share, self.batch_sharding)
         return {
@@ -163,7 +168,7 @@ class Placement:
         }
 
     def put(self, batch: Mapping[str, np.ndarray]) -> Batch:
-        """For a batch of which every host has the whole."""
+        """Shards a batch over the devices. Every host passes the whole batch."""
         size = len(next(iter(batch.values())))
         rows = self.local_rows(size)
         return self.put_local({name: column[rows] for name, column in batch.items()}, size)

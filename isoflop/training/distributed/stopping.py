@@ -1,4 +1,4 @@
-"""SIGTERM ends the program at once, unless it has work to save first."""
+"""Handles SIGTERM: stops at once or, during training, after saving a checkpoint."""
 
 import contextlib
 import signal
@@ -21,6 +21,8 @@ def request() -> None:
 
 @contextlib.contextmanager
 def on_sigterm() -> Iterator[None]:
+    """A context in which SIGTERM raises Stopped, unless that is `deferred`."""
+
     def handle(*_: object) -> None:
         repeated = _requested.is_set()
         request()
@@ -37,7 +39,7 @@ def on_sigterm() -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """The code within asks for itself whether to stop."""
+    """A context in which SIGTERM only sets a flag. The code within must `check` or `Poll` it."""
     _deferrals.append(None)
     try:
         yield
@@ -46,13 +48,13 @@ def deferred() -> Iterator[None]:
 
 
 def check() -> None:
-    """Raises on every host if any was asked to stop."""
+    """Raises Stopped on every host if any was asked to stop."""
     if hosts.any_host(_requested.is_set()):
         raise Stopped
 
 
 class Poll:
-    """For a loop that keeps the devices busy. All hosts get the same answer in the same round."""
+    """Checks for a stop without stalling the devices. All hosts get a yes at the same step."""
 
     def __init__(self) -> None:
         self._votes: Any = [0]

@@ -32,7 +32,7 @@ _KEYS, _ROWS_A_DEVICE = 128, 4
 
 
 class Case(NamedTuple):
-    """Who attends to whom. `biased` is whether a model with a relative bias adds it there."""
+    """An attention pattern to test. With `biased`, a model's relative bias is added to it."""
 
     queries: int = _KEYS
     lengths: bool = False
@@ -72,7 +72,7 @@ def in_use(learner: Learner, batch: BatchShape) -> str:
 
 
 def cases(config: TransformerConfig) -> dict[str, Case]:
-    """What to compare: nothing, if this model would not use the kernel even to score."""
+    """Returns the patterns to test, by name: none if this model would never use the kernel."""
     scoring = dataclasses.replace(config, dropout_rate=0)
     return {} if why_plain(scoring, _query(config, _KEYS)) else _CASES
 

@@ -55,9 +55,10 @@ def scratch_folder(model_dir: epath.Path) -> Iterator[epath.Path]:
 
 
 def train_and_resume(like: TransformerConfig, layout: Layout, folder: epath.Path) -> str:
-    """Raises FailedError unless the loss falls, and falls alike when the second half is redone.
+    """Trains a tiny model in `folder`, redoes the second half, and describes the result.
 
-    The model takes its dtype and its kernel from `like`.
+    Raises FailedError unless the loss falls, and falls alike both times. The model takes its dtype
+    and its kernel from `like`.
     """
     run, half = _tiny_run(like, layout), _STEPS // 2
 

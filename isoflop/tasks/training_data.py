@@ -70,7 +70,7 @@ class TaskData:
             for member, store in zip(members, stores, strict=True):
                 part = MixtureComponent(member.source, store, member.rate)
                 if (first := parts.setdefault(part.store.fingerprint, part)) is not part:
-                    together = first.rate and rate and first.rate + rate
+                    together = first.rate and member.rate and first.rate + member.rate
                     parts[part.store.fingerprint] = dataclasses.replace(first, rate=together)
                     twins.append(part)
             return cls(tuple(parts.values()), twins=tuple(twins), stores=stores)

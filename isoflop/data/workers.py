@@ -5,13 +5,12 @@ import concurrent.futures
 import dataclasses
 import itertools
 import logging
-import multiprocessing
 import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
 from typing import TypeVar
 
 from isoflop.errors import UserError, require_extra
@@ -23,11 +22,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_CHECKS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
 class Workers(Settings):
-    """They change how long work takes, and never what comes of it.
+    """How work is run in parallel. No result depends on these settings.
 
     Attributes:
         count: how many local processes; by default one for each core.
@@ -51,7 +51,7 @@ class Workers(Settings):
     def for_each(
         self, title: str, function: Callable[[Item], object], items: Sequence[Item]
     ) -> None:
-        """Calls `function` for what it writes, on Beam if that was asked for."""
+        """Calls `function` on each item for its side effects, locally or on Beam."""
         if self.beam is None:
             collections.deque(self.map(title, function, items), maxlen=0)
         elif items:
@@ -83,32 +83,37 @@ class Workers(Settings):
 def _in_processes(
     function: Callable[[Item], Result], items: Sequence[Item], processes: int
 ) -> Iterator[Result]:
-    # A fork would copy JAX's locks without the threads that hold them.
-    context = multiprocessing.get_context("spawn")
-    # Workers end when this pipe closes, so that none outlives an error or a kill.
-    lifeline, held = context.Pipe(duplex=False)
-    pool = concurrent.futures.ProcessPoolExecutor(processes, context, _hold_on, (lifeline,))
+    """Unlike multiprocessing, loky does not run the user's script again in each worker."""
+    from joblib.externals import loky  # Slow to import, and most commands start no pool.
+
+    # A large shard makes loky replace its worker, which is harmless, and blame a memory leak.
+    warnings.filterwarnings("ignore", "A worker (stopped|was restarted)", module="joblib")
+    pool = loky.ProcessPoolExecutor(processes, initializer=_exit_with, initargs=(os.getpid(),))
     futures = (pool.submit(function, item) for item in items)
-    with pool, lifeline, held:
-        try:
-            # Only a few run ahead, since a result waits in memory for those before it.
-            pending = collections.deque(itertools.islice(futures, 4 * processes))
-            while pending:
-                result = pending.popleft().result()
-                pending.extend(itertools.islice(futures, 1))
-                yield result
-            pool.shutdown()
-        except concurrent.futures.BrokenExecutor:
-            raise UserError(
-                "A worker process died, perhaps for want of memory. The same command resumes, "
-                "and --workers sets how many run at once."
-            ) from None
+    try:
+        # `pool.map` would submit everything, and results wait in memory for those before them.
+        pending = collections.deque(itertools.islice(futures, 4 * processes))
+        while pending:
+            result = pending.popleft().result()
+            pending.extend(itertools.islice(futures, 1))
+            yield result
+        pool.shutdown()
+    except concurrent.futures.BrokenExecutor:
+        raise UserError(
+            "A worker process died, perhaps for want of memory. The same command resumes, "
+            "and --workers sets how many run at once."
+        ) from None
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
-def _hold_on(lifeline: Connection) -> None:
-    def end_with_it() -> None:
-        lifeline.poll(None)
+def _exit_with(parent: int) -> None:
+    """Ends this worker when its parent ends. On their own, loky's outlive a killed parent."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C for all.
-    threading.Thread(target=end_with_it, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()

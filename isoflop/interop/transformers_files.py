@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import huggingface_hub
 import ml_dtypes  # noqa: F401  NumPy learns bfloat16 from it.
 import numpy as np
 import safetensors
@@ -35,8 +36,6 @@ def locate(source: str, revision: str | None = None) -> epath.Path:
             f"There is no folder {source}. A model on Hugging Face is named with its owner, as in "
             "google-t5/t5-small."
         )
-    import huggingface_hub
-
     try:
         folder = huggingface_hub.snapshot_download(
             source,
@@ -89,16 +88,17 @@ def read_tensors(folder: epath.Path) -> Iterator[Tensor]:
 def write_tensors(
     folder: epath.Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int = _SHARD_BYTES
 ) -> None:
-    shards: list[dict[str, np.ndarray]] = [{}]
-    for name, array in tensors:
-        if shards[-1] and sum(held.nbytes for held in (array, *shards[-1].values())) > shard_bytes:
-            shards.append({})
-        shards[-1][name] = array
-    files = [f"model-{n + 1:05d}-of-{len(shards):05d}.safetensors" for n in range(len(shards))]
-    for file, shard in zip(files if len(files) > 1 else [WEIGHTS_NAME], shards, strict=True):
+    """Writes model.safetensors or, past `shard_bytes`, numbered shards and their index."""
+    arrays = dict(tensors)
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        arrays,
+        get_storage_size=lambda array: array.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
+        shard = {name: arrays[name] for name in names}
         (folder / file).write_bytes(safetensors.numpy.save(shard, {"format": "pt"}))
-    if len(files) > 1:
-        places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
-        total = sum(array.nbytes for shard in shards for array in shard.values())
-        index = {"metadata": {"total_size": total}, "weight_map": places}
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         storage.write_json(folder / INDEX_NAME, index)

@@ -38,7 +38,7 @@ _SECONDS_BETWEEN_UPLOADS = 30  # A bucket cannot append, so each upload is of th
 
 
 class Logs:
-    """Opened at `step`, it forgets whatever a killed run logged after that step.
+    """Writes a run's metrics. Opening it at `step` drops what a killed run logged after that.
 
     Speeds go to TensorBoard only, so that metrics.jsonl is the same on every rerun.
     """
@@ -47,15 +47,15 @@ class Logs:
         self._file, self._peak_flops = folder / METRICS_NAME, peak_flops
         self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
         self._previous: tuple[float, Mapping[str, float]] | None = None
-        self._unwritten: dict[epath.Path, bytes] = collections.defaultdict(bytes)
+        self._buffered: dict[epath.Path, bytes] = collections.defaultdict(bytes)
         self._delay = _SECONDS_BETWEEN_UPLOADS if storage.is_remote(folder) else 0
         self._flushed = -math.inf
-        hosts.on_first(lambda: self._go_back_to(step))
+        hosts.on_first(lambda: self._truncate_to(step))
 
     def write(self, step: int, figures: Mapping[str, float]) -> None:
         if not hosts.is_first():
             return
-        self._unwritten[self._file] += (json.dumps({"step": step, **figures}) + "\n").encode()
+        self._buffered[self._file] += (json.dumps({"step": step, **figures}) + "\n").encode()
         scalars = {**figures, **self._speeds(figures)}
         values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
         self._record(step=step, summary=Summary(value=values))
@@ -63,14 +63,14 @@ class Logs:
             self.flush()
 
     def flush(self) -> None:
-        """Writes what was held back. A checkpoint must not be ahead of the log."""
-        if self._unwritten:
+        """Writes what is buffered. Call it before a save, so that no checkpoint is ahead of it."""
+        if self._buffered:
             storage.require_sole_writer()
-        for file in list(self._unwritten):
-            storage.append(file, self._unwritten.pop(file))
+        for file in list(self._buffered):
+            storage.append(file, self._buffered.pop(file))
         self._flushed = time.monotonic()
 
-    def _go_back_to(self, step: int) -> None:
+    def _truncate_to(self, step: int) -> None:
         # A kill can leave the last line without its end.
         lines = self._file.read_text().split("\n")[:-1] if self._file.exists() else []
         kept = [line for line in lines if line.strip() and self._step_of(line) <= step]
@@ -102,8 +102,12 @@ class Logs:
         )
 
     def _record(self, **fields: Any) -> None:
-        """tensorboardX's own writer is a thread, which a full disk ends, and then it blocks."""
+        """Queues one event, framed as a TFRecord.
+
+        tensorboardX 2.6's SummaryWriter hangs on a full disk: its thread dies and its queue fills.
+        Its RecordWriter takes only a path, and opens a bucket with a client of its own.
+        """
         event = Event(wall_time=time.time(), **fields).SerializeToString()
         parts = struct.pack("<Q", len(event)), event
         for part in parts:
-            self._unwritten[self._events] += part + struct.pack("<I", masked_crc32c(part))
+            self._buffered[self._events] += part + struct.pack("<I", masked_crc32c(part))

@@ -20,7 +20,7 @@ class ValidationSet:
     """Case and punctuation are ignored, since benchmarks often come tokenised.
 
     Attributes:
-        sought: its n-grams of `size` words, and its single words.
+        queries: its n-grams of `size` words, and its single words.
     """
 
     def __init__(self, benchmark: Dataset, size: int) -> None:
@@ -34,10 +34,10 @@ class ValidationSet:
             self._words.update(*texts)
         self._ngrams: set[Ngram] = set().union(*self._examples)
         self._size = size
-        self.sought: Set[Ngram | str] = self._ngrams | self._words
+        self.queries: Set[Ngram | str] = self._ngrams | self._words
 
     def overlap(self, found: Set[Ngram | str]) -> dict[str, Any]:
-        """`found` is what the corpus holds of `sought`. Shares are from 0 to 1."""
+        """`found` is what the corpus holds of `queries`. Shares are from 0 to 1."""
         seen = [min(own) for example in self._examples if (own := example & found)]
         return {
             "ngram": self._size,

@@ -50,8 +50,8 @@ def profile(
     workers: Workers,
 ) -> CorpusStatistics:
     validation_sets = {name: ValidationSet(data, ngram) for name, data in benchmarks.items()}
-    sought = set().union(*(each.sought for each in validation_sets.values()))
-    measure = functools.partial(_measure, sought, ngram)
+    queries = set().union(*(each.queries for each in validation_sets.values()))
+    measure = functools.partial(_measure, queries, ngram)
     whole, eases = _Measured(), []
     for part, ease in workers.map("Measuring", measure, corpus.parts("train")):
         if whole.counts_types:
@@ -81,7 +81,7 @@ def profile(
 
 
 def _measure(
-    sought: Set[Ngram | str], ngram: int, part: Dataset
+    queries: Set[Ngram | str], ngram: int, part: Dataset
 ) -> tuple[_Measured, Float[np.ndarray, " documents"]]:
     measured, eases = _Measured(), array.array("f")
     for text in (example.texts[0] for example in part.read("train", ReadWarnings())):
@@ -91,6 +91,6 @@ def _measure(
         counts = reading_ease.count(text, words)
         measured.counts += counts
         eases.append(counts.reading_ease)
-        if sought:
-            measured.found.update(filter(sought.__contains__, (*words, *ngrams(words, ngram))))
+        if queries:
+            measured.found.update(filter(queries.__contains__, (*words, *ngrams(words, ngram))))
     return measured, np.array(eases)

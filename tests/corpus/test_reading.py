@@ -10,7 +10,7 @@ import pytest
 from etils import epath
 from hypothesis import strategies as st
 
-from isoflop.corpus.cleaning import salvage, spill
+from isoflop.corpus.cleaning import disk_shuffle, gzip_recovery
 from isoflop.corpus.cleaning.reading import read_documents
 from isoflop.data.readers.text_files import ReadWarnings
 from tests.made_up.crawls import record
@@ -114,7 +114,7 @@ def test_blocks_may_end_anywhere(read, monkeypatch, packing):
     chance = random.Random(0)
     texts = [chance.randbytes(chance.randrange(1, 3000)).hex() for _ in range(60)]
     for size in (7, 1024, 1500):
-        monkeypatch.setattr(salvage, "_BLOCK_BYTES", size)
+        monkeypatch.setattr(gzip_recovery, "_BLOCK_BYTES", size)
         assert read(PACKINGS[packing](records_of(texts))) == (texts, [])
 
 
@@ -161,10 +161,12 @@ def test_a_record_past_the_limit_is_never_held(read, name, as_records):
 
 
 @hypothesis.given(st.lists(st.tuples(st.integers(0, 9), st.binary())), st.integers(0, 9))
-def test_a_spill_gives_back_any_range_of_keys(tmp_path_factory, pairs, start):
-    folder = tmp_path_factory.mktemp("spill")
+def test_a_disk_shuffle_gives_back_any_range_of_keys(tmp_path_factory, pairs, start):
+    folder = tmp_path_factory.mktemp("disk_shuffle")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spill, "_BYTES_A_RUN", 500)
-        spill.write(folder, "pairs", pairs)
+        patch.setattr(disk_shuffle, "_BYTES_PER_RUN", 500)
+        disk_shuffle.write(folder, "pairs", pairs)
     keys = range(start, start + 3)
-    assert sorted(spill.read(folder.iterdir(), keys)) == sorted(v for k, v in pairs if k in keys)
+    assert sorted(disk_shuffle.read(folder.iterdir(), keys)) == sorted(
+        v for k, v in pairs if k in keys
+    )

@@ -15,7 +15,7 @@ from isoflop.corpus.cleaning import crawl, lists
 from isoflop.corpus.cleaning.job import Cleaning
 from isoflop.corpus.cleaning.page import Page
 from isoflop.corpus.cleaning.reading import read_documents
-from isoflop.corpus.cleaning.rules import Rules, admit, clean_lines
+from isoflop.corpus.cleaning.rules import Rules, clean_lines, filter_page
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.sentences import split_sentences
 from isoflop.data.workers import Workers
@@ -57,9 +57,9 @@ def assert_same_decisions(c4_utils, text):
     )
     ours = clean_lines(Page(text), Rules())
     assert ours.text == (theirs[0].text if theirs else "")
-    for loss in ours.losses:
-        if loss.rule != "citation":
-            assert counted[THEIR_NAMES[loss.rule]] == (loss.pages or loss.lines)
+    for removal in ours.removals:
+        if removal.rule != "citation":
+            assert counted[THEIR_NAMES[removal.rule]] == (removal.pages or removal.lines)
 
 
 @hypothesis.settings(max_examples=500)
@@ -84,16 +84,16 @@ def test_every_real_page_is_read_and_decided_alike(c4_utils, real):
         ours += read_documents(epath.Path(file), notes, 2**24)
         theirs += c4_utils.split_wet_file(str(file))
     assert (len(ours), len(theirs)) == (263, 264)
-    cut_short = theirs[262]  # The builder takes it for a page.
-    assert cut_short.url in notes.messages()[0]
+    truncated = theirs[262]  # The builder takes it for a page.
+    assert truncated.url in notes.messages()[0]
     taken_for_a_header = re.compile(r"\n(WARC|Content-|CONTENT-).*")
     assert [(taken_for_a_header.sub("", text), *rest) for text, *rest in ours] == [
-        (page.text, page.url, page.timestamp) for page in theirs if page is not cut_short
+        (page.text, page.url, page.timestamp) for page in theirs if page is not truncated
     ]
     for document in ours:
         assert_same_decisions(c4_utils, document.text)
     for page in theirs:
-        assert bool(admit(Page(page.text), Rules()).text) == c4_utils.is_valid_length(page)
+        assert bool(filter_page(Page(page.text), Rules()).text) == c4_utils.is_valid_length(page)
         assert lists.normalised_url(page.url) == page.normalized_url
         assert_same_decisions(c4_utils, page.text)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from isoflop.corpus.cleaning import language, lists
 from isoflop.corpus.cleaning.page import Page
 from isoflop.corpus.cleaning.reading import read_documents
-from isoflop.corpus.cleaning.rules import Rules, clean_lines, clean_page, judge_text
+from isoflop.corpus.cleaning.rules import Rules, clean_lines, clean_page, filter_text
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.sentences import split_sentences
 from isoflop.errors import UserError
@@ -41,7 +41,7 @@ GERMAN = "Der Fluss entspringt in den Bergen. Er fließt durch die Stadt. Dann e
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
 def test_each_rule_has_a_setting_that_turns_it_off(rule, text, off):
-    assert [loss.rule for loss in clean_page(Page(text), Rules()).losses] == [rule]
+    assert [removal.rule for removal in clean_page(Page(text), Rules()).removals] == [rule]
     assert clean_page(Page(text), Rules(**off)) == Page(text)
 
 
@@ -63,7 +63,7 @@ def test_how_well_the_detectors_agree_on_real_pages(real, raw, expected):
     if not raw:
         pages = [cleaned for page in pages if (cleaned := clean_lines(page, Rules())).text]
     fast, faithful = (
-        {page.url for page in pages if judge_text(page, rules).text}
+        {page.url for page in pages if filter_text(page, rules).text}
         for rules in (Rules(), Rules(detector="langdetect"))
     )
     assert (len(pages), len(faithful), len(faithful - fast), len(fast - faithful)) == expected

@@ -17,37 +17,37 @@ from isoflop.data.workers import Workers
 def run(
     cleaning: Cleaning, sources: Sequence[InputFile], output: epath.Path, workers: Workers
 ) -> list[bytes]:
-    """Writes the shards, and returns the tallies."""
+    """Writes the shards, and returns the packed counts of every file and shard."""
     rules = cleaning.rules
-    report = output / storage.UNFINISHED_NAME / "tallies"  # A pipeline can return nothing.
+    report = output / storage.UNFINISHED_NAME / "counts"  # A pipeline can return nothing.
 
     def expand(pipeline: Any) -> None:
         pages, read = (
             pipeline
             | "Files" >> beam.Create(sources)
-            | "Scatter" >> beam.FlatMap(stages.scatter, cleaning)
-            | beam.Partition(lambda pair, _: int(pair[0] == stages.TALLY), 2)
+            | "Read" >> beam.FlatMap(stages.read_pages, cleaning)
+            | beam.Partition(lambda pair, _: int(pair[0] == stages.COUNTS_KEY), 2)
         )
         count = read | beam.Values() | beam.combiners.ToList() | beam.Map(stages.count_shards)
         shards = beam.pvalue.AsSingleton(count)
         sharded = pages | "Shard" >> beam.Map(lambda p, n: (stages.shard_of(p[0], n), p[1]), shards)
-        awards = (
+        kept = (
             sharded
             | "By URL" >> beam.GroupByKey()
-            | "Claim" >> beam.FlatMap(lambda p, n: stages.claim(p[0], p[1], n, rules), shards)
+            | "Hash" >> beam.FlatMap(lambda p, n: stages.hash_units(p[0], p[1], n, rules), shards)
             | "By text" >> beam.GroupByKey()
-            | "Award" >> beam.FlatMapTuple(lambda _, claims: stages.award(claims))
+            | "Compare" >> beam.FlatMapTuple(lambda _, hashes: stages.choose_copies(hashes))
         )
         written = (
-            (sharded, awards)
+            (sharded, kept)
             | "By shard" >> beam.CoGroupByKey()
-            | "Finish"
-            >> beam.FlatMapTuple(lambda n, v: stages.finish(n, v[0], v[1], rules, output))
+            | "Write"
+            >> beam.FlatMapTuple(lambda n, v: stages.write_shard(n, v[0], v[1], rules, output))
         )
         _ = (
             (read, written)
             | beam.Flatten()
-            | "Tallies" >> beam.Values()
+            | "Counts" >> beam.Values()
             | "Gather" >> beam.combiners.ToList()
             | "Report"
             >> beam.Map(lambda all_: storage.write_atomically(report, msgpack.packb(all_)))

@@ -30,15 +30,15 @@ def clean(
     scratch = storage.cache_dir() / "cleaning" / str(identity["key"]) if remote else unfinished
 
     with storage.sole_writer(output):
-        _take(output, identity)
+        _mark_unfinished(output, identity)
         if not stats_file.exists():
             if workers.beam is None:
-                tallies = local_runner.run(cleaning, sources, output, scratch, workers)
+                parts = local_runner.run(cleaning, sources, output, scratch, workers)
             else:
                 from isoflop.corpus.cleaning import beam_runner
 
-                tallies = beam_runner.run(cleaning, sources, output, workers)
-            summary = counts.summarise(tallies)
+                parts = beam_runner.run(cleaning, sources, output, workers)
+            summary = counts.summarise(parts)
             if summary["read"]["pages"]:
                 described = {"settings": settings.describe(cleaning)}
                 storage.write_json(stats_file, identity | summary | described)
@@ -52,12 +52,12 @@ def clean(
 
 
 def damage_in(stats: dict[str, Any]) -> list[str]:
-    notes = ReadWarnings()
-    notes.update(stats["damage"])
-    return notes.messages()
+    warnings = ReadWarnings()
+    warnings.update(stats["damage"])
+    return warnings.messages()
 
 
-def _take(output: epath.Path, identity: dict[str, Any]) -> None:
+def _mark_unfinished(output: epath.Path, identity: dict[str, Any]) -> None:
     """Marks the folder as this job's, unless it holds another's work."""
     mark = output / storage.UNFINISHED_NAME / "job.json"
     record = next((f for f in (output / c4_format.STATS_NAME, mark) if f.exists()), None)

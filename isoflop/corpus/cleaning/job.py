@@ -12,7 +12,7 @@ from isoflop.data.readers import documents
 from isoflop.errors import UserError
 from isoflop.settings import Settings
 
-# Raise this with any change that makes the same job spill or write something else.
+# Raise this with any change that makes the same job write other files, temporary or final.
 _REVISION = 1
 
 
@@ -37,7 +37,7 @@ class InputFile:
 
 
 def find_sources(patterns: Sequence[str], rules: Rules, output: epath.Path) -> list[InputFile]:
-    """In an order of their own, so that the order in which they are named changes nothing."""
+    """The input files, sorted so that the order of `patterns` changes nothing, then URL lists."""
     from isoflop.corpus.cleaning import reading  # Gin loads this module on hosts that only train.
 
     found = documents.find_files(patterns, documents.SUFFIXES | reading.WET_SUFFIXES, output)
@@ -50,7 +50,7 @@ def find_sources(patterns: Sequence[str], rules: Rules, output: epath.Path) -> l
 
 
 def key_of(cleaning: Cleaning, sources: Sequence[InputFile]) -> str:
-    """Whether a folder holds this job's work. A crawl is too large to hash, so sizes stand in."""
+    """A fingerprint of the job. A crawl is too large to hash, so sizes and times stand in."""
     rules = cleaning.rules
     lists = [storage.digest(storage.path_of(p)) for p in (rules.domains, rules.bad_words) if p]
     files = [(source.file.name, _size_and_time(source.file)) for source in sources]

@@ -1,4 +1,4 @@
-"""A page on its way through the rules, with an account of what each took from it."""
+"""A page on its way through the rules, with a record of what each removed."""
 
 import hashlib
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 _SAMPLE_CHARACTERS = 160
 
 
-class Loss(NamedTuple):
-    """What one rule took. `shortened` counts lines that it changed and did not drop."""
+class Removal(NamedTuple):
+    """What one rule removed. `shortened` counts lines that it changed and did not drop."""
 
     rule: str
     pages: int
@@ -18,7 +18,7 @@ class Loss(NamedTuple):
     @classmethod
     def of(
         cls, rule: str, sample: str, pages: int = 0, lines: int = 0, shortened: int = 0
-    ) -> "Loss":
+    ) -> "Removal":
         return cls(rule, pages, lines, shortened, sample[:_SAMPLE_CHARACTERS])
 
 
@@ -28,23 +28,25 @@ class Page(NamedTuple):
     text: str
     url: str = ""
     timestamp: str = ""
-    losses: tuple[Loss, ...] = ()
+    removals: tuple[Removal, ...] = ()
 
     @property
     def lines(self) -> list[str]:
         return self.text.split("\n") if self.text else []
 
-    def reduced(self, lines: list[str], *losses: Loss) -> "Page":
-        return Page("\n".join(lines), self.url, self.timestamp, self.losses + losses)
+    def reduced(self, lines: list[str], *removals: Removal) -> "Page":
+        return Page("\n".join(lines), self.url, self.timestamp, self.removals + removals)
 
     def dropped(self, rule: str, sample: str = "") -> "Page":
-        return self.reduced([], Loss.of(rule, sample or self.text, pages=1, lines=len(self.lines)))
+        return self.reduced(
+            [], Removal.of(rule, sample or self.text, pages=1, lines=len(self.lines))
+        )
 
     def dropped_before_cleaning(self, rule: str) -> "Page":
-        """Charges the whole page to `rule`, as if no other had seen it."""
-        lines = len(self.lines) + sum(loss.lines for loss in self.losses)
-        loss = Loss.of(rule, self.text or self.losses[-1].sample, pages=1, lines=lines)
-        return Page("", self.url, self.timestamp, (loss,))
+        """Counts the whole page as dropped by `rule`, in place of any earlier removals."""
+        lines = len(self.lines) + sum(removal.lines for removal in self.removals)
+        removal = Removal.of(rule, self.text or self.removals[-1].sample, pages=1, lines=lines)
+        return Page("", self.url, self.timestamp, (removal,))
 
 
 def md5(text: str) -> bytes:

@@ -13,7 +13,7 @@ from typing import Literal
 
 from isoflop.corpus.cleaning import language as languages
 from isoflop.corpus.cleaning import lists
-from isoflop.corpus.cleaning.page import Loss, Page
+from isoflop.corpus.cleaning.page import Page, Removal
 from isoflop.data.sentences import has_sentences
 from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
@@ -95,11 +95,12 @@ class Rules(Settings):
 
 
 def clean_page(page: Page, rules: Rules) -> Page:
-    """Every rule that needs no other page."""
-    return judge_text(clean_lines(admit(page, rules), rules), rules)
+    """Applies every rule that needs no other page."""
+    return filter_text(clean_lines(filter_page(page, rules), rules), rules)
 
 
-def admit(page: Page, rules: Rules) -> Page:
+def filter_page(page: Page, rules: Rules) -> Page:
+    """Drops a page that is too long, or is from a domain that is not listed."""
     if rules.max_page_characters and len(page.text) > rules.max_page_characters:
         return page.dropped("long_page")
     if rules.domain_list and page.url not in rules.domain_list:
@@ -124,30 +125,32 @@ def clean_lines(page: Page, rules: Rules) -> Page:
             line = _CITATION.sub("", line)
         if end_marks and (not line or line[-1] not in end_marks or line.endswith("...")):
             unfinished.append(line)
-        elif not (fault := _fault_in_wording(line, rules)):
+        elif not (rule := _wording_rule(line, rules)):
             kept.append(line)
-        elif fault in _DROP_THE_PAGE:
-            return page.dropped(fault, line)
+        elif rule in _DROP_THE_PAGE:
+            return page.dropped(rule, line)
         else:
-            dropped[fault].append(line)
+            dropped[rule].append(line)
     kept[:1] = map(str.lstrip, kept[:1])  # A citation may have left a space at the very start.
-    losses = [Loss.of(rule, lines[0], lines=len(lines)) for rule, lines in dropped.items() if lines]
-    losses += [Loss.of("citation", line, shortened=len(cited)) for line in cited[:1]]
-    return keep_if_enough(page, kept, losses, rules, "few_sentences")
+    removals = [
+        Removal.of(rule, lines[0], lines=len(lines)) for rule, lines in dropped.items() if lines
+    ]
+    removals += [Removal.of("citation", line, shortened=len(cited)) for line in cited[:1]]
+    return keep_if_enough(page, kept, removals, rules, "few_sentences")
 
 
 def keep_if_enough(
-    page: Page, lines: list[str], losses: list[Loss], rules: Rules, rule: str
+    page: Page, lines: list[str], removals: list[Removal], rules: Rules, rule: str
 ) -> Page:
     """The page with only `lines` left, or dropped by `rule` if they hold too few sentences."""
-    reduced = page.reduced(lines, *losses)
+    reduced = page.reduced(lines, *removals)
     if reduced.text.strip() and has_sentences(lines, rules.min_sentences or 0):
         return reduced
     return reduced.dropped(rule, reduced.text or page.text)
 
 
-def judge_text(page: Page, rules: Rules) -> Page:
-    """The rules that read what is left once lines have been cleaned and duplicates removed."""
+def filter_text(page: Page, rules: Rules) -> Page:
+    """Drops a cleaned, deduplicated page that is in another language or holds a bad word."""
     if page.text and rules.language:
         code, score = languages.detect(page.text, rules.detector)
         least = rules.min_share if rules.detector == "cld2" else rules.min_probability
@@ -158,7 +161,7 @@ def judge_text(page: Page, rules: Rules) -> Page:
     return page
 
 
-def _fault_in_wording(line: str, rules: Rules) -> str | None:
+def _wording_rule(line: str, rules: Rules) -> str | None:
     if rules.min_words and len(line.split(maxsplit=rules.min_words)) < rules.min_words:
         return "few_words"
     lower = line.lower()

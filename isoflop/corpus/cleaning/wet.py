@@ -1,6 +1,7 @@
 """Common Crawl's WET files: WARC records, of which those of type "conversion" hold a page's text.
 
-Unlike in WARC libraries, a damaged record does not end the file: reading goes on at the next.
+A damaged record is skipped, and reading goes on at the next. FastWARC 2.1 and warcio 1.8 instead
+return a truncated record as a page, with the next record's header in its text, and lose that next.
 """
 
 import re
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from isoflop.corpus.cleaning.salvage import CutShortError, Stretch
+from isoflop.corpus.cleaning.gzip_recovery import Segment, TruncatedError
 from isoflop.data.readers.documents import Document
 from isoflop.data.readers.text_files import ReadWarnings
 
@@ -24,23 +25,23 @@ _CUT_SHORT = "records skipped as cut short or damaged"
 
 
 class _RecordError(ValueError):
-    """The arguments are a cause for the notes and, if it is known, the record's URL."""
+    """The arguments are a cause for the warnings and, if it is known, the record's URL."""
 
 
 class WetReader:
-    """Reads one file's stretches in turn, and numbers its records through all of them."""
+    """Reads one file's segments in turn, and numbers its records through all of them."""
 
-    def __init__(self, file: epath.Path, notes: ReadWarnings, max_record_bytes: int) -> None:
-        self._file, self._notes, self._max_record_bytes = file, notes, max_record_bytes
+    def __init__(self, file: epath.Path, warnings: ReadWarnings, max_record_bytes: int) -> None:
+        self._file, self._warnings, self._max_record_bytes = file, warnings, max_record_bytes
         self._number = 0
 
-    def documents(self, stretch: Stretch) -> Iterator[Document]:
-        stream = _Stream(stretch)
+    def documents(self, segment: Segment) -> Iterator[Document]:
+        stream = _Lookahead(segment)
         in_damage = False  # What lies between a refused record and the next is part of it.
         while True:
             if stream.skip_to(_START) and not in_damage:
                 self._number += 1
-                self._note(_CUT_SHORT)
+                self._warn(_CUT_SHORT)
                 in_damage = True
             if not stream.peek(1):
                 break
@@ -48,16 +49,16 @@ class WetReader:
             try:
                 document, in_damage = self._record(stream), False
             except _RecordError as error:
-                self._note(*error.args)
+                self._warn(*error.args)
                 in_damage = True
                 continue
             if document:
                 yield document
-        if stretch.cut_short and not in_damage:
+        if segment.truncated and not in_damage:
             self._number += 1
-            self._note(_CUT_SHORT)
+            self._warn(_CUT_SHORT)
 
-    def _record(self, stream: "_Stream") -> Document | None:
+    def _record(self, stream: "_Lookahead") -> Document | None:
         stream.skip(len(b"WARC/1.0"))
         fields = _header(stream)
         url, length = (
@@ -82,18 +83,20 @@ class WetReader:
                 raise _RecordError("records skipped as raw responses, not WET text", url)
             return None
         try:
-            text = _tidy(content.decode())
+            text = _strip_lines(content.decode())
         except UnicodeDecodeError:
             raise _RecordError("records skipped as not UTF-8", url) from None
         if not text:
             raise _RecordError("documents skipped as empty", url)
         return Document(text, url, fields.get("warc-date", ""))
 
-    def _note(self, cause: str, url: str = "") -> None:
-        self._notes.add(cause, self._file, f"record {self._number}" + (f" ({url})" if url else ""))
+    def _warn(self, cause: str, url: str = "") -> None:
+        self._warnings.add(
+            cause, self._file, f"record {self._number}" + (f" ({url})" if url else "")
+        )
 
 
-def _header(stream: "_Stream") -> dict[str, str]:
+def _header(stream: "_Lookahead") -> dict[str, str]:
     head = stream.peek(1024)
     end = _BLANK_LINE.search(head) or _BLANK_LINE.search(head := stream.peek(_MAX_HEADER_BYTES))
     if not end or _START.search(head, 0, end.end()):
@@ -103,16 +106,16 @@ def _header(stream: "_Stream") -> dict[str, str]:
     return {name.lower(): value.strip() for name, value in _FIELD.findall(header)}
 
 
-def _tidy(text: str) -> str:
+def _strip_lines(text: str) -> str:
     """Stripped lines and no blank ones, as the released builder reads and measures a page."""
     return "\n".join(filter(None, map(str.strip, text.replace("\r", "\n").split("\n"))))
 
 
-class _Stream:
-    """A stretch that can be looked into ahead of where it has been read to."""
+class _Lookahead:
+    """A segment with a buffer, which can be searched before it is consumed."""
 
-    def __init__(self, stretch: Stretch) -> None:
-        self._stretch = stretch
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
         self._ahead = bytearray()
 
     def peek(self, size: int) -> bytearray:
@@ -138,8 +141,8 @@ class _Stream:
 
     def _read_more(self) -> bool:
         try:
-            block = self._stretch.read(_READ_BYTES)
-        except CutShortError:
+            block = self._segment.read(_READ_BYTES)
+        except TruncatedError:
             return False
         self._ahead += block
         return bool(block)

@@ -26,7 +26,7 @@ def split_of(file: epath.Path) -> str | None:
 def write_shard(
     folder: epath.Path, split: str, number: int, records: Iterable[Mapping[str, str]]
 ) -> None:
-    """Equal records give equal bytes, and no records give no file."""
+    """Writes one shard atomically, with reproducible bytes. With no records it writes no file."""
     # ASCII, because some readers of JSON Lines would break a line at U+2028.
     lines = (f"{json.dumps(record)}\n".encode() for record in records)
     if first := next(lines, None):
@@ -46,7 +46,7 @@ def require_finished(folder: epath.Path) -> None:
 
 
 def finished(files: Sequence[epath.Path]) -> list[epath.Path]:
-    """`files` without the statistics that lie beside shards. Part of a corpus is refused."""
+    """Returns `files` without a corpus's stats.json. Raises UserError if a corpus is unfinished."""
     folders = {file.parent for file in files if split_of(file)}
     for folder in folders:
         require_finished(folder)

@@ -38,7 +38,7 @@ def find_files(
     outside: epath.Path | None = None,
     reads_tables: bool = False,
 ) -> list[epath.Path]:
-    """What paths, globs and folders name. From a folder, only files with `suffixes` are taken."""
+    """Expands paths, globs and folders to files. A folder gives only those with `suffixes`."""
     refused = {".xlsx", *(() if reads_tables else TABLE_SUFFIXES)}
     files = dict.fromkeys(file for one in patterns for file in _find(one, suffixes, refused))
     if outside:
@@ -47,10 +47,10 @@ def find_files(
     return c4_format.finished(list(files))
 
 
-def from_lines(lines: Lines, file: epath.Path, notes: ReadWarnings) -> Iterator[Document]:
+def from_lines(lines: Lines, file: epath.Path, warnings: ReadWarnings) -> Iterator[Document]:
     """A document is a JSON object with a "text", or the lines between blank lines of text."""
     if suffix(file) in _JSON_SUFFIXES:
-        return _json_documents(lines, file, notes)
+        return _json_documents(lines, file, warnings)
     return map(Document, _paragraphs(lines))
 
 
@@ -99,7 +99,7 @@ def _paragraphs(lines: Lines) -> Iterator[str]:
         yield "\n".join(held)
 
 
-def _json_documents(lines: Lines, file: epath.Path, notes: ReadWarnings) -> Iterator[Document]:
+def _json_documents(lines: Lines, file: epath.Path, warnings: ReadWarnings) -> Iterator[Document]:
     usable, first_fault = False, None
     for number, line in lines:
         if not line.strip():
@@ -107,19 +107,19 @@ def _json_documents(lines: Lines, file: epath.Path, notes: ReadWarnings) -> Iter
         try:
             document = _parse(line)
         except ValueError as fault:
-            first_fault = first_fault or _in_full(fault, number, line)
-            notes.add(f"lines skipped as {fault}", file, number)
+            first_fault = first_fault or _describe_fault(fault, number, line)
+            warnings.add(f"lines skipped as {fault}", file, number)
             continue
         usable = True
         if document.text:
             yield document
         else:
-            notes.add("documents skipped as empty", file, number)
+            warnings.add("documents skipped as empty", file, number)
     if first_fault and not usable:
         raise UserError(f'{file}: {first_fault}. Each line must be like {{"text": "…"}}.')
 
 
-def _in_full(fault: ValueError, number: int, line: str) -> str:
+def _describe_fault(fault: ValueError, number: int, line: str) -> str:
     if line.lstrip().startswith("["):
         return f"line {number} starts a JSON array"
     return f"line {number} is {fault}: it starts {line.strip()[:60]!r}"
@@ -131,8 +131,8 @@ def _parse(line: str) -> Document:
     except (ValueError, RecursionError):
         raise ValueError("not JSON") from None
     if isinstance(record, dict):
-        loosely = {key.strip().lower(): value for key, value in record.items()}
-        values = [record.get(name) or loosely.get(name) for name in Document._fields]
+        by_lower_key = {key.strip().lower(): value for key, value in record.items()}
+        values = [record.get(name) or by_lower_key.get(name) for name in Document._fields]
         if isinstance(values[0], str):
             return Document(*map(_as_text, values))
     raise ValueError('not an object with a "text" string')

@@ -1,4 +1,4 @@
-"""Files whose lines answer each other: plain text, or WMT's SGML."""
+"""Reads line-aligned parallel text: plain files, or WMT's SGML."""
 
 import html
 import itertools
@@ -17,19 +17,19 @@ _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos);")
 
 
 def read_pairs(
-    source: epath.Path, target: epath.Path, notes: ReadWarnings
+    source: epath.Path, target: epath.Path, warnings: ReadWarnings
 ) -> Iterator[tuple[str, str]]:
-    for number, (first, second) in enumerate(read_together([source, target], notes), start=1):
+    for number, (first, second) in enumerate(read_together([source, target], warnings), start=1):
         if first and second:
             yield first, second
         elif first or second:
-            notes.add("pairs skipped for an empty side", source, number)
+            warnings.add("pairs skipped for an empty side", source, number)
 
 
-def read_together(files: Sequence[epath.Path], notes: ReadWarnings) -> Iterator[tuple[str, ...]]:
-    """Each file's first line, then each one's second, and so on."""
+def read_together(files: Sequence[epath.Path], warnings: ReadWarnings) -> Iterator[tuple[str, ...]]:
+    """Yields line n of every file as a tuple. Raises UserError if their lengths differ."""
     counts = [0] * len(files)
-    for lines in itertools.zip_longest(*(_lines(file, notes) for file in files)):
+    for lines in itertools.zip_longest(*(_lines(file, warnings) for file in files)):
         counts = [count + (line is not None) for count, line in zip(counts, lines, strict=True)]
         if None not in lines:
             yield lines
@@ -41,9 +41,9 @@ def read_together(files: Sequence[epath.Path], notes: ReadWarnings) -> Iterator[
             )
 
 
-def _lines(file: epath.Path, notes: ReadWarnings) -> Iterator[str]:
+def _lines(file: epath.Path, warnings: ReadWarnings) -> Iterator[str]:
     """Without the blank lines at the end. Only a line feed ends a line, if the file has any."""
-    lines = (line.strip() for _, line in text_files.read_lines(file, notes, keep_returns=True))
+    lines = (line.strip() for _, line in text_files.read_lines(file, warnings, keep_returns=True))
     if ".sgm" in file.name:
         for found in filter(None, map(_SEGMENT.search, lines)):
             yield _ENTITY.sub(lambda entity: html.unescape(entity[0]), found[1]).strip()

@@ -1,4 +1,9 @@
-"""Reads CSV, TSV, JSON Lines and Parquet as rows of text, however they were saved."""
+"""Reads CSV, TSV, JSON Lines and Parquet as rows of text, however they were saved.
+
+Python's csv module and pyarrow do the parsing. The header and the dialect are found here. Set to
+skip broken rows, CleverCSV 0.8, DuckDB 2.0 and pyarrow 25 all accept an unclosed or ambiguous
+quotation mark, and the last two can then merge rows silently.
+"""
 
 import csv
 import dataclasses
@@ -29,16 +34,23 @@ class _NoHeaderError(ValueError):
 
 
 def normal(name: object) -> str:
-    """ "Sentence 1" and "sentence_1" are one column."""
+    """A column's name in lower-case letters and digits: "Sentence 1" becomes "sentence1"."""
     return "".join(filter(str.isalnum, str(name).casefold()))
 
 
 def read_table(
-    file: epath.Path, choose: Chooser, notes: ReadWarnings, advice: Callable[[Sequence[str]], str]
+    file: epath.Path,
+    choose: Chooser,
+    warnings: ReadWarnings,
+    advice: Callable[[Sequence[str]], str],
 ) -> Rows:
-    """Each row's line, and the chosen cells without their padding. An absent cell is None.
+    """Yields each row's line number and its chosen cells, stripped. An absent cell is None.
 
-    `advice` says what to do about a table whose columns `choose` turns down.
+    Args:
+        file: a table, whose suffix gives its format.
+        choose: takes the normalised column names, and returns those to read, or None.
+        warnings: counts the rows that are skipped.
+        advice: takes the column names, and returns what to tell the user if `choose` gave None.
     """
     if (size := file.stat().length) > MAX_FILE_BYTES:
         raise UserError(
@@ -48,14 +60,14 @@ def read_table(
     suffix = documents.suffix(file)
     read = {".parquet": _parquet, ".csv": _delimited, ".tsv": _delimited}.get(suffix, _json_lines)
     try:
-        yield from read(file, choose, notes)
+        yield from read(file, choose, warnings)
     except _NoHeaderError as error:
         names = [str(name) for name in error.args if str(name).strip()]
         listed = ", ".join(name[:40] for name in names[:12]) or "(none)"
         raise UserError(f"{file} has the columns {listed}. {advice(names)}") from None
 
 
-def _chosen(file: epath.Path, names: Sequence[object], choose: Chooser) -> Sequence[str]:
+def _chosen_columns(file: epath.Path, names: Sequence[object], choose: Chooser) -> Sequence[str]:
     header = list(map(normal, names))
     if (columns := choose(header)) is None:
         raise _NoHeaderError(*names)
@@ -73,20 +85,20 @@ def _as_text(value: Any) -> str | None:
     return str(value).encode(errors="replace").decode().strip()
 
 
-def _objects(file: epath.Path, numbered: Any, choose: Chooser, notes: ReadWarnings) -> Rows:
+def _record_rows(file: epath.Path, numbered: Any, choose: Chooser, warnings: ReadWarnings) -> Rows:
     columns = None
     for number, record in numbered:
-        columns = columns or _chosen(file, list(record), choose)
+        columns = columns or _chosen_columns(file, list(record), choose)
         cells = {normal(key): value for key, value in record.items()}
         try:
             yield number, [_as_text(cells.get(column)) for column in columns]
         except ValueError:
-            notes.add("rows skipped for a list or an object where text belongs", file, number)
+            warnings.add("rows skipped for a list or an object where text belongs", file, number)
 
 
-def _json_lines(file: epath.Path, choose: Chooser, notes: ReadWarnings) -> Rows:
+def _json_lines(file: epath.Path, choose: Chooser, warnings: ReadWarnings) -> Rows:
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, line in text_files.read_lines(file, notes):
+        for number, line in text_files.read_lines(file, warnings):
             try:
                 record = json.loads(line, strict=False)
             except (ValueError, RecursionError):
@@ -98,12 +110,12 @@ def _json_lines(file: epath.Path, choose: Chooser, notes: ReadWarnings) -> Rows:
                     f"{file} is one JSON array. Save it as JSON Lines: one object a line."
                 )
             elif line.strip():
-                notes.add("lines skipped as not a JSON object", file, number)
+                warnings.add("lines skipped as not a JSON object", file, number)
 
-    return _objects(file, records(), choose, notes)
+    return _record_rows(file, records(), choose, warnings)
 
 
-def _parquet(file: epath.Path, choose: Chooser, notes: ReadWarnings) -> Rows:
+def _parquet(file: epath.Path, choose: Chooser, warnings: ReadWarnings) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
@@ -111,21 +123,23 @@ def _parquet(file: epath.Path, choose: Chooser, notes: ReadWarnings) -> Rows:
         with file.open("rb") as stored:
             batches = pyarrow.parquet.ParquetFile(stored).iter_batches()
             records = (record for batch in batches for record in batch.to_pylist())
-            yield from _objects(file, enumerate(records, start=1), choose, notes)
+            yield from _record_rows(file, enumerate(records, start=1), choose, warnings)
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{file} is not Parquet, or is cut short: {error}") from error
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _Dialect:
     file: epath.Path
     header_line: int
     delimiter: str
     width: int
     places: list[int]
 
-    def rows(self, quoted: bool, notes: ReadWarnings) -> Iterator[tuple[int, list[str]]]:
-        numbered = itertools.islice(text_files.read_lines(self.file, notes), self.header_line, None)
+    def rows(self, quoted: bool, warnings: ReadWarnings) -> Iterator[tuple[int, list[str]]]:
+        numbered = itertools.islice(
+            text_files.read_lines(self.file, warnings), self.header_line, None
+        )
         csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_LINE_CHARACTERS))
         reader = csv.reader(
             (f"{line}\n" for _, line in numbered),
@@ -150,16 +164,18 @@ class _Layout:
         return len(cells) >= self.width and not "".join(cells[self.width :]).strip()
 
 
-def _delimited(file: epath.Path, choose: Chooser, notes: ReadWarnings) -> Rows:
-    layout = _layout(file, choose)
-    for number, cells in layout.rows(layout.delimiter != "\t" or _tabs_are_quoted(layout), notes):
-        if layout.fits(cells):
-            yield number, [cells[place].strip() for place in layout.places]
+def _delimited(file: epath.Path, choose: Chooser, warnings: ReadWarnings) -> Rows:
+    dialect = _find_dialect(file, choose)
+    for number, cells in dialect.rows(
+        dialect.delimiter != "\t" or _tabs_are_quoted(dialect), warnings
+    ):
+        if dialect.fits(cells):
+            yield number, [cells[place].strip() for place in dialect.places]
         else:
-            notes.add(f"rows skipped for not having {layout.width} columns", file, number)
+            warnings.add(f"rows skipped for not having {dialect.width} columns", file, number)
 
 
-def _layout(file: epath.Path, choose: Chooser) -> _Layout:
+def _find_dialect(file: epath.Path, choose: Chooser) -> _Dialect:
     """The header is the first line that some delimiter splits into known names."""
     first: list[str] = []
     delimiters = ("\t" if documents.suffix(file) == ".tsv" else "") + _DELIMITERS  # Ties go first.
@@ -172,19 +188,19 @@ def _layout(file: epath.Path, choose: Chooser) -> _Layout:
         ):
             header = list(map(normal, names))
             if choose(header) is not None:
-                places = [header.index(column) for column in _chosen(file, names, choose)]
+                places = [header.index(column) for column in _chosen_columns(file, names, choose)]
                 width = max(place for place, name in enumerate(header) if name) + 1
-                return _Layout(file, number, delimiter, width, places)
+                return _Dialect(file, number, delimiter, width, places)
             first = first if len(first) > 1 else max(first, names, key=len)
     raise _NoHeaderError(*first)
 
 
-def _tabs_are_quoted(layout: _Layout) -> bool:
+def _tabs_are_quoted(dialect: _Dialect) -> bool:
     """Spreadsheets quote a TSV's cells, and most programs do not. The rows must tell which."""
-    plain = [(number, layout.fits(cells)) for number, cells in layout.rows(False, ReadWarnings())]
+    plain = [(number, dialect.fits(cells)) for number, cells in dialect.rows(False, ReadWarnings())]
     try:
         quoted = [
-            (number, layout.fits(cells)) for number, cells in layout.rows(True, ReadWarnings())
+            (number, dialect.fits(cells)) for number, cells in dialect.rows(True, ReadWarnings())
         ]
     except UserError:
         return False
@@ -192,7 +208,7 @@ def _tabs_are_quoted(layout: _Layout) -> bool:
     if plain_faults == quoted_faults and len(plain) != len(quoted):
         line = next(a for (a, _), b in itertools.zip_longest(plain, quoted) if not b or a != b[0])
         raise UserError(
-            f"{layout.file}:{line - 1}: a quotation mark may be text, or may join the next line to "
-            "this cell. Save the file as CSV or JSON Lines."
+            f"{dialect.file}:{line - 1}: a quotation mark may be text, or may join the next line "
+            "to this cell. Save the file as CSV or JSON Lines."
         )
     return quoted_faults <= plain_faults

@@ -31,7 +31,7 @@ _PLACES_NAMED = 3
 
 
 class ReadWarnings:
-    """What was skipped or mended while reading: counted by cause, with the first few places."""
+    """What was skipped or repaired while reading: counted by cause, with the first few places."""
 
     def __init__(self) -> None:
         self.causes: dict[str, dict[str, Any]] = {}
@@ -40,28 +40,28 @@ class ReadWarnings:
         self.update({cause: {"count": 1, "places": [f"{file}:{place}" if place else str(file)]}})
 
     def update(self, causes: Mapping[str, Mapping[str, Any]]) -> None:
-        """Adds the `causes` of other Notes, which may have been through JSON."""
+        """Adds the `causes` of other ReadWarnings, which may have been through JSON."""
         for cause, more in causes.items():
-            noted = self.causes.setdefault(cause, {"count": 0, "places": []})
-            noted["count"] += more["count"]
-            noted["places"] = [*noted["places"], *more["places"]][:_PLACES_NAMED]
+            entry = self.causes.setdefault(cause, {"count": 0, "places": []})
+            entry["count"] += more["count"]
+            entry["places"] = [*entry["places"], *more["places"]][:_PLACES_NAMED]
 
     def messages(self) -> list[str]:
         return [
-            f"{cause} ({noted['count']:,}): {', '.join(noted['places'])}"
-            + (", …" if noted["count"] > _PLACES_NAMED else "")
-            for cause, noted in self.causes.items()
+            f"{cause} ({entry['count']:,}): {', '.join(entry['places'])}"
+            + (", …" if entry["count"] > _PLACES_NAMED else "")
+            for cause, entry in self.causes.items()
         ]
 
     def losses(self) -> list[str]:
-        """The messages on what was left out, and not merely mended. Its cause says "skipped"."""
+        """The messages on what was skipped, as their causes say, and not merely repaired."""
         paired = zip(self.causes, self.messages(), strict=True)
         return [message for cause, message in paired if "skipped" in cause]
 
 
 def read_lines(
     file: epath.Path,
-    notes: ReadWarnings,
+    warnings: ReadWarnings,
     stream: BinaryIO | None = None,
     keep_returns: bool = False,
 ) -> Iterator[tuple[int, str]]:
@@ -72,6 +72,7 @@ def read_lines(
     """
     try:
         with stream or file.open("rb") as stored:
+            # xopen and fsspec go by the name, and fail on a .gz that a browser has unzipped.
             zipped = stored.read(2) == GZIP_MARK
             stored.seek(0)
             raw = gzip.GzipFile(fileobj=stored) if zipped else stored
@@ -87,20 +88,21 @@ def read_lines(
                             f"{file}:{number} is over {MAX_LINE_CHARACTERS:,} characters long, "
                             "which is the limit for a line."
                         )
-                    yield number, mended(line, file, number, notes)
+                    yield number, repair_line(line, file, number, warnings)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"{file} cannot be read to its end: {error}") from error
 
 
-def mended(line: str, file: epath.Path, number: int, notes: ReadWarnings) -> str:
-    """A line that was decoded with "surrogateescape", as proper text and without its ending."""
+def repair_line(line: str, file: epath.Path, number: int, warnings: ReadWarnings) -> str:
+    """Returns the line without its ending, with bytes that were not UTF-8 read as Windows-1252."""
     if not line.isascii() and _ESCAPED_BYTE.search(line):
-        notes.add("lines that are not UTF-8, read as Windows-1252", file, number)
+        warnings.add("lines that are not UTF-8, read as Windows-1252", file, number)
         line = line.translate(_WINDOWS_1252)
     return line.rstrip("\n").lstrip("\ufeff")
 
 
 def encoding_of(head: bytes, file: epath.Path) -> str:
+    """Guesses a file's encoding from its first bytes. Raises UserError if it is not text."""
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding

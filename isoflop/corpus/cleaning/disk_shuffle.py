@@ -1,6 +1,7 @@
-"""Regroups (key, bytes) through the disk: sorted runs, of which any range of keys can be read.
+"""An external sort of (key, bytes) pairs: sorted runs on disk, from which key ranges are read.
 
 A run holds its values end to end, then their keys, then their offsets, then how many there are.
+A killed job resumes from these files, so their layout is a stored format.
 """
 
 import mmap
@@ -10,18 +11,18 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-_BYTES_A_RUN = 2**26
-_BYTES_AROUND_A_VALUE = 128  # What Python adds, which for a digest is most of its cost.
+_BYTES_PER_RUN = 2**26
+_OVERHEAD_PER_VALUE = 128  # What Python adds, which for a digest is most of its cost.
 
 
 def write(folder: pathlib.Path, name: str, pairs: Iterable[tuple[int, bytes]]) -> None:
-    """The same pairs give the same files, so a second try replaces all that a first one left."""
+    """Writes NAME.0.run, NAME.1.run and so on. A retry overwrites exactly the same files."""
     run: list[tuple[int, bytes]] = []
     size = written = 0
     for pair in pairs:
         run.append(pair)
-        size += len(pair[1]) + _BYTES_AROUND_A_VALUE
-        if size >= _BYTES_A_RUN:
+        size += len(pair[1]) + _OVERHEAD_PER_VALUE
+        if size >= _BYTES_PER_RUN:
             _write_run(folder / f"{name}.{written}.run", run)
             run, size, written = [], 0, written + 1
     if run:
@@ -29,6 +30,7 @@ def write(folder: pathlib.Path, name: str, pairs: Iterable[tuple[int, bytes]]) -
 
 
 def read(runs: Iterable[pathlib.Path], keys: range) -> Iterator[bytes]:
+    """Yields the values whose keys are in the range, run by run."""
     for run in runs:
         with run.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             offsets = _offsets(data, keys)

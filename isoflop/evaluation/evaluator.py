@@ -95,17 +95,17 @@ class Evaluator:
 
     def values(self, answers: Answers) -> dict[str, float]:
         return {
-            name: metric(*self._metric_inputs(answers)) for name, metric in self._applying(answers)
+            name: metric(*self.metric_inputs(answers)) for name, metric in self._applying(answers)
         }
 
     def standard_errors(self, answers: Answers) -> dict[str, float]:
-        inputs = self._metric_inputs(answers)
+        inputs = self.metric_inputs(answers)
         return {name: metric.standard_error(*inputs) for name, metric in self._applying(answers)}
 
     def _applying(self, answers: Answers) -> list[tuple[str, Metric]]:
         return [pair for pair in self.metrics.items() if pair[1].applies(answers.targets)]
 
-    def _metric_inputs(self, answers: Answers) -> tuple[list[Any], list[Any]]:
+    def metric_inputs(self, answers: Answers) -> tuple[list[Any], list[Any]]:
         if not self.own_metrics:
             return answers.targets, answers.predictions
         scores: list[Any] = answers.target_scores

@@ -289,5 +289,5 @@ def _told_apart(readout: Readout, others: Sequence[Readout]) -> str:
 
 
 def _scores(exam: Evaluator, answers: Answers) -> dict[str, dict[str, Any]]:
-    marked = exam._marked(answers)
+    marked = exam.metric_inputs(answers)
     return {name: resamples.scored(exam.metrics[name], *marked) for name in exam.values(answers)}

@@ -30,7 +30,7 @@ from etils import epath
 from isoflop.corpus.cleaning import crawl, lists, reading
 from isoflop.corpus.cleaning.job import Cleaning
 from isoflop.corpus.cleaning.page import Page
-from isoflop.corpus.cleaning.rules import Rules, judge_text
+from isoflop.corpus.cleaning.rules import Rules, filter_text
 from isoflop.data.readers import documents
 from isoflop.data.readers.documents import Document
 from isoflop.data.readers.text_files import ReadWarnings
@@ -129,7 +129,7 @@ def datatrove(pages: list[Document], words: list[str], our_splitter: bool) -> Ca
     splitter = OurSplitter() if our_splitter else "eng"
     steps = [
         filters.C4QualityFilter(min_num_sentences=3, min_words_per_line=5, language=splitter),
-        filters.LambdaFilter(lambda page: bool(judge_text(Page(page.text), rules).text)),
+        filters.LambdaFilter(lambda page: bool(filter_text(Page(page.text), rules).text)),
         bad_words,
     ]
 

@@ -67,7 +67,7 @@ def run_and_check(isoflop, words):
     elif output == pathlib.Path():  # It has only the terminal to write to.
         assert re.search(r"\w", out)
     elif words[0] == "train":
-        assert tiny.saved_weights(output)
+        assert tiny.saved_weights(output.resolve())
         assert tiny.logged(output)[-1]["loss"] > 0
     elif words[0] in ("compare", "launch"):
         assert package.load_results(output).query("budget > 0")["value"].count() > 0

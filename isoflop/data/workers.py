@@ -57,7 +57,7 @@ class Workers(Settings):
         elif items:
             from isoflop.data import beam_pipeline
 
-            beam_pipeline.for_each(function, items, self)
+            beam_pipeline.for_each(function, items, self.processes, self.beam)
 
     def option(self, name: str) -> str | None:
         """The value given to one of Beam's options."""

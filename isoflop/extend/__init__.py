@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 
 from isoflop import registry
 from isoflop.errors import suggest
-from isoflop.settings import Settings, fingerprint
+from isoflop.settings import Settings, fingerprint, stored_name
 
 __all__ = [
-    "Command", "Settings", "Table", "fingerprint", "positive", "register_command", "register_kind",
-    "register_metrics", "register_settings", "register_task", "suggest",
+    "Command", "OutputTable", "Settings", "fingerprint", "positive", "register_command",
+    "register_kind", "register_metrics", "register_settings", "register_task", "stored_name",
+    "suggest",
 ]  # fmt: skip
 
 
-class Table(NamedTuple):
+class OutputTable(NamedTuple):
     """What a command returns to have it printed."""
 
     title: str
@@ -32,7 +33,7 @@ class Command(NamedTuple):
 
     summary: str
     add_flags: Callable[[argparse.ArgumentParser], None]
-    run: Callable[..., Table | None] | str
+    run: Callable[..., OutputTable | None] | str
 
 
 def register_task(name: str, dataset: type | str) -> None:

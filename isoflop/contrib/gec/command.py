@@ -18,7 +18,7 @@ from isoflop.contrib.gec.corrector import Corrector, taggers_of
 from isoflop.contrib.gec.edits import alignment, plain_text, tag_vocabulary
 from isoflop.contrib.gec.lines import corrected_lines
 from isoflop.contrib.gec.metrics import METRICS, Target, edit_scores
-from isoflop.extend import Table
+from isoflop.extend import OutputTable
 from isoflop.extend.data import ReadWarnings, path_of, read_lines
 from isoflop.extend.inference import Checkpoint, as_line, destination_of, opened
 
@@ -28,8 +28,8 @@ _LINES_AT_ONCE = 2**14
 _USUAL_SIZES = (100, 1000, 5000)
 
 
-def run(action: str, **arguments: Any) -> Table | None:
-    actions: dict[str, Callable[..., Table | None]] = {
+def run(action: str, **arguments: Any) -> OutputTable | None:
+    actions: dict[str, Callable[..., OutputTable | None]] = {
         "correct": _correct, "score": _score, "tune": _tune, "tags": _tags, "coverage": _coverage,
     }  # fmt: skip
     notes = ReadWarnings()
@@ -70,7 +70,7 @@ def _correct(
 
 def _score(
     notes: ReadWarnings, hypotheses: str, as_json: bool, official: bool, **gold: Any
-) -> Table | None:
+) -> OutputTable | None:
     targets, lines = _targets(notes, **gold), _lines(hypotheses, notes)
     while len(lines) > len(targets) and not lines[-1].strip():
         lines.pop()
@@ -96,7 +96,7 @@ def _tune(
     batch_size: int,
     as_json: bool,
     **gold: Any,
-) -> Table | None:
+) -> OutputTable | None:
     targets, taggers = _targets(notes, **gold), taggers_of(list(map(Checkpoint.find, checkpoints)))
     iterations = iterations or taggers[0].head.tweaks.iterations
     tweaks, f05 = Corrector(taggers, batch_size).best_tweaks(targets, iterations)
@@ -111,7 +111,9 @@ def _tags(notes: ReadWarnings, files: list[str]) -> None:
             print(as_line({"words": ["$START", *sentence.source], "tags": tags}))
 
 
-def _coverage(notes: ReadWarnings, files: list[str], on: str, sizes: list[int] | None) -> Table:
+def _coverage(
+    notes: ReadWarnings, files: list[str], on: str, sizes: list[int] | None
+) -> OutputTable:
     if min(sizes or _USUAL_SIZES) < 3:
         raise UserError("--size must be 3 or more: $KEEP and $UNKNOWN are two.")
     sides = list(_sentences(files, notes)), list(_sentences([on], notes))
@@ -127,7 +129,7 @@ def _coverage(notes: ReadWarnings, files: list[str], on: str, sizes: list[int] |
             cells.append(f"{tag_vocabulary.coverage(tags, needed):.1f}%{fewer}")
         rows.append(cells)
     columns = "tags", "basic transformations", "all transformations"
-    return Table(f"The share of the changes in {on}", columns, rows)
+    return OutputTable(f"The share of the changes in {on}", columns, rows)
 
 
 def _sentences(files: Sequence[str], notes: ReadWarnings) -> Iterator[Annotated]:
@@ -166,9 +168,9 @@ def _existing(name: str) -> epath.Path:
     return path
 
 
-def _report(title: str, figures: Mapping[str, float], as_json: bool) -> Table | None:
+def _report(title: str, figures: Mapping[str, float], as_json: bool) -> OutputTable | None:
     if as_json:
         print(json.dumps(figures))
         return None
     rows = [(name, f"{round(value, 2):g}") for name, value in figures.items()]
-    return Table(title, ("", "value"), rows)
+    return OutputTable(title, ("", "value"), rows)

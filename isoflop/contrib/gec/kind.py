@@ -20,6 +20,7 @@ from isoflop.contrib.gec.lines import corrected_lines
 from isoflop.contrib.gec.metrics import METRICS
 from isoflop.contrib.gec.respelling import respelt
 from isoflop.contrib.gec.rows import as_record, tag_counts
+from isoflop.extend import stored_name
 from isoflop.extend.data import Declaration, Example, Metric, Vocabulary
 from isoflop.extend.inference import Checkpoint
 from isoflop.extend.kinds import (
@@ -118,7 +119,7 @@ def _tags_for(
         if store.about["kind"] != CorrectionKind.name:
             raise UserError(f"FineTuning.tags_from: {store.about['name']} has no corrections.")
     counts = [tag_counts(store["changes"]) for store in stores]
-    if start and start.about["objective"]["type"] == EditTagging.__name__:
+    if start and start.about["objective"]["type"] == stored_name(EditTagging):
         tags = tuple(start.about["objective"]["labels"])
         if size is not None and size < len(tags):
             raise UserError(

@@ -53,5 +53,5 @@ def run(
             >> beam.Map(lambda all_: storage.write_atomically(report, msgpack.packb(all_)))
         )
 
-    beam_pipeline.run(expand, workers)
+    beam_pipeline.run(expand, workers.processes, workers.beam or ())
     return msgpack.unpackb(report.read_bytes())

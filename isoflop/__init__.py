@@ -15,6 +15,7 @@ from isoflop.version import __version__
 if TYPE_CHECKING:
     from isoflop.analysis.figures.scores import plot as plot
     from isoflop.analysis.merging import load_results as load_results
+    from isoflop.analysis.report.files import report as report
     from isoflop.corpus.cleaning.rules import Rules as Rules
     from isoflop.data.workers import Workers as Workers
     from isoflop.errors import DivergedError as DivergedError
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from isoflop.models.beam_search import BeamSearch as BeamSearch
     from isoflop.models.decoding import Greedy as Greedy
     from isoflop.models.decoding import Sampling as Sampling
+    from isoflop.study.api import Arm as Arm
+    from isoflop.study.api import Study as Study
     from isoflop.tasks.mixing import Mixing as Mixing
     from isoflop.tasks.table_folder import Columns as Columns
     from isoflop.training.optimizers import Adafactor as Adafactor
@@ -50,11 +53,13 @@ if TYPE_CHECKING:
 _NAMES = {
     "analysis.figures.scores": ("plot",),
     "analysis.merging": ("load_results",),
+    "analysis.report.files": ("report",),
     "corpus.cleaning.rules": ("Rules",),
     "data.workers": ("Workers",),
     "errors": ("DivergedError", "FailedError", "UserError"),
     "models.beam_search": ("BeamSearch",),
     "models.decoding": ("Greedy", "Sampling"),
+    "study.api": ("Arm", "Study"),
     "tasks.mixing": ("Mixing",),
     "tasks.table_folder": ("Columns",),
     "training.optimizers": ("Adafactor", "AdamW", "Lamb", "Muon"),

@@ -4,6 +4,8 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+WARNING_PREFIX = "Warning: "  # In the terminal, and so in a worker's output.
+
 
 class OnceFilter(logging.Filter):
     """Lets a record logged with extra={"once": True} through only the first time."""

@@ -15,7 +15,7 @@ import pytest
 
 import isoflop as package
 from isoflop.config.gin_flags import GinFlags
-from isoflop.study.arms import resolve_study
+from isoflop.config.study import resolve_study
 from tests import tiny
 from tests.made_up import crawls
 
@@ -138,10 +138,10 @@ def test_links_and_long_benchmarks_lead_somewhere(page):
 
 def test_the_published_study_has_every_score_that_its_config_asks_for():
     flags = GinFlags(("studies/small_scale.gin",), bindings=("MODEL_DIR = 'unused'",))
-    study, _ = resolve_study(flags)
+    study = resolve_study(flags).design
     results = package.load_results(tiny.ROOT / "docs/small_scale").query("budget > 0")
     published = results[["arm", "budget", "pretrain_seed", "task"]].itertuples(index=False)
-    asked = itertools.product(study.arms, study.budgets, study.seeds, study.tasks)
+    asked = itertools.product(study.arm_names, study.budgets, study.seeds, study.tasks)
     assert set(map(tuple, published)) == set(asked)
 
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from isoflop import registry
+from isoflop.cli.launch_flags import add_backends
 from isoflop.config.gin_flags import GinFlags, split_off_bindings
 from isoflop.data.workers import Workers
 from isoflop.errors import FailedError, Stopped, UserError, disk_is_full
 from isoflop.extend import positive
-from isoflop.launch.flags import add_backends
 from isoflop.version import __version__
 
 _GIN_HELP = """\

@@ -7,13 +7,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from isoflop.logs import OnceFilter
+from isoflop.logs import WARNING_PREFIX, OnceFilter
 
 # Without markup, a name such as "[red]" is printed as it is.
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
-
-_WARNING = "Warning: "
 
 
 def say(text: str = "", style: str | None = None) -> None:
@@ -32,15 +30,6 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
     (out if out.is_terminal else wide).print(table)
 
 
-def pass_on(line: str) -> None:
-    """Shows a line of another isoflop process, but no warning that was shown already."""
-    logger = logging.getLogger(__name__)
-    if line.startswith(_WARNING):
-        logger.warning("%s", line.removeprefix(_WARNING), extra={"once": True})
-    else:
-        logger.info("%s", line)
-
-
 class LogHandler(logging.Handler):
     """Shows the library's log on standard error, with warnings in colour."""
 
@@ -50,6 +39,6 @@ class LogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            err.print(_WARNING + record.getMessage(), style="yellow", soft_wrap=True)
+            err.print(WARNING_PREFIX + record.getMessage(), style="yellow", soft_wrap=True)
         else:
             err.print(record.getMessage(), soft_wrap=True)

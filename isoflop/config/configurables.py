@@ -1,5 +1,6 @@
 """The names that gin files may use. The classes themselves know nothing of gin."""
 
+import dataclasses
 import functools
 
 import gin
@@ -10,7 +11,7 @@ from isoflop.corpus.cleaning.rules import Rules
 from isoflop.models import TransformerConfig
 from isoflop.models.beam_search import BeamSearch
 from isoflop.models.decoding import Greedy, Sampling
-from isoflop.study.design import Study
+from isoflop.study.design import SharedSettings
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.table_folder import Columns
@@ -24,10 +25,19 @@ from isoflop.workflows.jobs.finetuning import FineTuning
 from isoflop.workflows.jobs.inference import Inference
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StudyBindings(SharedSettings):
+    """What gin calls Study. An arm or a size is a list of gin files and lines of gin."""
+
+    arms: dict[str, tuple[str, ...]]
+    model_dir: str
+    sizes: tuple[tuple[str, ...], ...] = ()
+
+
 @functools.cache
 def register() -> None:
     for settings in (
-        *(Study, Pretraining, FineTuning, Evaluation, Inference, Catalog),
+        *(Pretraining, FineTuning, Evaluation, Inference, Catalog),
         *(Cleaning, Rules),
         *registry.SETTINGS.values(),
         *(Columns, Mixing, Greedy, BeamSearch, Sampling),
@@ -42,6 +52,7 @@ def register() -> None:
     ):
         gin.external_configurable(settings, module="isoflop")
     gin.external_configurable(TransformerConfig, module="isoflop", denylist=["vocabulary_size"])
+    gin.external_configurable(StudyBindings, "Study", module="isoflop")
     gin.external_configurable(scaled, module="isoflop")
 
 

@@ -15,11 +15,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from isoflop import storage
-from isoflop.cli import compare, terminal
 from isoflop.errors import FailedError, Stopped, UserError
-from isoflop.launch.workload import PROGRAM, Workload
-from isoflop.study.job_graph import Job, JobGraph
+from isoflop.launch.workload import PROGRAM, Frontend, Workload
+from isoflop.logs import WARNING_PREFIX
+from isoflop.study.jobs.job import Job
+from isoflop.study.runner import StudyOutcome, run_study_in_workers
+from isoflop.study.worker import reply_prefix
 from isoflop.training.distributed import hosts as peers
 
 logger = logging.getLogger(__name__)
@@ -56,9 +57,16 @@ class _Process:
 
 
 def launch(
-    work: Workload, dry_run: bool, gpus: int | None, cpu: bool, jobs: int | None, hosts: int
-) -> None:
-    spreads = work.is_study and hosts == 1
+    workload: Workload,
+    frontend: Frontend,
+    dry_run: bool,
+    gpus: int | None,
+    cpu: bool,
+    jobs: int | None,
+    hosts: int,
+) -> StudyOutcome | None:
+    """Runs the workload to its end. For a study in workers, it returns how that ended."""
+    spreads = workload.is_study and hosts == 1
     if jobs and not spreads:
         raise UserError("--jobs is for a study, without --hosts.")
     if cpu and gpus:
@@ -66,23 +74,23 @@ def launch(
     each, count = (gpus or 1, jobs) if spreads else (gpus, hosts)
     shares = [_CPU_ONLY] * (count or 1) if cpu else _shares(each, count, insist=gpus is not None)
     if spreads:
-        _spread(work, _workers(work, shares), dry_run)
-        return
+        return _run_study(workload, frontend, _workers(workload, shares), dry_run)
     coordinator = f"127.0.0.1:{_free_port()}" if hosts > 1 else ""
     processes = [
-        _Process(work.arguments(), share | peers.environment(index, hosts, coordinator))
+        _Process(workload.arguments(), share | peers.environment(index, hosts, coordinator))
         for index, share in enumerate(shares)
     ]
     if dry_run:
-        terminal.say("\n".join(map(str, processes)))
+        frontend.say("\n".join(map(str, processes)))
     else:
         _run_together(processes)
+    return None
 
 
-def _workers(work: Workload, shares: Sequence[Mapping[str, str]]) -> list[_Process]:
+def _workers(workload: Workload, shares: Sequence[Mapping[str, str]]) -> list[_Process]:
     if _VISIBLE in shares[0]:
-        return [_Process(work.arguments("--worker=1"), share) for share in shares]
-    arguments = work.arguments(f"--worker={len(shares)}")
+        return [_Process(workload.arguments("--worker=1"), share) for share in shares]
+    arguments = workload.arguments(f"--worker={len(shares)}")
     return [_Process(arguments, shares[0], cores) for cores in _cores(len(shares))]
 
 
@@ -115,7 +123,7 @@ def _free_gpus() -> tuple[list[str], dict[str, str]]:
     query = ["--query-gpu=index,memory.used,memory.total", "--format=csv,noheader,nounits"]
     listed = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True, check=False)
     if listed.returncode:
-        logger.warning("nvidia-smi failed, so no GPU is handed out: %s", listed.stdout.strip())
+        logger.warning("nvidia-smi failed, so no GPU is used: %s", listed.stdout.strip())
         return [], {}
     rows = [line.split(", ") for line in listed.stdout.splitlines()]
     free = [
@@ -164,79 +172,90 @@ def _ending(status: int) -> str:
     return f"ended with status {status}"
 
 
-def _spread(work: Workload, processes: Sequence[_Process], dry_run: bool) -> None:
-    study = work.study(dry_run)
-    if dry_run:
-        terminal.say("\n".join(map(str, processes)))
-        terminal.say("\nThese workers take the jobs in this order, each after those it needs:")
-        for job in study.graph.unfinished():
-            after = f" (needs {', '.join(job.needs)})" if job.needs else ""
-            terminal.say(f"{job.key} {job.title}{after}")
-        return
-    workers = [_Worker(process, study.graph) for process in processes]
-    idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
-    for worker in workers:
-        idle.put(worker)
+def _run_study(
+    workload: Workload, frontend: Frontend, processes: Sequence[_Process], dry_run: bool
+) -> StudyOutcome | None:
+    plan = workload.plan(frontend, dry_run)
+    if not dry_run:
+        return run_study_in_workers(plan, _ProcessPool(processes), frontend.progress)
+    frontend.say("\n".join(map(str, processes)))
+    frontend.say("\nThese workers take the jobs in this order, each after those it needs:")
+    for job in plan.graph().unfinished():
+        after = f" (needs {', '.join(job.needs)})" if job.needs else ""
+        frontend.say(f"{job.key} {job.title}{after}")
+    return None
 
-    def attempt(job: Job) -> str:
-        worker = idle.get()
+
+class _ProcessPool:
+    """The `WorkerPool` of this machine."""
+
+    def __init__(self, processes: Sequence[_Process]) -> None:
+        self.size, self._workers = len(processes), list(map(_WorkerProcess, processes))
+        self._idle: queue.LifoQueue[_WorkerProcess] = queue.LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def run(self, job: Job) -> str:
+        worker = self._idle.get()
         try:
-            return study.graph.excuse(job) or worker.attempt(job)
+            return worker.run(job)
         finally:
-            idle.put(worker)
+            self._idle.put(worker)
 
-    def dismiss() -> None:
-        for worker in workers:
-            worker.dismiss()
-
-    with storage.sole_writer(work.folder):
-        study.write_results()
-        try:
-            study.hand_out(attempt, len(workers), halt=dismiss)
-        finally:
-            dismiss()
-            for worker in workers:
-                worker.wait()
-        compare.conclude(study)
-
-
-class _Worker:
-    """A process that takes job after job, so it plans and compiles once. It is replaced if lost."""
-
-    def __init__(self, process: _Process, graph: JobGraph) -> None:
-        self._process, self._graph = process, graph
-        self._alive: subprocess.Popen[str] | None = None
-        self._dismissed = False
-
-    def attempt(self, job: Job) -> str:
-        if self._alive is None or self._alive.poll() is not None:
-            self._alive = self._process.start(piped=True)
-        alive = self._alive
-        assert alive.stdin
-        assert alive.stdout
-        if self._dismissed:  # While it was starting.
-            self.dismiss()
-        with contextlib.suppress(BrokenPipeError, ValueError):  # How it ended is read below.
-            print(job.key, file=alive.stdin, flush=True)
-        for line in alive.stdout:
-            _, answered, how = line.partition(compare.answer(job.key))
-            if answered:
-                return how.strip()
-            terminal.pass_on(line.rstrip())
-        status = alive.wait()
-        if self._dismissed:
-            raise Stopped
-        return self._graph.record_failure(job, f"Its process {_ending(status)}.")
-
-    def dismiss(self) -> None:
-        """A worker saves and ends when its input does, and so too if the launcher is killed."""
-        self._dismissed = True
-        if self._alive and self._alive.stdin:
-            with contextlib.suppress(BrokenPipeError):
-                self._alive.stdin.close()
+    def stop(self) -> None:
+        for worker in self._workers:
+            worker.stop()
 
     def wait(self) -> None:
-        if self._alive and self._alive.stdout:
-            with self._alive.stdout as output:
+        for worker in self._workers:
+            worker.wait()
+
+
+class _WorkerProcess:
+    """A process that takes job after job, so it compiles once. It is replaced if lost."""
+
+    def __init__(self, process: _Process) -> None:
+        self._process = process
+        self._child: subprocess.Popen[str] | None = None
+        self._stopped = False
+
+    def run(self, job: Job) -> str:
+        if self._child is None or self._child.poll() is not None:
+            self._child = self._process.start(piped=True)
+        child = self._child
+        assert child.stdin
+        assert child.stdout
+        if self._stopped:  # While it was starting.
+            self.stop()
+        with contextlib.suppress(BrokenPipeError, ValueError):  # How it ended is read below.
+            print(job.key, file=child.stdin, flush=True)
+        for line in child.stdout:
+            _, replied, reply = line.partition(reply_prefix(job.key))
+            if replied:
+                return reply.strip()
+            _log_line(line.rstrip())
+        status = child.wait()
+        if self._stopped:
+            raise Stopped
+        raise FailedError(f"Its process {_ending(status)}.")
+
+    def stop(self) -> None:
+        """A worker saves and ends when its input does, and so too if the launcher is killed."""
+        self._stopped = True
+        if self._child and self._child.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self._child.stdin.close()
+
+    def wait(self) -> None:
+        if self._child and self._child.stdout:
+            with self._child.stdout as output:
                 output.read()
-            self._alive.wait()
+            self._child.wait()
+
+
+def _log_line(line: str) -> None:
+    """Logs a line of a worker's output. A warning that several workers give is shown once."""
+    if line.startswith(WARNING_PREFIX):
+        logger.warning("%s", line.removeprefix(WARNING_PREFIX), extra={"once": True})
+    else:
+        logger.info("%s", line)

@@ -16,11 +16,11 @@ from submitit.core.utils import FailedJobError
 from submitit.slurm.slurm import _make_sbatch_string
 
 from isoflop import storage
-from isoflop.cli import terminal
 from isoflop.errors import FailedError, UserError
-from isoflop.launch import slurm_task
-from isoflop.launch.workload import Workload
-from isoflop.study.job_graph import Job
+from isoflop.launch.slurm_task import SlurmTask
+from isoflop.launch.workload import Frontend, Workload
+from isoflop.study.jobs.job import Job
+from isoflop.study.worker import store_jobs
 
 FOLDER_NAME = "slurm"
 
@@ -56,7 +56,8 @@ class _Executor(submitit.SlurmExecutor):
 
 
 def launch(
-    work: Workload,
+    workload: Workload,
+    frontend: Frontend,
     dry_run: bool,
     hosts: int,
     gpus: int | None,
@@ -68,7 +69,7 @@ def launch(
     sbatch: Sequence[str],
     wait: bool,
 ) -> None:
-    folder = _log_folder(work)
+    folder = _log_folder(workload)
     options = _options([*sbatch, *([f"partition={partition}"] if partition else [])])
     if notice + _EARLIER_THAN_ASKED >= 60 * minutes:
         raise UserError(
@@ -83,15 +84,18 @@ def launch(
     chosen = [*_OURS, *options, *(["gpus_per_node"] if gpus else [])]
     if not dry_run and not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Launch from the cluster's login node.")
-    work.require_data()
+    workload.require_data()
     if not dry_run:
-        storage.require_writable(work.folder)
+        storage.require_writable(workload.folder)
     if gpus:
-        work.require_fit(hosts * gpus)
-    if work.is_study:
-        submissions = list(_of_study(work, work.study(dry_run).graph.unfinished()))
+        workload.require_fit(hosts * gpus)
+    if workload.is_study:
+        plan = workload.plan(frontend, dry_run)
+        if not dry_run:
+            store_jobs(plan)
+        submissions = list(_of_study(workload, plan.graph().unfinished()))
     else:
-        submissions = [_Submission({"run": work.arguments()})]
+        submissions = [_Submission({"run": workload.arguments()})]
 
     ids: dict[str, str] = {}
     for number, submission in enumerate(submissions, start=1):
@@ -108,24 +112,24 @@ def launch(
             srun_args=srun, additional_parameters={"requeue": True} | options,
         )  # fmt: skip
         if dry_run:
-            names = _print(number, executor, submission)
+            names = _show(frontend, number, executor, submission)
         else:
             with _not_overridden(chosen):
-                sent = _submit(executor, submission, list(ids.values()))
+                sent = _submit(frontend, executor, submission, list(ids.values()))
             names = [job.job_id for job in sent]
         ids |= dict(zip(submission.commands, names, strict=True))
     if not dry_run:
-        terminal.say(f"The logs are in {folder}. The last is {sent[-1].paths.stdout.name}.")
+        frontend.say(f"The logs are in {folder}. The last is {sent[-1].paths.stdout.name}.")
         if wait:
-            _wait_for(sent[-1])
+            _wait_for(frontend, sent[-1])
 
 
-def _log_folder(work: Workload) -> str:
+def _log_folder(workload: Workload) -> str:
     """Slurm cannot write to a bucket, so then it is under the current folder, which nodes share."""
-    if storage.is_remote(work.folder):
-        folder = os.path.abspath(f"{FOLDER_NAME}/{str(work.folder).partition('://')[2]}")
+    if storage.is_remote(workload.folder):
+        folder = os.path.abspath(f"{FOLDER_NAME}/{str(workload.folder).partition('://')[2]}")
     else:
-        folder = os.path.abspath(f"{work.folder}/{FOLDER_NAME}")
+        folder = os.path.abspath(f"{workload.folder}/{FOLDER_NAME}")
     if re.search(r"[%\\\n]", folder):
         raise UserError(
             f"Slurm cannot write its logs to {folder}. Choose a folder with no %, backslash or "
@@ -158,7 +162,7 @@ def _options(given: Sequence[str]) -> dict[str, Any]:
     return options
 
 
-def _of_study(work: Workload, jobs: Sequence[Job]) -> Iterator[_Submission]:
+def _of_study(workload: Workload, jobs: Sequence[Job]) -> Iterator[_Submission]:
     """Jobs that need the same jobs share an array. A last one reports on them all."""
     keys = [job.key for job in jobs]
     groups: dict[tuple[str, ...], list[str]] = {}
@@ -167,31 +171,36 @@ def _of_study(work: Workload, jobs: Sequence[Job]) -> Iterator[_Submission]:
     for needs, group in groups.items():
         for start in range(0, len(group), _LONGEST_ARRAY):
             array = group[start : start + _LONGEST_ARRAY]
-            yield _Submission({key: work.arguments(f"--job={key}") for key in array}, needs)
-    yield _Submission({"report": work.arguments("--report_only")}, keys, gathers=True)
+            yield _Submission({key: workload.arguments(f"--job={key}") for key in array}, needs)
+    yield _Submission({"report": workload.arguments("--report_only")}, keys, gathers=True)
 
 
-def _print(number: int, executor: _Executor, submission: _Submission) -> list[str]:
+def _show(
+    frontend: Frontend, number: int, executor: _Executor, submission: _Submission
+) -> list[str]:
     count = len(submission.commands)
     names = [f"JOB{number}" + f"_{task}" * (count > 1) for task in range(count)]
-    terminal.say(f"# JOB{number} is this script, given to sbatch:\n{executor.script(count)}")
+    frontend.say(f"# JOB{number} is this script, given to sbatch:\n{executor.script(count)}")
     for name, arguments in zip(names, submission.commands.values(), strict=True):
-        terminal.say(f"# {name} runs:\n{shlex.join(['isoflop', *arguments])}")
-    terminal.say()
+        frontend.say(f"# {name} runs:\n{shlex.join(['isoflop', *arguments])}")
+    frontend.say("")
     return names
 
 
-def _submit(executor: _Executor, submission: _Submission, earlier: Sequence[str]) -> list[Any]:
+def _submit(
+    frontend: Frontend, executor: _Executor, submission: _Submission, earlier: Sequence[str]
+) -> list[Any]:
+    tasks = [SlurmTask(frontend.run_command, one) for one in submission.commands.values()]
     try:
-        sent = executor.submit_array(list(map(slurm_task.Task, submission.commands.values())))
+        sent = executor.submit_array(tasks)
     except FailedJobError as error:
         queued = f"\nTo cancel what it took: scancel {' '.join(earlier)}" if earlier else ""
         raise UserError(f"Slurm refused the job: {str(error).strip()}{queued}") from None
-    terminal.say(f"Submitted {', '.join(job.job_id for job in sent)}.")
+    frontend.say(f"Submitted {', '.join(job.job_id for job in sent)}.")
     return sent
 
 
-def _wait_for(job: Any) -> None:
+def _wait_for(frontend: Frontend, job: Any) -> None:
     """Asks squeue, since submitit's own way needs Slurm's accounting, which not all sites keep."""
     query = ["squeue", "--noheader", "--format=%i", f"--jobs={job.job_id}"]
     # A user's default filter, as SQUEUE_STATES=RUNNING, would hide a job that still waits.
@@ -202,6 +211,6 @@ def _wait_for(job: Any) -> None:
             break
         time.sleep(5)
     log = job.paths.stdout
-    terminal.say(log.read_text(errors="replace") if log.exists() else "")
+    frontend.say(log.read_text(errors="replace") if log.exists() else "")
     if not job.paths.result_pickle.exists() or job.exception():
         raise FailedError(f"Slurm's job {job.job_id} did not succeed.")

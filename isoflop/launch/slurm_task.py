@@ -4,12 +4,11 @@ import dataclasses
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import submitit
 
-from isoflop.cli import main as cli
 from isoflop.errors import Stopped
 from isoflop.training.distributed import hosts, stopping
 
@@ -17,9 +16,10 @@ _FIRST_PORT, _PORTS = 20_000, 10_000  # Below those that Linux hands out by itse
 
 
 @dataclasses.dataclass
-class Task(submitit.helpers.Checkpointable):
+class SlurmTask(submitit.helpers.Checkpointable):
     """An isoflop command. Given notice of the time limit or of preemption, it saves and queues."""
 
+    run_command: Callable[[Sequence[str]], int]
     arguments: Sequence[str]
 
     def __call__(self) -> None:
@@ -37,7 +37,7 @@ class Task(submitit.helpers.Checkpointable):
 
         # submitit's own handler would requeue at once, with nothing saved.
         requeue: Any = signal.signal(signal.Signals[f"SIG{place.USR_SIG}"], take_notice)
-        status = cli.run(self.arguments)
+        status = self.run_command(self.arguments)
         if status == Stopped.STATUS and place.global_rank > 0:
             return  # To fail would end the first task before it has requeued them all.
         if status == Stopped.STATUS and notices:

@@ -1,28 +1,44 @@
 """What is launched: the command that a config calls for and, of a study, its jobs."""
 
 import dataclasses
-import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from etils import epath
 
 from isoflop import storage
-from isoflop.cli import compare, doctor
 from isoflop.config import gin_config, gin_sources
+from isoflop.config.doctor import resolve_doctor
 from isoflop.config.gin_flags import GinFlags
+from isoflop.config.study import resolve_study
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
-from isoflop.study.arms import resolve_study
-from isoflop.study.plan import plan_study
-from isoflop.study.runner import StudyRunner
+from isoflop.study.design import Design
+from isoflop.study.plan import Plan, PlanSummary, plan_study
 from isoflop.tasks.benchmarks.published import Published
 from isoflop.tasks.built_in import BUILT_IN, GROUPS
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows import jobs
+from isoflop.workflows.progress import ProgressCallback
 
 PROGRAM = (sys.executable, "-m", "isoflop")
+
+
+@dataclasses.dataclass(frozen=True)
+class Frontend:
+    """What a launcher is given by the command line, since it prints nothing itself.
+
+    Attributes:
+        say: shows text, such as a dry run's commands or a job's log.
+        run_command: runs isoflop with these arguments, and returns the exit status. Slurm's nodes
+            call it, so it must be picklable.
+    """
+
+    say: Callable[[str], None]
+    show_plan: Callable[[PlanSummary], None]
+    progress: ProgressCallback
+    run_command: Callable[[Sequence[str]], int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +53,7 @@ class Workload:
     output: str
     sources: tuple[gin_sources.GinSource, ...]
     parts: tuple[jobs.TrainingJob | jobs.Evaluation, ...]
+    design: Design | None = None
 
     @classmethod
     def of(cls, flags: GinFlags, as_doctor: bool) -> "Workload":
@@ -44,15 +61,14 @@ class Workload:
         jax.config.update("jax_platforms", "cpu")  # The accelerators are for what is launched.
         sources = tuple(gin_sources.collect(flags))
         if as_doctor:
-            return cls("doctor", flags, doctor.job_of(flags).model_dir, sources, ())
+            return cls("doctor", flags, resolve_doctor(flags).model_dir, sources, ())
         macros = {macro for source in sources for macro in source.macros}
         if "ARMS" in macros:
-            study, arms = resolve_study(flags)
-            readouts = [dataclasses.replace(arm.readout, task=study.tasks) for arm in arms]
+            study = resolve_study(flags)
+            arms, tasks = study.design.arms, study.design.tasks
+            readouts = [dataclasses.replace(arm.readout, task=tasks) for arm in arms]
             parts = (*(arm.pretraining for arm in arms), *readouts)
-            for arm, size in itertools.product(study.arms.values(), study.sizes or [()]):
-                sources += tuple(gin_sources.collect(flags, arm=(*arm, *size)))
-            return cls("compare", flags, study.model_dir, sources, parts)
+            return cls("compare", flags, study.model_dir, study.sources, parts, study.design)
         base = ["runs/eval.gin"] if "EVAL_OUTPUT_DIR" in macros else []
         resolved = gin_config.resolve(gin_sources.collect(flags, base))
         gin_config.check_all_used([resolved])
@@ -68,7 +84,7 @@ class Workload:
 
     @property
     def is_study(self) -> bool:
-        return self.command == "compare"
+        return self.design is not None
 
     def paths_read(self) -> Iterator[str]:
         """Of data, vocabularies and checkpoints. A user's module may give any name to a Task."""
@@ -113,6 +129,9 @@ class Workload:
     def arguments(self, *more: str) -> list[str]:
         return [self.command, *self.flags.arguments(), *more]
 
-    def study(self, dry_run: bool) -> StudyRunner:
-        """Prints the plan, with the data prepared."""
-        return compare.planned(plan_study(self.flags, dry_run))
+    def plan(self, frontend: Frontend, dry_run: bool) -> Plan:
+        """Prepares a study's data, and shows and returns its plan."""
+        assert self.design
+        plan = plan_study(self.design, self.output, dry_run)
+        frontend.show_plan(plan.summary())
+        return plan

@@ -1,1 +1,5 @@
-"""Arms × budgets × seeds × tasks: the sweep, the plan, the runner and the results table."""
+"""Arms × budgets × seeds × tasks.
+
+design.py holds the settings. plan.py makes jobs of them in two steps: learning_rate_sweep.py picks
+the rates, and then grid.py expands the grid. runner.py runs the jobs, and results.py gathers them.
+"""

@@ -1,40 +1,43 @@
-"""A study: arms × budgets × seeds × tasks."""
+"""A study's frozen settings, which gin and Python both build. No data is opened here."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
+from isoflop import settings
 from isoflop.analysis.terms import BASELINE, Variable
 from isoflop.errors import UserError
 from isoflop.settings import Settings
-from isoflop.workflows.jobs.finetuning import FineTuning
+from isoflop.study.fairness import require_alike
+from isoflop.training import user_code
+from isoflop.version import __version__
+from isoflop.workflows.jobs import FineTuning, Pretraining, TrainingJob
+
+T = TypeVar("T", bound=TrainingJob)
+
+_CORPUS_FIELDS = ("corpus", "corpus_tokens", "task", "mixing", "join_documents")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Study(Settings):
-    """Whatever an arm does not set, all arms share.
+class SharedSettings(Settings):
+    """What all arms of a study share.
 
     Attributes:
-        arms: for each name, the gin files and lines of gin that make the arm.
+        budgets: in executed pretraining FLOPs. An arm may have its own.
+        readout: how every checkpoint learns every task. An arm may have its own.
         fixed_points: for each name, a checkpoint and the FLOPs that are published for it.
-        sizes: the gin of each model size that every arm is run at.
         variables: what the arms may differ in, besides objective, architecture and size.
-        budgets: in executed pretraining FLOPs.
-        readout: how every checkpoint learns every task.
-        learning_rates, finetune_learning_rates: grids that every arm is tried on, at
+        learning_rates, finetune_learning_rates: the sweep tries every arm at these, at
             `search_budget` and with `search_seeds`.
         watts: the power of one device.
         parallel_jobs: how many jobs share a CPU at once. Only tiny models gain.
     """
 
-    arms: dict[str, tuple[str, ...]]
     budgets: tuple[float, ...]
-    seeds: tuple[int, ...]
-    finetune_seeds: tuple[int, ...]
     tasks: tuple[str, ...]
     readout: FineTuning
-    model_dir: str
+    seeds: tuple[int, ...] = (0, 1, 2)
+    finetune_seeds: tuple[int, ...] = (0,)
     fixed_points: dict[str, tuple[str, float]] | None = None
-    sizes: tuple[tuple[str, ...], ...] = ()
     variables: tuple[Variable, ...] = ()
     learning_rates: tuple[float, ...] = ()
     finetune_learning_rates: tuple[float, ...] = ()
@@ -46,30 +49,126 @@ class Study(Settings):
     parallel_jobs: int = 1
     over_finetune_seeds: Literal["mean", "median"] = "mean"
 
+    def require(self, name: str, holds: bool, expectation: str) -> None:
+        if not holds:  # Users know these fields as Study's, in gin and in Python.
+            raise UserError(f"Study.{name} must be {expectation}, not {getattr(self, name)!r}.")
+
     def check(self) -> None:
-        for name in ("arms", "budgets", "seeds", "finetune_seeds", "search_seeds", "tasks"):
+        for name in ("budgets", "seeds", "finetune_seeds", "search_seeds", "tasks"):
             values = getattr(self, name)
             self.require(name, 0 < len(values) == len(set(values)), "one or more, all different")
         self.require("budgets", min(self.budgets) > 0, "above 0")
-        self.require("arms", all(name and name == name.strip() for name in self.arms), "named")
         self.require_positive("max_examples", "parallel_jobs", "search_budget", "watts")
-        self._check_search()
-        for name, (_, flops) in (self.fixed_points or {}).items():
-            free = name.strip() == name and name not in ("", BASELINE, *self.arms)
-            self.require("fixed_points", free and flops > 0, "named unlike any arm, with FLOPs")
-        if BASELINE in self.arms:
-            raise UserError(f"Every study has the arm {BASELINE} already. Remove it from ARMS.")
-
-    def _check_search(self) -> None:
         for name in ("learning_rates", "finetune_learning_rates"):
             rates = getattr(self, name)
             fit = len(rates) == len(set(rates)) != 1 and min(rates, default=1) > 0
             self.require(name, fit, "two or more different rates above 0, or none")
-        searches = bool(self.learning_rates or self.finetune_learning_rates)
-        if searches != bool(self.search_budget):
+        sweeps = bool(self.learning_rates or self.finetune_learning_rates)
+        if sweeps != bool(self.search_budget):
             raise UserError(
                 "A search needs both SEARCH_BUDGET, in FLOPs, and LEARNING_RATES or "
                 "FINETUNE_LEARNING_RATES."
             )
-        if searches:
+        if sweeps:
             self.require("search_seeds", not {*self.search_seeds} & {*self.seeds}, "unlike SEEDS")
+
+
+@dataclasses.dataclass(frozen=True)
+class ArmSettings:
+    """One arm at one size.
+
+    Attributes:
+        pretraining: still lacks a length and a seed.
+        gin_text: the gin that gives `pretraining`, if it came from gin.
+    """
+
+    name: str
+    pretraining: Pretraining
+    readout: FineTuning
+    budgets: tuple[float, ...]
+    gin_text: str | None = None
+
+    @property
+    def corpus(self) -> dict[str, Any]:
+        """The settings that the variable "corpus" covers."""
+        job = self.pretraining
+        named = {name: getattr(job, name) for name in _CORPUS_FIELDS}
+        return settings.flatten(settings.describe(named | {"data_dir": job.catalog.data_dir}))
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """The settings that the variable "protocol" covers."""
+        job = self.pretraining
+        how = {"training": job.training, "lengths": job.feature_lengths, "packing": job.packing}
+        return settings.flatten(settings.describe(how)) | self.readout_settings
+
+    @property
+    def readout_settings(self) -> dict[str, Any]:
+        """All that says how a task is learned, and nothing of where its data lies."""
+        described = settings.describe(self.readout)
+        del described["catalog"]
+        return settings.flatten(described, "readout")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Design(SharedSettings):
+    """A whole study. `arms` has each arm once for each size, with an arm's sizes together."""
+
+    arms: tuple[ArmSettings, ...]
+
+    @classmethod
+    def of(cls, shared: SharedSettings, arms: list[ArmSettings]) -> "Design":
+        """Returns the study of these arms. Raises UserError if it would not be fair.
+
+        A rate that is swept is set to the lowest of its grid. So whatever else was written for it
+        changes no key, and is no difference between arms.
+        """
+
+        def readout(job: FineTuning) -> FineTuning:
+            job = dataclasses.replace(job, catalog=shared.readout.catalog)
+            return _with_lowest(job, shared.finetune_learning_rates)
+
+        fields = {f.name: getattr(shared, f.name) for f in dataclasses.fields(SharedSettings)}
+        fields["readout"] = readout(shared.readout)
+        fields["arms"] = [
+            dataclasses.replace(
+                arm,
+                pretraining=_with_lowest(arm.pretraining, shared.learning_rates),
+                readout=readout(arm.readout),
+            )
+            for arm in arms
+        ]
+        return cls(**fields)
+
+    @property
+    def arm_names(self) -> list[str]:
+        return list(dict.fromkeys(arm.name for arm in self.arms))
+
+    @property
+    def num_sizes(self) -> int:
+        return len(self.arms) // len(self.arm_names)
+
+    def key(self) -> str:
+        """Hashes every setting, also those that change no result, and the user's code as it is."""
+        code = user_code.fingerprints(self, modules=self.readout.catalog.modules or ())
+        return settings.fingerprint([repr(self), code, __version__])
+
+    def check(self) -> None:
+        super().check()
+        names = self.arm_names
+        if not names or not all(name and name == name.strip() for name in names):
+            raise UserError(f"Study.arms must be one or more, each with a name, not {names}.")
+        if BASELINE in names:
+            raise UserError(f"Every study has the arm {BASELINE} already. Remove it from ARMS.")
+        for name, (_, flops) in (self.fixed_points or {}).items():
+            free = name.strip() == name and name not in ("", BASELINE, *names)
+            self.require("fixed_points", free and flops > 0, "named unlike any arm, with FLOPs")
+        require_alike("corpus", self.variables, [(arm.name, arm.corpus) for arm in self.arms])
+        require_alike("protocol", self.variables, [(arm.name, arm.protocol) for arm in self.arms])
+
+
+def _with_lowest(job: T, rates: tuple[float, ...]) -> T:
+    if not rates:
+        return job
+    schedule = dataclasses.replace(job.training.schedule, peak=min(rates))
+    return dataclasses.replace(job, training=dataclasses.replace(job.training, schedule=schedule))

@@ -1,59 +1,73 @@
 """What a reader must know of a study's arms, and what another study must share to join it."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from isoflop import settings
 from isoflop.analysis.results import VARIES
-from isoflop.study.arms import Arm, differences, readout_settings
-from isoflop.study.cells import Cell
-from isoflop.study.design import Study
+from isoflop.study.design import Design
+from isoflop.study.fairness import differences
+from isoflop.study.grid import Grid, GridPoint, Rates
 from isoflop.tasks.catalog import Catalog
 from isoflop.training.run import Run
 
 _FOLLOWS_FROM_OBJECTIVE = ("objective.", "code.", "training.duration.", "data.window")
 
 
-def about(study: Study, samples: Sequence[tuple[Arm, Run]], cells: Sequence[Cell]) -> Iterator[str]:
-    """`samples` has a run of each arm."""
+def about(grid: Grid, points: Sequence[GridPoint]) -> list[str]:
+    """Returns the sentences that are printed with the plan and with the results."""
+    design = grid.design
+    first_sizes = list(zip(design.arms, grid.series, strict=False))[:: design.num_sizes]
+    runs = [(arm, run) for arm, one in first_sizes if (run := grid.points(one, Rates())[0].run)]
     configs = [
-        (arm.name, settings.flatten(settings.describe(run.identity))
-         | settings.flatten(readout_settings(arm.readout), "readout")
+        (arm.name, settings.flatten(settings.describe(run.identity)) | arm.readout_settings
          | {"weights": f"{run.cost.total_parameters:,}"})
-        for arm, run in samples
+        for arm, run in runs
     ]  # fmt: skip
-    for difference in differences(configs):
-        if not difference.startswith(_FOLLOWS_FROM_OBJECTIVE):
-            yield f"The arms also differ in {difference}."
-    for arm, run in samples:
-        if run.start:
-            yield f"{arm.name} goes on from {run.start.folder}, whose own FLOPs are not counted."
-    for name in study.fixed_points or {}:
-        yield (
-            f"{name} is a fixed point, with a corpus and a vocabulary of its own. Its FLOPs are as "
-            "published, and its interval leaves out the variation of pretraining."
+    notes = [
+        f"The arms also differ in {difference}."
+        for difference in differences(configs)
+        if not difference.startswith(_FOLLOWS_FROM_OBJECTIVE)
+    ]
+    notes += [
+        f"{arm.name} goes on from {run.start.folder}, whose own FLOPs are not counted."
+        for arm, run in runs
+        if run.start
+    ]
+    notes += [
+        f"{name} is a fixed point, with a corpus and a vocabulary of its own. Its FLOPs are as "
+        "published, and its interval leaves out the variation of pretraining."
+        for name in design.fixed_points or {}
+    ]
+    could_share = [p for p in points if p.run and p.run.training.schedule.trunk(p.run.steps)]
+    notes += [
+        f"{name} shares no trunk: its objective has stages, or its data is streamed."
+        for name in dict.fromkeys(point.arm for point in could_share if not point.trunk)
+    ]
+    if design.num_sizes > 1 and design.readout.candidates == 1:
+        notes.append(
+            "Every read-out holds out some training examples, on which the best size is chosen."
         )
-    could_share = [c for c in cells if c.run and c.run.training.schedule.trunk(c.run.steps)]
-    for name in dict.fromkeys(cell.arm for cell in could_share if not cell.stem):
-        yield f"{name} shares no trunk: its objective has stages, or its data is streamed."
-    if len(study.sizes) > 1 and study.readout.candidates == 1:
-        yield "Every read-out holds out some training examples, on which the best size is chosen."
+    remarks = dict.fromkeys(r.built.evaluator.store.about["remark"] for r in points[0].readouts)
+    return [*notes, *filter(None, remarks)]
 
 
-def keys(study: Study, arm: Arm, run: Run) -> dict[str, str]:
-    """For each variable. Any arm will do, since all are alike in those that do not vary."""
-    job, read = arm.pretraining, run.provenance["data"]
+def variable_keys(design: Design, first_run: Run) -> dict[str, str]:
+    """Returns a key for each variable. The first arm speaks for all in those that do not vary."""
+    arm, read = design.arms[0], first_run.provenance["data"]
+    job, readout = arm.pretraining, dataclasses.replace(arm.readout, catalog=Catalog())
     protocol = [
         *(job.training, job.feature_lengths, job.packing),
-        *(dataclasses.replace(arm.readout, catalog=Catalog()), study.split, len(study.sizes) > 1),
-        *(sorted(study.learning_rates), sorted(study.finetune_learning_rates), study.search_budget),
+        *(readout, design.split, design.num_sizes > 1),
+        *(sorted(design.learning_rates), sorted(design.finetune_learning_rates)),
+        design.search_budget,
     ]
     shared = {
         "corpus": settings.fingerprint(
             [read.get(name) for name in ("tokens", "shares", "corpus_tokens", "first_examples")]
             + [job.join_documents]
         ),
-        "vocabulary": run.vocabulary.fingerprint,
+        "vocabulary": first_run.vocabulary.fingerprint,
         "protocol": settings.fingerprint(protocol),
     }
-    return {name: VARIES if name in study.variables else key for name, key in shared.items()}
+    return {name: VARIES if name in design.variables else key for name, key in shared.items()}

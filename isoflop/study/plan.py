@@ -1,249 +1,307 @@
-"""Lays a study out as jobs. Nothing is trained here."""
+"""Plans a study in two steps: the sweep's jobs, and then the grid's at the rates that it picked."""
 
 import dataclasses
 import functools
-import itertools
-import logging
-import math
-from collections.abc import Iterator, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from isoflop import settings, storage
-from isoflop.analysis.terms import BASELINE, flops_text
-from isoflop.config.gin_flags import GinFlags
-from isoflop.data.batching import ArrayRows
-from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import UserError
-from isoflop.models import TransformerConfig
-from isoflop.objectives.learner import Learner
-from isoflop.objectives.no_pretraining import NoPretraining
-from isoflop.study import notes as study_notes
-from isoflop.study import trunk
-from isoflop.study.arms import Arm, require_alike, resolve_study
-from isoflop.study.cells import Cell, Readout, merged
-from isoflop.study.design import Study
-from isoflop.study.readouts import ReadoutPlanner
-from isoflop.study.sweep import Sweep, searches
+from isoflop.analysis.report.tables import Table
+from isoflop.analysis.terms import flops_text
+from isoflop.storage import PathLike
+from isoflop.study import notes
+from isoflop.study.design import Design
+from isoflop.study.folder import StudyFolder
+from isoflop.study.grid import Grid, GridPoint, Rates, Readout, added_flops, along_trunks
+from isoflop.study.jobs.graph import JobGraph
+from isoflop.study.jobs.job import (
+    AwaitedJob,
+    Branch,
+    Job,
+    PickRatesJob,
+    PretrainingJob,
+    ReadoutJob,
+    RunOutput,
+)
+from isoflop.study.learning_rate_sweep import Sweep, SweepResult, Trial, plan_sweeps
+from isoflop.study.runs import PretrainingSpec, RunBuilder
 from isoflop.tasks import preparation
-from isoflop.tasks.training_data import TaskData
 from isoflop.training.checkpointing import bucket_checkpoints
-from isoflop.training.checkpointing.checkpoints import Checkpoint
-from isoflop.training.cost import conventions
-from isoflop.training.duration import Duration
-from isoflop.training.optimizers import Adafactor
-from isoflop.training.run import Run, Training
-from isoflop.training.schedules import Constant
-from isoflop.workflows.jobs import Corpora, warn_of_repeats
-from isoflop.workflows.jobs.finetuning import FineTuning
-
-logger = logging.getLogger(__name__)
-
-_BUDGET_TOLERANCE = 0.02
+from isoflop.training.run import Run
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """A study's jobs.
+class PlanSummary:
+    """What a study takes. Printed, it is what `isoflop compare --dry_run` shows.
 
     Attributes:
-        cells: each distinct pretraining. One with a search has the lowest rates for now.
-        searches: by family.
-        keys: for each variable, what another study must have too to be merged with this one.
+        table: the steps, FLOPs and epochs of each arm at each budget.
         notes: what else differs between the arms, and what to know of the tasks.
+        flops: what it takes to pretrain, to search and to read out, with a trunk counted once.
+        pretraining_jobs, readouts: how many are left to run, and how many there are.
     """
 
-    study: Study
-    cells: tuple[Cell, ...]
-    searches: Mapping[str, Sweep]
-    keys: Mapping[str, str]
-    notes: tuple[str, ...]
+    table: Table
+    notes: Sequence[str]
+    flops: dict[str, float]
+    pretraining_jobs: tuple[int, int]
+    readouts: tuple[int, int]
+    folder: str | None
 
     @property
-    def trials(self) -> list[Cell]:
-        return [trial for search in self.searches.values() for trial in search.trials]
+    def text(self) -> str:
+        """All but the table."""
+        parts = ", ".join(f"{flops_text(flops)} to {what}" for what, flops in self.flops.items())
+        total = f"Total: {flops_text(sum(self.flops.values()))} FLOPs ({parts})."
+        left = "To run: {} of {} pretraining jobs and {} of {} read-outs".format(
+            *self.pretraining_jobs, *self.readouts
+        )
+        return "\n".join(
+            [*self.notes, total, left + (f", in {self.folder}." if self.folder else ".")]
+        )
+
+    def __repr__(self) -> str:
+        rows = [self.table.columns, *self.table.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([self.table.title, *lines, "", self.text])
+
+
+def plan_study(design: Design, output: PathLike, dry_run: bool = False) -> "Plan":
+    """Prepares the study's data, and returns its plan. A dry run leaves `output` alone."""
+    if dry_run:
+        return Plan(design, StudyFolder(output), RunBuilder())
+    bucket_checkpoints.require_writable(storage.path_of(output))
+    with preparation.shared_in(storage.path_of(output)):
+        return Plan(design, StudyFolder(output), RunBuilder())
+
+
+class Plan:
+    """A study's jobs, as far as the sweeps that are finished in its folder decide them.
+
+    Attributes:
+        outline: the whole grid with no swept rate. It tells the sizes of the runs, which no rate
+            changes, before the sweep has run.
+    """
+
+    def __init__(self, design: Design, folder: StudyFolder, builder: RunBuilder) -> None:
+        self.design, self.folder, self.builder = design, folder, builder
+        self._grid = Grid(design, builder)
+        self.design_key = design.key()
+        self.outline = self._grid.expand(dict.fromkeys(self._grid.series, Rates()))
+        self.sweeps = plan_sweeps(self._grid)
+        self._sweep_of = {series: sweep for sweep in self.sweeps for series in sweep.series}
+        self._results: dict[Sweep, SweepResult] = {}
+        self._points: list[GridPoint] | None = None
+        self._grid_jobs: list[Job] | None = None
 
     @functools.cached_property
-    def chains(self) -> list[list[Cell]]:
-        return trunk.chains(self.cells)
+    def sweep_jobs(self) -> list[Job]:
+        """Step one: each sweep's trials, and a job that picks its rates."""
+        jobs: list[Job] = []
+        for sweep in self.sweeps:
+            trials = []
+            for point in sweep.points:
+                rate = point.spec.rate
+                title = f"search: {point.title}" + (f", rate {rate:g}" if rate else "")
+                jobs += self._point_jobs(point, title, (), point.flops)
+                trials += [
+                    (Trial(rate or 0, r.name, r.spec.rate or 0), self.folder.readout(point, r))
+                    for r in point.readouts
+                ]
+            needs = tuple(r.built.key for point in sweep.points for r in point.readouts)
+            jobs.append(
+                PickRatesJob(
+                    key=sweep.key, title=f"learning rates of {sweep.title}", needs=needs,
+                    trials=tuple(trials), output=self.folder.sweep(sweep),
+                )
+            )  # fmt: skip
+        return jobs
 
-    def search_for(self, cell: Cell) -> Sweep | None:
-        """That which one of `cells` waits for. A trial waits for none."""
-        search = self.searches.get(cell.family)
-        return search if search and cell in self.cells else None
+    def grid_jobs(self) -> list[Job]:
+        """Step two: the jobs of the grid. Those whose sweep is unfinished are only announced."""
+        points = self.points()
+        if self._grid_jobs is None:
+            self._grid_jobs = self._jobs_of(points, self.awaited_points())
+        return self._grid_jobs
 
-    def flops(self) -> dict[str, float]:
-        """What it takes to pretrain, to search and to read out, with a trunk counted once."""
+    def graph(self) -> JobGraph:
+        """Returns the jobs of both steps."""
+        return JobGraph(self.folder, [*self.sweep_jobs, *self.grid_jobs()])
 
-        def reading(cells: Sequence[Cell]) -> int:
-            return sum(readout.run.total_flops for cell in cells for readout in cell.readouts)
+    def sweep_results(self) -> dict[Sweep, SweepResult]:
+        """Returns those of the sweeps that are finished."""
+        for sweep in self.sweeps:
+            if sweep not in self._results and (
+                result := self.folder.sweep_result(self.folder.sweep(sweep))
+            ):
+                self._results[sweep], self._points, self._grid_jobs = result, None, None
+        return self._results
 
-        pieces = [piece for chain in self.chains for piece in trunk.new_flops(chain)]
-        return {
-            "pretrain": sum(map(sum, pieces)),
-            "search": sum(trial.flops for trial in self.trials if trial.run) + reading(self.trials),
-            self.study.readout.method: reading(self.cells),
-        }
-
-
-def plan_study(flags: GinFlags, dry_run: bool = False) -> Plan:
-    """Prepares the study's data, and lays out its jobs. A dry run leaves MODEL_DIR alone."""
-    study, arms = resolve_study(flags)
-    model_dir = storage.path_of(study.model_dir)
-    if dry_run:
-        return _plan(study, arms)
-    bucket_checkpoints.require_writable(model_dir)
-    with preparation.shared_in(model_dir):
-        return _plan(study, arms)
-
-
-def _plan(study: Study, arms: Sequence[Arm]) -> Plan:
-    planner = _Planner(study)
-    vocabularies = [(arm.name, {"tokens": planner.corpus(arm)[1].fingerprint}) for arm in arms]
-    require_alike(study, "vocabulary", vocabularies, "Set VOCABULARY to give them one")
-    by_arm = [list(planner.arm_cells(arm)) for arm in arms]
-    for ones, others in itertools.combinations(by_arm, 2):
-        one, other = ones[0], others[0]
-        if (one.arm, one.model) == (other.arm, other.model):
-            raise UserError(f"Two SIZES give {one.arm} the same model. Remove or change one.")
-        if {cell.readouts[0].key for cell in ones} & {cell.readouts[0].key for cell in others}:
-            raise UserError(
-                f"The arms {one.arm} and {other.arm} are the same run. Remove or change one."
+    def points(self) -> list[GridPoint]:
+        """Returns the grid at the picked rates, without the series that wait for a sweep."""
+        results = self.sweep_results()
+        if self._points is None:
+            sweeps = {series: self._sweep_of.get(series) for series in self._grid.series}
+            self._points = self._grid.expand(
+                {
+                    series: results[sweep].rates if sweep else Rates()
+                    for series, sweep in sweeps.items()
+                    if sweep is None or sweep in results
+                }
             )
-    cells = merged(itertools.chain(*by_arm, planner.fixed_cells(), planner.baseline_cells()))
+        return self._points
 
-    samples = [(arm, run) for arm, its in zip(arms, by_arm, strict=True) if (run := its[0].run)]
-    samples = samples[:: len(study.sizes) or 1]
-    remarks = dict.fromkeys(readout.exam.store.about["remark"] for readout in cells[0].readouts)
-    notes = *study_notes.about(study, samples, cells), *filter(None, remarks)
-    found = searches(study, planner.search_samples(arms)) if study.search_budget else {}
-    return Plan(study, cells, found, study_notes.keys(study, *samples[0]), notes)
+    def awaited_points(self) -> list[GridPoint]:
+        """Returns the part of the outline that the last call of `points` left out."""
+        unfinished = {s for s, sweep in self._sweep_of.items() if sweep not in self._results}
+        return [point for point in self.outline if point.series in unfinished]
 
+    @functools.cached_property
+    def notes(self) -> list[str]:
+        return notes.about(self._grid, self.outline)
 
-class _Planner:
-    """Opens each corpus once, however many cells read it."""
+    @functools.cached_property
+    def variable_keys(self) -> dict[str, str]:
+        """For each variable, what another study must have too to be merged with this one."""
+        assert self.outline[0].run
+        return notes.variable_keys(self.design, self.outline[0].run)
 
-    def __init__(self, study: Study) -> None:
-        self._study = study
-        # First, so that a misspelt task fails before a corpus is tokenised.
-        self._readouts = ReadoutPlanner(study)
-        self._corpora: dict[str, tuple[Corpora | TaskData, Vocabulary]] = {}
-        self._baselines: dict[str, tuple[TransformerConfig, Vocabulary]] = {}
-        self._protocols_of: dict[str, dict[str, None]] = {}
-
-    def corpus(self, arm: Arm) -> tuple[Corpora | TaskData, Vocabulary]:
-        job = arm.pretraining
-        which = settings.fingerprint(
-            [job.catalog, job.task, job.corpus, job.vocabulary_corpus, job.checkpoint]
+    def summary(self) -> PlanSummary:
+        design = self.design
+        table = Table(
+            f"Plan: seeds {', '.join(map(str, design.seeds))}; {design.readout.method} on "
+            f"{', '.join(design.tasks)}",
+            ("arm", "model", "budget", "FLOPs", "steps", "epochs"),
+            [_row(p) for p in self.outline if p.spec.seed == design.seeds[0] or not p.run],
         )
-        which += settings.fingerprint(
-            [job.mixing, job.objective, job.feature_lengths] if job.task else []
+        trials = [point for sweep in self.sweeps for point in sweep.points]
+        added = [pair for group in along_trunks(self.outline) for pair in added_flops(group)]
+        flops = {
+            "pretrain": sum(map(sum, added)),
+            "search": sum(point.flops for point in trials if point.run) + _readout_flops(trials),
+            design.readout.method: _readout_flops(self.outline),
+        }
+        known, awaited = [*trials, *self.points()], self.awaited_points()
+        runs_left = sum(self._branch(point).is_needed(self.folder) for point in known if point.run)
+        runs_left += sum(1 for point in awaited if point.run)
+        return PlanSummary(
+            table,
+            self.notes,
+            {what: amount for what, amount in flops.items() if amount},
+            (runs_left, sum(1 for point in (*known, *awaited) if point.run)),
+            (
+                self.unscored(known) + sum(len(point.readouts) for point in awaited),
+                sum(len(point.readouts) for point in (*known, *awaited)),
+            ),
+            str(self.folder.path),
         )
-        if which not in self._corpora:
-            self._corpora[which] = job.open_corpus()
-        return self._corpora[which]
 
-    def arm_cells(self, arm: Arm) -> Iterator[Cell]:
-        for budget in sorted(arm.budgets):
-            cells = [self._arm_cell(arm, budget, seed) for seed in self._study.seeds]
-            yield from cells
-            assert cells[0].run
-            warn_of_repeats(f"{arm.name} at {flops_text(budget)}", cells[0].run)
-            if abs(miss := cells[0].flops / budget - 1) > _BUDGET_TOLERANCE:
-                logger.warning(
-                    "%s misses the budget %s by %+.0f%%: its steps are coarse. Lower BATCH_SIZE.",
-                    arm.name, flops_text(budget), 100 * miss,
+    def unscored(self, points: Sequence[GridPoint]) -> int:
+        """Counts the read-outs of these points that are still to run."""
+        names = (self.folder.readout(point, r) for point in points for r in point.readouts)
+        return sum(self.folder.scores(name) is None for name in names)
+
+    def _jobs_of(self, points: Sequence[GridPoint], awaited: Sequence[GridPoint]) -> list[Job]:
+        # Baselines first, as they try every task at no cost; then the longest, for even workers.
+        groups = sorted(
+            along_trunks([*points, *awaited]),
+            key=lambda g: (g[0].spec.budget > 0, -g[-1].spec.budget, g[0].spec.seed),
+        )
+        return [
+            AwaitedJob(key=job.key, title=job.title, needs=job.needs, flops=job.flops)
+            if group[0] in awaited
+            else job
+            for group in groups
+            for job in self._trunk_jobs(group)
+        ]
+
+    def _trunk_jobs(self, points: Sequence[GridPoint]) -> Iterator[Job]:
+        """Yields, for each point along a trunk, the trunk's next piece and then its own jobs."""
+        sweep = self._sweep_of.get(points[0].series)
+        needs: tuple[str, ...] = (sweep.key,) if sweep else ()
+        trunk = None
+        for place, (trunk_flops, own_flops) in enumerate(added_flops(points)):
+            point = points[place]
+            if point.trunk:
+                unswept = self.builder.trunk(_without_rate(point.spec))
+                assert unswept
+                job = PretrainingJob(
+                    key=_job_key(sweep, unswept.config_key), title=f"trunk of {point.title}",
+                    needs=needs, flops=trunk_flops, spec=point.spec, is_trunk=True,
+                    run_key=point.trunk.config_key, start=trunk,
+                    output=RunOutput(self.folder.trunk(point), point.trunk.steps),
+                    branches=tuple(map(self._branch, points[place:])),
                 )  # fmt: skip
+                yield job
+                needs, trunk = (job.key,), job.output
+            yield from self._point_jobs(point, point.title, needs, own_flops, sweep, trunk)
 
-    def fixed_cells(self, trial: bool = False) -> Iterator[Cell]:
-        study = self._study
-        # With one pretraining, the study's seeds go to fine-tuning.
-        seeds = study.search_seeds if trial else sorted({*study.seeds, *study.finetune_seeds})
-        for name, (path, flops) in (study.fixed_points or {}).items():
-            given = Checkpoint.find(path)
-            model = self._name_architecture(given.model, given.vocabulary)
-            protocol = self._name_readout(study.readout, name, model)
-            yield Cell(model, flops, given, self._readouts.of(name, given, protocol, seeds, trial))
+    def _point_jobs(
+        self,
+        point: GridPoint,
+        title: str,
+        needs: tuple[str, ...],
+        flops: float,
+        sweep: Sweep | None = None,
+        trunk: RunOutput | None = None,
+    ) -> Iterator[Job]:
+        """Yields the point's pretraining and its read-outs. `sweep` is what picks their rates."""
+        pretrained, unswept_spec = None, _without_rate(point.spec)
+        if point.run:
+            branch, unswept = self._branch(point), self.builder.pretraining(unswept_spec)
+            assert isinstance(unswept, Run)
+            job = PretrainingJob(
+                key=_job_key(sweep, unswept.config_key) if sweep else point.key, title=title,
+                needs=needs, flops=flops, spec=point.spec, run_key=point.key, start=trunk,
+                output=branch.run, branches=(branch,), gin_text=point.gin_text,
+            )  # fmt: skip
+            yield job
+            needs, pretrained = (job.key,), job.output
+        for readout in point.readouts:
+            spec, key = readout.spec, readout.built.key
+            if sweep:
+                plain = _without_rate(spec.pretraining)
+                key = self.builder.readout(
+                    dataclasses.replace(spec, pretraining=plain, rate=None)
+                ).key
+            yield ReadoutJob(
+                key=_job_key(sweep, key),
+                title=f"{title}, {spec.task}{_distinction(readout, point.readouts)}",
+                needs=needs, flops=readout.built.run.total_flops, spec=spec, start=pretrained,
+                run_key=readout.built.key, output=self.folder.readout(point, readout),
+            )  # fmt: skip
 
-    def baseline_cells(self, trial: bool = False) -> Iterator[Cell]:
-        one_token = ArrayRows(
-            {"tokens": np.zeros((1, 1), np.int32), "length": np.ones(1, np.int32)}
-        )
-        for name, (model, vocabulary) in self._baselines.items():
-            for seed in self._study.search_seeds if trial else self._study.seeds:
-                # Nothing but the seed may matter to a run of no steps, so the rest is fixed.
-                training = Training(
-                    batch_size=1,
-                    duration=Duration(steps=0),
-                    optimizer=Adafactor(),
-                    schedule=Constant(1),
-                    seed=seed,
-                )
-                run = Run(
-                    learner=Learner(model, vocabulary.ids, NoPretraining()),
-                    training=training,
-                    rows=one_token,
-                    vocabulary=vocabulary,
-                    provenance={},
-                )
-                for protocol in self._protocols_of[name]:
-                    yield Cell(name, 0.0, run, self._after(BASELINE, run, protocol, trial))
-
-    def search_samples(self, arms: Sequence[Arm]) -> Iterator[Cell]:
-        """On seeds of their own, so that no reported run was picked for its luck."""
-        assert self._study.search_budget
-        for arm, seed in itertools.product(arms, self._study.search_seeds):
-            yield self._arm_cell(arm, self._study.search_budget, seed, trial=True)
-        yield from self.fixed_cells(trial=True)
-        yield from self.baseline_cells(trial=True)
-
-    def _arm_cell(self, arm: Arm, budget: float, seed: int, trial: bool = False) -> Cell:
-        job, corpus = arm.pretraining, self.corpus(arm)
-        model = self._name_architecture(job.architecture, corpus[1])
-        protocol = self._name_readout(arm.readout, arm.name, model)
-        training = dataclasses.replace(job.training, duration=Duration(flops=budget), seed=seed)
-        try:
-            run = dataclasses.replace(job, training=training).plan(*corpus)
-            costs = _costs(run, job.feature_lengths["inputs"])
-        except UserError as error:
-            raise UserError(f"In the arm {arm.name}: {error}") from None
-        text = (
-            f"{arm.gin_text}\n# Set by the study:\nJOB = %PRETRAINING\n"
-            f"TRAIN_FLOPS = {budget!r}\nRANDOM_SEED = {seed}\n"
-        )
-        return Cell(model, budget, run, self._after(arm.name, run, protocol, trial), text, costs)
-
-    def _after(self, arm: str, run: Run, protocol: str, trial: bool) -> tuple[Readout, ...]:
-        seeds = [run.training.seed] if trial else self._study.finetune_seeds
-        return self._readouts.of(arm, run, protocol, seeds, trial)
-
-    def _name_architecture(self, model: TransformerConfig, vocabulary: Vocabulary) -> str:
-        """Arms get one name, and so one baseline, if their untrained models are the same."""
-        model = dataclasses.replace(model, dropout_rate=0)
-        name, number = model.summary(), 1
-        while True:
-            other, its_vocabulary = self._baselines.setdefault(name, (model, vocabulary))
-            if (other, its_vocabulary.fingerprint) == (model, vocabulary.fingerprint):
-                return name
-            number += 1
-            name = f"{model.summary()} #{number}"
-
-    def _name_readout(self, readout: FineTuning, arm: str, model: str) -> str:
-        """An architecture gets a baseline for each way in which it is read out."""
-        name = self._readouts.name(readout, arm)
-        self._protocols_of.setdefault(model, {})[name] = None
-        return name
+    def _branch(self, point: GridPoint) -> Branch:
+        assert point.run
+        readouts = tuple(self.folder.readout(point, readout) for readout in point.readouts)
+        return Branch(RunOutput(self.folder.pretraining(point), point.run.steps), readouts)
 
 
-def _costs(run: Run, length: int) -> dict[str, float]:
-    parameters, tokens = run.cost.total_parameters, round(run.steps * run.cost.tokens)
-    try:
-        electra = sum(conventions.electra(run.learner, run.training.batch_size, length).values())
-    except UserError:  # The formula does not cover this objective.
-        electra = math.nan
-    return {
-        "flops_electra": float(run.steps * electra),
-        "flops_6nd": float(sum(conventions.six_nd(parameters, tokens).values())),
-        "pretrain_tokens": tokens,
-        "parameters": parameters,
-    }
+def _job_key(sweep: Sweep | None, key_without_rates: str) -> str:
+    """A job's key names its sweep and not the picked rates, so it is known before they are."""
+    return settings.fingerprint([sweep.key, key_without_rates]) if sweep else key_without_rates
+
+
+def _without_rate(spec: PretrainingSpec) -> PretrainingSpec:
+    return dataclasses.replace(spec, rate=None)
+
+
+def _distinction(readout: Readout, all_: Sequence[Readout]) -> str:
+    """Returns the words that tell a read-out from a point's others, as in " with seed 1"."""
+
+    def traits(one: Readout) -> tuple[str, ...]:
+        rate = one.built.run.training.schedule.peak
+        return f" by {one.protocol}", f" at {rate:g}", f" with seed {one.spec.seed}"
+
+    columns = zip(traits(readout), *map(traits, all_), strict=True)
+    return "".join(own for own, *others in columns if len(set(others)) > 1)
+
+
+def _readout_flops(points: Sequence[GridPoint]) -> int:
+    return sum(readout.built.run.total_flops for point in points for readout in point.readouts)
+
+
+def _row(point: GridPoint) -> tuple[str, ...]:
+    run, flops = point.run, map(flops_text, (point.spec.budget, point.flops))
+    length = (f"{run.steps:,}", f"{run.epochs:.3f}") if run else ("published", "")
+    return point.arm, point.series.model, *flops, *length

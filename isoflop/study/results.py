@@ -5,70 +5,90 @@ from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
-from etils import epath
 
 from isoflop.analysis import results
 from isoflop.analysis.ledger import Entry, Ledger, Stage
 from isoflop.analysis.notes import StudyNotes
-from isoflop.study import cost
-from isoflop.study.cells import Cell
-from isoflop.study.folder import StudyFolder
+from isoflop.errors import UserError
+from isoflop.study.grid import GridPoint, along_trunks
+from isoflop.study.jobs import cost
+from isoflop.study.jobs.job import run_folders
+from isoflop.study.plan import Plan
+from isoflop.training.cost import conventions
 
 _COLUMNS = [*results.REQUIRED, *results.OPTIONAL, "resamples"]
 
 
-def write(folder: StudyFolder) -> pd.DataFrame:
-    """results.csv gets the finished jobs of the current plan, and no others."""
-    cells = folder.plan.cells
-    arms = list(dict.fromkeys(readout.arm for cell in cells for readout in cell.readouts))
-    rows = [row for cell in cells for row in _rows(folder, cell)]
+def write_results(plan: Plan) -> pd.DataFrame:
+    """Writes and returns results.csv, which has the plan's finished read-outs and no others."""
+    folder, points = plan.folder, plan.points()
+    arms = list(dict.fromkeys(r.arm for point in plan.outline for r in point.readouts))
+    rows = [row for point in points for row in _rows(plan, point)]
     rows.sort(key=lambda row: (arms.index(row["arm"]), row["budget"]))
-    dtypes = folder.auto_dtypes()
+    dtypes = folder.auto_dtypes(run_folders(plan.graph()))
     table = pd.DataFrame(rows, columns=_COLUMNS).assign(auto_dtype=" and ".join(dtypes))
-    _notes(folder, dtypes).write(folder.path)
-    _ledger(folder).write(folder.path)
+    _notes(plan, dtypes).write(folder.path)
+    _ledger(plan).write(folder.path)
     results.write_results(folder.path, table)
     return table
 
 
-def _rows(folder: StudyFolder, planned: Cell) -> Iterator[dict[str, Any]]:
-    if (cell := folder.settled(planned)) is None:
-        return
-    plan = folder.plan
+def _rows(plan: Plan, point: GridPoint) -> Iterator[dict[str, Any]]:
+    folder = plan.folder
     shared = {
-        "budget": cell.budget,
-        "pretrain_flops": float(cell.flops),
-        "pretrain_seed": cell.seed,
-        "model": cell.model,
-        "convention": "executed" if cell.run else results.PUBLISHED,
-        "over_finetune_seeds": plan.study.over_finetune_seeds,
-        "pretrain_run": _name(folder.pretraining(cell)) if cell.run else "",
-        "arm_key": cell.family,
-        **{f"{variable}_key": key for variable, key in plan.keys.items()},
-        **cell.costs,
+        "budget": point.spec.budget,
+        "pretrain_flops": float(point.flops),
+        "pretrain_seed": point.spec.seed,
+        "model": point.series.model,
+        "convention": "executed" if point.run else results.PUBLISHED,
+        "over_finetune_seeds": plan.design.over_finetune_seeds,
+        "pretrain_run": folder.pretraining(point) if point.run else "",
+        "arm_key": point.arm_key,
+        **{f"{variable}_key": key for variable, key in plan.variable_keys.items()},
+        **_other_costs(point),
     }
-    for readout in cell.readouts:
-        if finished := folder.scores(cell, readout):
-            diverged = {metric: {"value": math.nan} for metric in readout.exam.metrics}
+    for readout in point.readouts:
+        if finished := folder.scores(name := folder.readout(point, readout)):
+            evaluator = readout.built.evaluator
+            diverged = {metric: {"value": math.nan} for metric in evaluator.metrics}
             for metric, scores in (finished["scores"] or diverged).items():
                 yield results.OPTIONAL | shared | scores | {
                     "arm": readout.arm,
-                    "finetune_seed": readout.run.training.seed,
-                    "task": readout.task,
+                    "finetune_seed": readout.spec.seed,
+                    "task": readout.spec.task,
                     "metric": metric,
-                    "examples": readout.exam.examples,
+                    "examples": evaluator.examples,
                     "protocol": readout.protocol,
                     "status": finished["status"],
-                    "partial": readout.exam.partial,
-                    "finetune_run": _name(folder.readout(cell, readout)),
+                    "partial": evaluator.partial,
+                    "finetune_run": name,
                 }  # fmt: skip
 
 
-def _notes(folder: StudyFolder, auto_dtypes: list[str]) -> StudyNotes:
-    plan = folder.plan
+def _other_costs(point: GridPoint) -> dict[str, float]:
+    """Returns the columns that measure an arm's pretraining otherwise than in executed FLOPs."""
+    run, job = point.run, point.spec.settings
+    if not (run and point.spec.budget) or isinstance(job, str):
+        return {}
+    parameters, tokens = run.cost.total_parameters, round(run.steps * run.cost.tokens)
+    size, length = run.training.batch_size, job.feature_lengths["inputs"]
+    try:
+        electra = sum(conventions.electra(run.learner, size, length).values())
+    except UserError:  # The formula does not cover this objective.
+        electra = math.nan
+    return {
+        "flops_electra": float(run.steps * electra),
+        "flops_6nd": float(sum(conventions.six_nd(parameters, tokens).values())),
+        "pretrain_tokens": tokens,
+        "parameters": parameters,
+    }
+
+
+def _notes(plan: Plan, auto_dtypes: list[str]) -> StudyNotes:
     notes, warnings = list(plan.notes), []
-    if left := sum(folder.left(cell)[1] for cell in plan.cells):
-        planned = sum(len(cell.readouts) for cell in plan.cells)
+    left = plan.unscored(plan.points()) + sum(len(p.readouts) for p in plan.awaited_points())
+    if left:
+        planned = sum(len(point.readouts) for point in plan.outline)
         warnings.append(
             f"This study is unfinished: {left} of {planned} read-outs are still to run."
         )
@@ -77,49 +97,43 @@ def _notes(folder: StudyFolder, auto_dtypes: list[str]) -> StudyNotes:
             "Some of this study's jobs ran in float32 on a CPU, and others in bfloat16 on an "
             "accelerator. Each job's run.json names its devices."
         )
-    for search in plan.searches.values():
-        outcome, edges = folder.outcome(search), dict[str, list[str]]()
-        for what, macro, choice in outcome.choices() if outcome else ():
-            notes.append(f"The learning rate of {search.title} for {what} is {choice}.")
+    finished = plan.sweep_results()
+    for sweep in (sweep for sweep in plan.sweeps if sweep in finished):
+        edges: dict[str, list[str]] = {}
+        for what, macro, choice in finished[sweep].choices():
+            notes.append(f"The learning rate of {sweep.title} for {what} is {choice}.")
             if choice.is_at_edge:
                 edges.setdefault(macro, []).append(f"{choice.rate:g} for {what}")
         warnings += [
-            f"The best rate of {search.title} is at the edge of {macro} ({', '.join(its)}), so it "
+            f"The best rate of {sweep.title} is at the edge of {macro} ({', '.join(rates)}), so it "
             "may be held back. Widen the grid."
-            for macro, its in edges.items()
+            for macro, rates in edges.items()
         ]
     return StudyNotes(notes, warnings)
 
 
-def _ledger(folder: StudyFolder) -> Ledger:
-    plan = folder.plan
-    spent = {job: cost.read(job) for job in folder.jobs()}
-    stages: dict[epath.Path, Stage] = {}
+def _ledger(plan: Plan) -> Ledger:
+    folder = plan.folder
+    spent = {name: cost.read(folder.path / name) for name in folder.subfolders()}
+    stages: dict[str, Stage] = dict.fromkeys(run_folders(plan.sweep_jobs), "search")
     history = {}
-    for trial in plan.trials:
-        jobs = folder.pretraining(trial), *(folder.readout(trial, r) for r in trial.readouts)
-        stages |= dict.fromkeys(jobs, "search")
-    for chain in plan.chains:
-        trunk: list[epath.Path] = []
-        for cell in filter(None, map(folder.settled, chain)):
-            trunk += [folder.trunk(cell, cell.stem)] if cell.stem else []
-            past = [*trunk, folder.pretraining(cell)]
+    for points in along_trunks(plan.points()):
+        trunk: list[str] = []
+        for point in points:
+            trunk += [folder.trunk(point)] if point.trunk else []
+            past = [*trunk, folder.pretraining(point)]
             stages |= dict.fromkeys(past, "pretraining")
-            stages |= {folder.readout(cell, readout): "fine-tuning" for readout in cell.readouts}
+            stages |= {folder.readout(point, readout): "fine-tuning" for readout in point.readouts}
             # By its speed, since a trunk's pieces can overlap and a killed run repeats steps.
-            timed = [its for job in past for its in spent.get(job, {}).values()]
-            if steady := sum(its.steady_flops for its in timed):
-                hours = sum(its.steady_device_hours for its in timed)
-                history[_name(past[-1])] = hours * cell.flops / steady
+            timed = [one for name in past for one in spent.get(name, {}).values()]
+            if steady := sum(one.steady_flops for one in timed):
+                hours = sum(one.steady_device_hours for one in timed)
+                history[past[-1]] = hours * point.flops / steady
 
     entries = []
-    for job, activities in spent.items():
-        for activity, its in activities.items():
-            stage = stages.get(job, "earlier configs")
+    for name, activities in spent.items():
+        for activity, one in activities.items():
+            stage = stages.get(name, "earlier configs")
             stage = "scoring" if (stage, activity) == ("fine-tuning", "scoring") else stage
-            entries.append(Entry(_name(job), stage, its.flops, its.device_hours, its.device))
-    return Ledger(entries, history, plan.study.watts)
-
-
-def _name(job: epath.Path) -> str:
-    return f"{job.parent.name}/{job.name}"
+            entries.append(Entry(name, stage, one.flops, one.device_hours, one.device))
+    return Ledger(entries, history, plan.design.watts)

@@ -3,51 +3,51 @@
 A branch ends exactly as a run of its own would, and has that run's key. The trunk only saves time.
 """
 
-from collections.abc import Iterable
+import dataclasses
 
+import numpy as np
 from etils import epath
 
 from isoflop import storage
-from isoflop.study.cells import Cell, begins_like
+from isoflop.data.batching import Stream
 from isoflop.training import logs, run_folder
 from isoflop.training.checkpointing import checkpoints
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
+from isoflop.training.duration import Duration
 from isoflop.training.run import Run
 
 
-def chains(cells: Iterable[Cell]) -> list[list[Cell]]:
-    """The cells along each trunk, from the shortest up. One without a trunk stands alone."""
-    found: list[list[Cell]] = []
-    latest: dict[tuple[str, int], list[Cell]] = {}
-    for cell in sorted(cells, key=lambda cell: cell.flops):
-        chain = latest.get((cell.family, cell.seed), [])
-        if not (chain and cell.stem and chain[-1].stem and begins_like(cell.stem, chain[-1].stem)):
-            found.append(chain := [])
-            latest[cell.family, cell.seed] = chain
-        chain.append(cell)
-    return found
+def trunk_of(run: Run) -> Run | None:
+    """Returns the steps before the run's decay as a run of their own, if others can share them."""
+    shared = run.training.schedule.trunk(run.steps)
+    if not shared or isinstance(run.rows, Stream):  # A checkpoint lacks a stream's position.
+        return None
+    schedule, steps = shared
+    training = dataclasses.replace(run.training, schedule=schedule, duration=Duration(steps))
+    trunk = dataclasses.replace(run, training=training)
+    return trunk if begins_like(run, trunk) else None
 
 
-def new_flops(chain: list[Cell]) -> list[tuple[int, float]]:
-    """For each cell, what it adds to the trunk and what its own branch takes."""
-    forks = [cell.stem.total_flops if cell.stem else 0 for cell in chain]
-    return [
-        (fork - before, cell.flops - fork if cell.run else 0)
-        for cell, before, fork in zip(chain, [0, *forks], forks, strict=False)
-    ]
+def begins_like(longer: Run, shorter: Run) -> bool:
+    """Whether they train the same objectives in the same steps. Those with stages do not."""
+    taken, costs = longer.learner.objective.steps_taken, longer.cost.component_flops
+    return all(
+        taken(step, longer.steps, costs) == taken(step, shorter.steps, costs)
+        for step in np.linspace(0, shorter.steps, 64, dtype=int).tolist()
+    )
 
 
-def graft(fork: Checkpoint, run: Run, folder: epath.Path) -> None:
-    """Has `run` resume from `fork`, with the log up to there, unless it is further already."""
+def branch_from(checkpoint: Checkpoint, run: Run, folder: epath.Path) -> None:
+    """Copies a trunk's checkpoint and log into `folder`, unless `run` is further there already."""
 
     def copy() -> None:
-        if (newest := Checkpoint.newest(folder)) and newest.step >= fork.step:
+        if (newest := Checkpoint.newest(folder)) and newest.step >= checkpoint.step:
             return
-        log = fork.folder.parent.parent / logs.METRICS_NAME
+        log = checkpoint.folder.parent.parent / logs.METRICS_NAME
         storage.write_atomically(folder / logs.METRICS_NAME, log.read_bytes())
-        target = folder / checkpoints.FOLDER_NAME / fork.folder.name
-        storage.copy_once(fork.folder, target, link=True)
+        target = folder / checkpoints.FOLDER_NAME / checkpoint.folder.name
+        storage.copy_once(checkpoint.folder, target, link=True)
 
     with run_folder.claim(folder, run):
         hosts.on_first(copy)

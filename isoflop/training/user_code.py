@@ -1,6 +1,7 @@
 """Fingerprints the user's Python behind a config, so an edit never shows old scores."""
 
 import ast
+import contextlib
 import dataclasses
 import importlib.util
 import pathlib
@@ -15,6 +16,19 @@ from isoflop.training.live_code import Definition
 _INSTALLED = [
     pathlib.Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")
 ]
+
+
+_snapshots: list[dict[pathlib.Path, bytes]] = []
+
+
+@contextlib.contextmanager
+def snapshot() -> Iterator[None]:
+    """Within this, each file is read only once, since an edit does not change the loaded code."""
+    _snapshots.append({})
+    try:
+        yield
+    finally:
+        _snapshots.pop()
 
 
 def fingerprints(*values: Any, modules: Sequence[str] = ()) -> dict[str, str]:
@@ -38,7 +52,8 @@ def fingerprints(*values: Any, modules: Sequence[str] = ()) -> dict[str, str]:
         if name in found or package == "isoflop" or (file := _source_file(name)) is None:
             continue
         if package in packages or not is_installed(file):
-            tree = ast.parse(file.read_bytes())
+            read = _snapshots[-1] if _snapshots else {}
+            tree = ast.parse(read.setdefault(file, file.read_bytes()))
             found[name] = settings.fingerprint(ast.unparse(tree))
             waiting += imports(tree, name if file.stem == "__init__" else name.rpartition(".")[0])
     return dict(sorted(found.items()))

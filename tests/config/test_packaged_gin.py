@@ -9,8 +9,8 @@ import pytest
 
 from isoflop.config import gin_config, gin_sources
 from isoflop.config.gin_flags import GinFlags
+from isoflop.config.study import resolve_study
 from isoflop.data.token_ids import TokenIds
-from isoflop.study.arms import resolve_study
 from isoflop.training.cost.flops import step_cost
 from tests import tiny
 
@@ -35,7 +35,7 @@ def pretraining(*files):
 
 
 def arms_of(*files):
-    return resolve_study(GinFlags(files, bindings=("MODEL_DIR = 'unused'",)))[1]
+    return resolve_study(GinFlags(files, bindings=("MODEL_DIR = 'unused'",))).design.arms
 
 
 def all_differ(arms):
@@ -150,14 +150,14 @@ def test_a_size_keeps_the_variants_of_the_study_and_of_each_arm():
         "ARMS = {'a': ['models/variants/shared_layers.gin', 'objectives/mlm.gin']}",
     )  # fmt: skip
     flags = GinFlags(("studies/quickstart.gin", "models/variants/rotary.gin"), bindings=lines)
-    (model,) = (arm.pretraining.model for arm in resolve_study(flags)[1])
+    (model,) = (arm.pretraining.model for arm in resolve_study(flags).design.arms)
     assert (model.hidden_size, model.layer_sets, model.positions) == (256, 1, "rotary")
 
 
 def test_a_size_keeps_the_modern_blocks_and_a_later_variant_wins():
     files = "studies/quickstart.gin", "recipes/modern.gin", "models/variants/gated_mlp.gin"
     lines = "MODEL_DIR = 'unused'", "SIZES = ['models/bert_small.gin']"
-    model = resolve_study(GinFlags(files, bindings=lines))[1][0].pretraining.model
+    model = resolve_study(GinFlags(files, bindings=lines)).design.arms[0].pretraining.model
     assert (model.hidden_size, model.norm, model.gated_mlp) == (256, "rms", True)
 
 

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 from etils import epath
 
-from isoflop.config.gin_flags import GinFlags, split_off_bindings
 from isoflop.corpus import reading_ease, statistics
 from isoflop.data.rows.windows import Windows
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.study.plan import plan_study
 from tests import made_up, tiny
 from tests.made_up import crawls
+from tests.study.plans import planned
 
 EASY, MIDDLING = "The cat sat. The cat ran.", "Seven yellow parrots repeated the question."
 HARD = "Institutional considerations necessitate administrative reorganisation."
@@ -162,10 +161,9 @@ def test_a_study_varies_mixes_and_cuts_its_corpus(
     arms = {name: ["objectives/mlm.gin", line] for name, line in lines.items()}
     flags = [*tiny.study_flags(corpus, data_dir, tmp_path), f"--gin.VOCABULARY={tmp_path}"]
     flags.append("--gin.VARIABLES=[corpus]")
-    bindings, _ = split_off_bindings([*flags, f"--gin.ARMS={arms}", "--gin.SEEDS=[0]"])
-    plan = plan_study(GinFlags((tiny.STUDY_GIN.partition("=")[2],), (), tuple(bindings)))
+    plan = planned(*flags, f"--gin.ARMS={arms}", "--gin.SEEDS=[0]")
 
-    runs = {cell.arm: cell.pretraining for cell in plan.cells}
+    runs = {point.arm: point.pretraining for point in plan.points()}
     assert len({run.key for run in runs.values()}) == 5
     assert sorted(runs["mixed"].rows.shares) == [0.25, 0.75]
     cut = runs["cut"]

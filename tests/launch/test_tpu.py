@@ -145,7 +145,7 @@ def test_it_follows_process_0_though_every_connection_drops(launch, cloud, corpu
     assert [re.sub(r"\d{8}-\d{6}-\w{6}", "ATTEMPT", call) for call in ran] == printed
     for host in ("pod-w-0", "pod-w-1"):
         assert cloud.lines(f"{host}/started") == [
-            "auto", "tpu,cpu", "-u", "-m", "isoflop.launch.tpu.task", "train",
+            "auto", "tpu,cpu", "-u", "-m", "isoflop.cli.tpu_task", "train",
             "--gin_file=my model.gin", "--gin_file=objectives/mlm.gin",
             "--gin_file=runs/pretrain.gin", f"--gin_bindings=CORPUS = '{corpus}'",
             f"--gin_bindings=MODEL_DIR = '{tmp_path}/out'", "--gin_bindings=TRAIN_STEPS = 6",

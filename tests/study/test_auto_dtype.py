@@ -6,15 +6,13 @@ import shutil
 import pytest
 
 import isoflop as package
-from isoflop.cli import compare
 from isoflop.cli import main as cli
-from isoflop.config.gin_flags import GinFlags, split_off_bindings
 from isoflop.errors import UserError
-from isoflop.study.plan import plan_study
 from tests import tiny
 from tests.stand_ins import pretend
+from tests.study.plans import planned
 
-ONE_CELL = (
+ONE_POINT = (
     "--gin.ARMS={'mlm': ['objectives/mlm.gin']}", "--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]",
     "--gin.PARALLEL_JOBS=1",
 )  # fmt: skip
@@ -57,12 +55,10 @@ def studies(corpus, data_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dtypes")
 
     def flags(name):
-        return [*tiny.study_flags(corpus, data_dir, folder / name), *ONE_CELL]
+        return [*tiny.study_flags(corpus, data_dir, folder / name), *ONE_POINT]
 
     assert cli.run(flags("cpu")) == 0
-    bindings, _ = split_off_bindings(flags("tpu"))
-    plan = plan_study(GinFlags((tiny.STUDY_GIN.partition("=")[2],), bindings=tuple(bindings)))
-    jobs = compare.planned(plan).graph.unfinished()
+    jobs = planned(*flags("tpu")).graph().unfinished()
     with pretend.tpu():
         assert [cli.run([*flags("tpu"), f"--job={job.key}"]) for job in jobs] == [0] * 4
     assert cli.run([*flags("tpu"), "--report_only"]) == 0

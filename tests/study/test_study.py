@@ -10,7 +10,7 @@ import pytest
 import isoflop as package
 from isoflop.cli import main as cli
 from isoflop.config.gin_flags import GinFlags
-from isoflop.study.arms import resolve_study
+from isoflop.config.study import resolve_study
 from isoflop.study.plan import plan_study
 from isoflop.training import user_code
 from tests import made_up, tiny
@@ -233,7 +233,7 @@ def test_arms_that_differ_in_their_readout_share_one_pretraining(isoflop, study,
 
 def test_a_study_resolves_without_its_data():
     bindings = ("MODEL_DIR = 'unused'", "CORPUS = 'absent'")
-    _, arms = resolve_study(GinFlags(("studies/one_gpu.gin",), bindings=bindings))
+    arms = resolve_study(GinFlags(("studies/one_gpu.gin",), bindings=bindings)).design.arms
     assert [arm.pretraining.architecture.stacks for arm in arms] == [
         "encoder_decoder", "encoder", "encoder", "decoder",
     ]  # fmt: skip
@@ -273,10 +273,11 @@ def test_a_study_needs_no_tensorflow(study, tmp_path):
 
 
 def test_the_quickstart_meets_its_budgets_within_two_percent():
-    plan = plan_study(GinFlags(("studies/quickstart.gin",), bindings=("MODEL_DIR = 'unused'",)))
-    cells = [cell for cell in plan.cells if cell.budget]
-    assert len({(cell.arm, cell.budget) for cell in cells}) == 9
-    assert all(cell.flops == pytest.approx(cell.budget, rel=0.02) for cell in cells)
+    study = resolve_study(GinFlags(("studies/quickstart.gin",), bindings=("MODEL_DIR = 'unused'",)))
+    plan = plan_study(study.design, study.model_dir, dry_run=True)
+    points = [point for point in plan.points() if point.spec.budget]
+    assert len({(point.arm, point.spec.budget) for point in points}) == 9
+    assert all(point.flops == pytest.approx(point.spec.budget, rel=0.02) for point in points)
 
 
 @pytest.mark.slow

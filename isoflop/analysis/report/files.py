@@ -1,13 +1,72 @@
 """Writes a study's figures, tables, summary and page."""
 
+import dataclasses
+import math
+from collections.abc import Sequence
+
 import pandas as pd
 from etils import epath
 
 from isoflop import storage
 from isoflop.analysis.figures import canvas, curves
 from isoflop.analysis.figures.scores import chart
+from isoflop.analysis.ledger import Ledger
+from isoflop.analysis.merging import load_results
+from isoflop.analysis.notes import StudyNotes
 from isoflop.analysis.report import page
 from isoflop.analysis.summary import Analysis
+from isoflop.errors import UserError
+from isoflop.storage import PathLike
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """A study's verdicts and tables, and the files to look at first. Printed, it is the verdict."""
+
+    analysis: Analysis
+    files: list[epath.Path]
+
+    def __repr__(self) -> str:
+        found = self.analysis
+        paragraphs = [
+            *(found.findings, found.caveats, [*found.verdicts, *found.warnings]),
+            [f"Wrote {' and '.join(map(str, self.files))}."],
+        ]
+        return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def report(
+    folder: PathLike,
+    *more: PathLike,
+    output: PathLike | None = None,
+    reference: str | None = None,
+    x: str = "flops",
+    variables: Sequence[str] = (),
+    watts: float | None = None,
+) -> Report:
+    """Writes the figures, the tables and report.html of a study, or of several merged.
+
+    Args:
+        folder, more: each a study's folder, or a results.csv.
+        output: where to write; by default beside the results. Several studies need one.
+        reference: the arm that multipliers compare with; by default the first.
+        x: "flops", "electra", "6nd", "tokens", "hours" or "parameters".
+        variables: what merged studies differ in, of "corpus", "vocabulary" and "protocol".
+        watts: one device's power, for the ledger's energy.
+    """
+    if more and not output:
+        raise UserError("A report on several studies needs a folder of its own. Pass --output.")
+    if watts is not None and not 0 < watts < math.inf:
+        raise UserError(f"--watts must be above 0, not {watts}.")
+    results = load_results(folder, *more, variables=variables)
+    paths = map(storage.path_of, (folder, *more))
+    folders = list(dict.fromkeys(path if path.is_dir() else path.parent for path in paths))
+    ledgers = [Ledger.read(one) for one in folders]
+    ledgers = [dataclasses.replace(one, watts=watts or one.watts) for one in ledgers]
+    analysis = Analysis(results, reference, StudyNotes.read(folders), ledgers)
+    return Report(
+        analysis, write_report(storage.path_of(output or folders[0]), analysis, results, x)
+    )
 
 
 def write_report(

@@ -44,23 +44,23 @@ class Bundle:
     sets_up: bool
 
     @classmethod
-    def of(cls, work: Workload, setup: str | None, pip: Sequence[str]) -> "Bundle":
+    def of(cls, workload: Workload, setup: str | None, pip: Sequence[str]) -> "Bundle":
         """`setup` is the path of a script, and `pip` has further requirements."""
-        paths = [work.output, *work.paths_read()]
-        named = [*paths, *(source.name for source in work.sources)]
+        paths = [workload.output, *workload.paths_read()]
+        named = [*paths, *(source.name for source in workload.sources)]
         used = [SERVICES[s] for s in SERVICES if any(name.startswith(f"{s}://") for name in named)]
         extras = ["tpu", "quickstart", *(service.extra for service in used)]
         required = list(_required(Requirement(f"isoflop[{','.join(extras)}]")))
         # A checkout's installed metadata may be older than its code, and lack these extras.
         required += [Requirement(service.module) for service in used]
         more = [_requirement(text) for text in pip]
-        users = dict(_gin_files(work)) | _modules(work, _installed_with([*required, *more]))
+        users = dict(_gin_files(workload)) | _modules(workload, _installed_with([*required, *more]))
         if setup:
             if not storage.path_of(setup).is_file():
                 raise UserError(f"--setup names {setup}, which is no file.")
             users["setup.sh"] = storage.path_of(setup).read_bytes()
         plan = {
-            "arguments": work.arguments(),
+            "arguments": workload.arguments(),
             "variables": _VARIABLES,
             "python": f"{sys.version_info.major}.{sys.version_info.minor}",
             "writes": paths[0],
@@ -89,8 +89,8 @@ def _package() -> Iterator[tuple[str, bytes]]:
             yield f"isoflop/{inside}", file.read_bytes()
 
 
-def _gin_files(work: Workload) -> Iterator[tuple[str, bytes]]:
-    users = (source.name for source in work.sources if source.folder and not source.is_example)
+def _gin_files(workload: Workload) -> Iterator[tuple[str, bytes]]:
+    users = (source.name for source in workload.sources if source.folder and not source.is_example)
     for name in (name for name in dict.fromkeys(users) if "://" not in name):
         if os.path.isabs(name) or os.path.normpath(name).startswith("../"):
             raise UserError(
@@ -100,14 +100,14 @@ def _gin_files(work: Workload) -> Iterator[tuple[str, bytes]]:
         yield f"work/{os.path.normpath(name)}", storage.path_of(name).read_bytes()
 
 
-def _modules(work: Workload, installed: set[str]) -> dict[str, bytes]:
+def _modules(workload: Workload, installed: set[str]) -> dict[str, bytes]:
     """The user's modules that the config names, and those that they import, by import path.
 
     Refuses a package that they need and the hosts would lack: one that is not in `installed`.
     """
-    lines = [match for source in work.sources for match in _GIN_IMPORT.findall(source.text)]
+    lines = [match for source in workload.sources for match in _GIN_IMPORT.findall(source.text)]
     waiting = [".".join(filter(None, line)) for line in lines]
-    for module in (module for job in work.parts for module in job.catalog.modules or ()):
+    for module in (module for job in workload.parts for module in job.catalog.modules or ()):
         if not _find(module):
             raise UserError(f"MIXTURE_OR_TASK_MODULE: there is no module {module} here to send.")
         waiting.append(module)

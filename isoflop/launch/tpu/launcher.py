@@ -8,13 +8,12 @@ import time
 from collections.abc import Sequence
 
 from isoflop import storage
-from isoflop.cli import terminal
 from isoflop.errors import FailedError, UserError, suggest
 from isoflop.launch.tpu import gcloud
 from isoflop.launch.tpu.bundle import Bundle
 from isoflop.launch.tpu.gcloud import Node, Tpu
 from isoflop.launch.tpu.tpu_slice import Slice
-from isoflop.launch.workload import Workload
+from isoflop.launch.workload import Frontend, Workload
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,8 @@ class _Order:
 
 
 def launch(
-    work: Workload,
+    workload: Workload,
+    frontend: Frontend,
     dry_run: bool,
     name: str,
     zone: str,
@@ -60,36 +60,37 @@ def launch(
     if bool(create) != bool(runtime) or (spot and not create):
         raise UserError("--create and --runtime go together, and --spot needs them.")
     order = _Order(create, runtime, spot) if create and runtime else None
-    mounted = _mounted_paths(work)
+    mounted = _mounted_paths(workload)
     if order:
-        _require_fit(work, order.kind)
-    bundle, tpu = Bundle.of(work, setup, pip), Tpu(name, zone, project)
+        _require_fit(workload, order.kind)
+    bundle, tpu = Bundle.of(workload, setup, pip), Tpu(name, zone, project)
     if order and mounted and not setup:
         logger.warning(
             "A TPU that is newly created has no %s, unless --setup mounts it.", mounted[0]
         )
-    terminal.say(f"# The hosts get isoflop{''.join(f', {n!r}' for n in bundle.users_files)}.")
+    frontend.say(f"# The hosts get isoflop{''.join(f', {n!r}' for n in bundle.users_files)}.")
     if dry_run:
         made = [tpu.create(order.kind, order.runtime, spot)] if order else []
-        terminal.say("\n".join(map(shlex.join, [*made, *Slice(tpu, work, bundle).commands()])))
+        commands = Slice(tpu, workload, bundle, frontend.say).commands()
+        frontend.say("\n".join(map(shlex.join, [*made, *commands])))
         return
 
     tpu = gcloud.logged_in(tpu)
     node = _settled(tpu)
-    _check_before_billing(work, tpu, node, order)
-    hosts = Slice(tpu, work, bundle)
+    _check_before_billing(workload, tpu, node, order)
+    hosts = Slice(tpu, workload, bundle, frontend.say)
     try:
         _run(hosts, node, order, restarts, detach)
     finally:
         delete = shlex.join(tpu.command("delete", tpu.name))
-        terminal.say(f"A TPU is paid for until it is deleted: {delete}")
+        frontend.say(f"A TPU is paid for until it is deleted: {delete}")
         if hosts.writes_to_own_disk:
-            terminal.say(f"That deletes {work.output} too, so copy it first.")
+            frontend.say(f"That deletes {workload.output} too, so copy it first.")
 
 
-def _mounted_paths(work: Workload) -> list[str]:
+def _mounted_paths(workload: Workload) -> list[str]:
     """The paths that are not in a bucket. Refuses relative ones, which the hosts would not find."""
-    folder, *read = paths = [work.output, *work.paths_read()]
+    folder, *read = paths = [workload.output, *workload.paths_read()]
     if "://" not in folder and not folder.startswith(("/", "~/")):
         raise UserError(
             f"{folder} would be another folder on each host, and lost with the TPU. Name a "
@@ -103,20 +104,20 @@ def _mounted_paths(work: Workload) -> list[str]:
     return [path for path in paths if path.startswith("/")]
 
 
-def _require_fit(work: Workload, kind: str) -> None:
+def _require_fit(workload: Workload, kind: str) -> None:
     family, _, counted = kind.rpartition("-")
     if family in _COUNTED_FOR_A_DEVICE and counted.isdecimal():
-        work.require_fit(max(1, int(counted) // _COUNTED_FOR_A_DEVICE[family]))
+        workload.require_fit(max(1, int(counted) // _COUNTED_FOR_A_DEVICE[family]))
 
 
 def _check_before_billing(
-    work: Workload, tpu: Tpu, node: Node | None, order: _Order | None
+    workload: Workload, tpu: Tpu, node: Node | None, order: _Order | None
 ) -> None:
     _require_usable(tpu, node, order)
     if node and node.state == "READY":
         if order and order.kind != node.kind:
             raise UserError(f"{tpu.name} exists as a {node.kind}, and --create says {order.kind}.")
-        _require_fit(work, node.kind)
+        _require_fit(workload, node.kind)
         several = node.hosts > 1
     else:
         assert order
@@ -134,14 +135,14 @@ def _check_before_billing(
     if several:
         gcloud.require_agent()
 
-    if name := work.needs_data_dir():  # This machine's default folders are not the hosts'.
+    if name := workload.needs_data_dir():  # This machine's default folders are not the hosts'.
         raise UserError(f"Data is not copied to a TPU. Say where {name} is with DATA_DIR.")
-    paths = list(work.paths_read())
+    paths = list(workload.paths_read())
     if all("://" in path for path in paths):
-        work.require_data()
+        workload.require_data()
     elif path := next((p for p in paths if "://" in p and not storage.matching(p)), None):
         raise UserError(f"There is nothing at {path}.")
-    storage.require_writable(work.folder)
+    storage.require_writable(workload.folder)
 
 
 def _require_usable(tpu: Tpu, node: Node | None, order: _Order | None) -> None:

@@ -131,7 +131,7 @@ def supervise(attempt: str, lock: str) -> None:
     variables = {**plan["variables"], "PYTHONPATH": str(_BUNDLE), FIRST_FILE: str(folder / "first")}
     python = _HOME / f"venv-{plan['python']}/bin/python"
     command = subprocess.Popen(
-        [str(python), "-u", "-m", "isoflop.launch.tpu.task", *plan["arguments"]],
+        [str(python), "-u", "-m", "isoflop.cli.tpu_task", *plan["arguments"]],
         cwd=_BUNDLE / "work", env={**os.environ, **variables}, pass_fds=[int(lock)],
     )  # fmt: skip
     (_HOME / "pid").write_text(f"{command.pid}\n")

@@ -5,10 +5,10 @@ import os
 import shlex
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from isoflop import storage
-from isoflop.cli import terminal
 from isoflop.errors import FailedError, Stopped, UserError
 from isoflop.launch.tpu import gcloud
 from isoflop.launch.tpu.bundle import Bundle
@@ -33,17 +33,20 @@ class EndedError(FailedError):
 
 
 class Slice:
-    """Starts the work on the hosts, or finds it running there, and follows it to its end."""
+    """Starts the workload on the hosts, or finds it running there, and follows it to its end."""
 
-    def __init__(self, tpu: Tpu, work: Workload, bundle: Bundle) -> None:
-        self.tpu, self._work, self._bundle = tpu, work, bundle
+    def __init__(
+        self, tpu: Tpu, workload: Workload, bundle: Bundle, say: Callable[[str], None]
+    ) -> None:
+        self._say = say
+        self.tpu, self._workload, self._bundle = tpu, workload, bundle
         self.writes_to_own_disk = False
         self._file = storage.cache_dir() / "launches" / f"isoflop-{bundle.label}.tar.gz"
         self._attempt, self._hosts = "ATTEMPT", 0
 
     def commands(self) -> list[list[str]]:
         """What `start` and `follow` run when nothing is running yet and all goes well."""
-        marks = () if storage.is_remote(self._work.folder) else ("mark", "check", "unmark")
+        marks = () if storage.is_remote(self._workload.folder) else ("mark", "check", "unmark")
         return [
             self._copy(),
             self._on_hosts("state"),
@@ -66,7 +69,7 @@ class Slice:
             if self._bundle.sets_up:
                 self._ask("set_up")
             self._require_data()
-            if not storage.is_remote(self._work.folder):
+            if not storage.is_remote(self._workload.folder):
                 self._require_folder(node)
             logger.info("Installing on the hosts of %s.", self.tpu.name)
             self._ask("install")
@@ -75,11 +78,11 @@ class Slice:
             except FailedError:
                 self._ask("stop", self._attempt, 0)  # Those that did start would wait in vain.
                 raise
-        terminal.say("It runs on without this launcher, and the same command follows it again.")
-        terminal.say(f"To save and stop: {self._how_to_stop()}")
+        self._say("It runs on without this launcher, and the same command follows it again.")
+        self._say(f"To save and stop: {self._how_to_stop()}")
 
     def follow(self) -> None:
-        """Prints the log of JAX's process 0 until the command has ended on every host."""
+        """Shows the log of JAX's process 0 until the command has ended on every host."""
         shown, tries, stopped = 0, 0, False
         ends: dict[str, dict[str, Any]] = {}  # By host, in the order in which they came.
         while len(ends) < self._hosts:
@@ -93,7 +96,7 @@ class Slice:
                             self._ask("stop", self._attempt, _SECONDS_TO_FOLLOW_A_FAILURE)
                             stopped = True
                     elif report["position"] > shown:  # gcloud starts over when it reconnects.
-                        terminal.say(report["line"])
+                        self._say(report["line"])
                         shown = report["position"]
                 if len(ends) < self._hosts:
                     raise FailedError(f"Only {len(ends)} of {self._hosts} hosts gave a status.")
@@ -116,7 +119,7 @@ class Slice:
 
     def _attach(self, running: list[dict[str, Any] | None]) -> None:
         about = running[0]
-        if not about or about["arguments"] != self._work.arguments():
+        if not about or about["arguments"] != self._workload.arguments():
             raise UserError(
                 f"Another isoflop command is running on {self.tpu.name}. Wait for it, or have it "
                 f"save and stop: {self._how_to_stop()}"
@@ -149,11 +152,12 @@ class Slice:
         finally:
             self._ask("unmark", self._attempt)
         if not shared:
-            raise UserError(f"The hosts do not share {self._work.output}. {advice}")
+            raise UserError(f"The hosts do not share {self._workload.output}. {advice}")
         own_disk = any(check["own_disk"] for check in checks)
         if own_disk and node.preemptible:
             raise UserError(
-                f"{self._work.output} is on the VM's own disk, which a preemption erases. {advice}"
+                f"{self._workload.output} is on the VM's own disk, which a preemption erases. "
+                + advice
             )
         self.writes_to_own_disk = own_disk
 

@@ -47,6 +47,17 @@ def deferred() -> Iterator[None]:
         _deferrals.pop()
 
 
+@contextlib.contextmanager
+def withdrawn_afterwards() -> Iterator[None]:
+    """A request that ended the code within must not stop a notebook's next call."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Stopped):
+            _requested.clear()
+        raise
+
+
 def check() -> None:
     """Raises Stopped on every host if any was asked to stop."""
     if hosts.any_host(_requested.is_set()):

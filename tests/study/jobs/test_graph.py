@@ -1,31 +1,46 @@
+import dataclasses
 import random
 import threading
 
 import pytest
-from etils import epath
 
 from isoflop.errors import FailedError, Stopped, UserError
-from isoflop.study.job_graph import Job, JobGraph
+from isoflop.study.folder import StudyFolder
+from isoflop.study.jobs.graph import JobGraph, run_in_order
+from isoflop.study.jobs.job import Job
+from isoflop.study.runner import StudyOutcome
 from isoflop.training.distributed import stopping
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ListedJob(Job):
+    done: list
+    error: BaseException | None
+
+    def is_finished(self, folder):
+        return self.key in self.done
+
+    def execute(self):
+        if self.error:
+            raise self.error
+        assert set(self.needs) <= set(self.done)
+        self.done.append(self.key)
+        return "fine"
+
+
 def graph_of(folder, needs, done, errors=None):
-    def job(key):
-        def run():
-            if key in (errors or {}):
-                raise errors[key]
-            assert set(needs[key]) <= set(done)
-            done.append(key)
-            return "fine"
-
-        return Job(key, f"job {key}", run, lambda: key in done, tuple(needs[key]))
-
-    return JobGraph(epath.Path(folder), map(job, needs))
+    jobs = (
+        ListedJob(
+            key=k, title=f"job {k}", needs=tuple(needs[k]), done=done, error=(errors or {}).get(k)
+        )
+        for k in needs
+    )
+    return JobGraph(StudyFolder(folder), jobs)
 
 
 def run(graph, at_once=1):
-    graph.run(graph.attempt, at_once, lambda: None)
-    graph.require_finished()
+    run_in_order(graph, lambda job: graph.attempt(job, ListedJob.execute), at_once, lambda *_: None)
+    StudyOutcome(None, graph.failures()).require_finished()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -38,11 +53,10 @@ def test_each_job_runs_once_and_after_those_it_needs(tmp_path, seed):
     assert sorted(done) == sorted(keys)
 
 
-def test_jobs_that_need_nothing_of_each_other_run_at_once(tmp_path):
+def test_jobs_that_need_nothing_of_each_other_run_at_once():
     meeting, met = threading.Barrier(2, timeout=30), []
-    jobs = [Job(k, k, lambda: str(met.append(meeting.wait())), lambda: False) for k in "ab"]
-    graph = JobGraph(epath.Path(tmp_path), jobs)
-    graph.run(graph.attempt, 2, lambda: None)
+    jobs = [Job(key=key, title=key) for key in "ab"]
+    run_in_order(jobs, lambda _: meeting.wait(), 2, lambda _, place: met.append(place))
     assert sorted(met) == [0, 1]
 
 

@@ -47,9 +47,9 @@ def read(folder: epath.Path) -> dict[Activity, Spent]:
 
 @dataclasses.dataclass(frozen=True)
 class Meter:
-    """`sharers` is how many jobs have these devices at once."""
+    """`jobs_at_once` is how many jobs have these devices at once."""
 
-    sharers: int = 1
+    jobs_at_once: int = 1
 
     @contextlib.contextmanager
     def training(self, run: Run, folder: epath.Path) -> Iterator[Callable[[Progress], None]]:
@@ -75,11 +75,11 @@ class Meter:
 
     @contextlib.contextmanager
     def scoring(
-        self, folder: epath.Path, exams: list[Evaluator], batch_size: int
+        self, folder: epath.Path, evaluators: list[Evaluator], batch_size: int
     ) -> Iterator[None]:
         with self._timing(folder, "scoring") as (spent, _):
             yield
-            spent.flops += sum(scoring_flops(exam, batch_size) for exam in exams)
+            spent.flops += sum(scoring_flops(evaluator, batch_size) for evaluator in evaluators)
 
     @contextlib.contextmanager
     def _timing(
@@ -107,14 +107,14 @@ class Meter:
         record()
 
     def _device_hours(self, seconds: float) -> float:
-        return seconds / 3600 * jax.device_count() / self.sharers
+        return seconds / 3600 * jax.device_count() / self.jobs_at_once
 
 
-def scoring_flops(exam: Evaluator, batch_size: int) -> int:
+def scoring_flops(evaluator: Evaluator, batch_size: int) -> int:
     """One forward pass over every batch. Writing an answer counts as reading the right one."""
-    row = exam.rows.take(np.zeros(1, np.int64))
+    row = evaluator.rows.take(np.zeros(1, np.int64))
     shapes = tuple((name, (batch_size, *x.shape[1:]), x.dtype) for name, x in row.items())
-    return math.ceil(len(exam.rows) / batch_size) * _forward_flops(exam.learner, shapes)
+    return math.ceil(len(evaluator.rows) / batch_size) * _forward_flops(evaluator.learner, shapes)
 
 
 @functools.lru_cache(maxsize=64)

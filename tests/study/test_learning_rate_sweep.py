@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import isoflop as package
-from isoflop.config.gin_flags import GinFlags, split_off_bindings
 from isoflop.errors import UserError
-from isoflop.study.plan import plan_study
+from isoflop.study.learning_rate_sweep import Trial, pick_rates
 from tests import tiny
+from tests.study.plans import planned
 
 ONE_ARM = ["--gin.ARMS={'mlm': ['objectives/mlm.gin']}", "--gin.SEEDS=[0]", "--gin.BUDGETS=[1e8]"]
 GRIDS = [
@@ -24,11 +24,6 @@ def study(corpus, data_dir, tmp_path):
     return tiny.study_flags(corpus, data_dir, tmp_path / "out")
 
 
-def planned(*flags):
-    bindings, _ = split_off_bindings(flags)
-    return plan_study(GinFlags((tiny.STUDY_GIN.partition("=")[2],), (), tuple(bindings)))
-
-
 def peak(run):
     return run.training.schedule.peak
 
@@ -36,16 +31,26 @@ def peak(run):
 def test_every_arm_is_tried_alike_and_never_on_the_reported_split(study):
     plan = planned(*study, *GRIDS)
     grids = {
-        its.title: [(peak(t.run), t.budget, peak(r.run)) for t in its.trials for r in t.readouts]
-        for its in plan.searches.values()
+        sweep.title: [
+            (peak(p.run), p.spec.budget, peak(r.built.run))
+            for p in sweep.points
+            for r in p.readouts
+        ]
+        for sweep in plan.sweeps
     }
     whole = [(rate, 2e8, own) for rate in (0.01, 0.03, 1e9) for own in (1e-6, 0.1)]
     assert list(grids.values()) == 3 * [whole] + 2 * [[(1, 0, 1e-6), (1, 0, 0.1)]]
-    for trial in plan.trials:
-        assert trial.seed not in plan.study.seeds
-        for readout in trial.readouts:
-            assert (readout.exam.store.about["split"], readout.exam.examples) == ("train", 40)
-            learned, asked = set(readout.run.rows.example_ids), set(readout.exam.rows.example_ids)
+    for trial in (point for sweep in plan.sweeps for point in sweep.points):
+        assert trial.run.training.seed not in plan.design.seeds
+        for readout in (readout.built for readout in trial.readouts):
+            assert (readout.evaluator.store.about["split"], readout.evaluator.examples) == (
+                "train",
+                40,
+            )
+            learned, asked = (
+                set(readout.run.rows.example_ids),
+                set(readout.evaluator.rows.example_ids),
+            )
             assert (len(learned), len(learned | asked)) == (360, 400)
 
 
@@ -55,8 +60,8 @@ def test_nothing_is_chosen_on_the_reported_examples_under_another_name(study, da
         *study, *ONE_ARM, f"--gin.DATA_DIR={treebank.parent}", "--gin.TASKS=ud_pos",
         "--gin.FineTuning.candidates=2", "--gin.FineTuning.choose_on=test",
     ]  # fmt: skip
-    (readout,) = planned(*flags).cells[0].readouts
-    assert readout.exam.examples == 51
+    (readout,) = planned(*flags).points()[0].readouts
+    assert readout.built.evaluator.examples == 51
     (treebank / "xx-ud-train.conllu").unlink()  # Now the test file stands in for validation.
     with pytest.raises(UserError, match="the test split of ud_pos holds those"):
         planned(*flags)
@@ -69,17 +74,26 @@ def test_each_task_gets_its_best_rate_and_pretraining_the_best_mean_of_those(stu
         0.03: {"glue_sst2": (75, 20), "ud_pos": (np.nan, 68)},
         1e9: {"glue_sst2": (99, 99), "ud_pos": (np.nan, np.nan)},
     }
-    cell = plan.cells[0]
-    outcome = plan.search_for(cell).outcome(
-        lambda trial, readout: scores[peak(trial.run)][readout.task][peak(readout.run) == 0.1]
+    result = pick_rates(
+        (Trial(rate, f"{task} by probe", own), score)
+        for rate, by_task in scores.items()
+        for task, pair in by_task.items()
+        for own, score in zip((1e-6, 0.1), pair, strict=True)
     )
-    assert outcome.pretraining.scores == [70, 71.5, None]
-    assert not outcome.pretraining.is_at_edge
-    settled = outcome.applied_to(cell)
-    assert [peak(settled.run), *(peak(r.run) for r in settled.readouts)] == [0.03, 1e-6, 0.1]
-    # The same jobs as if the rates had been written down.
-    by_hand = planned(*study, *ONE_ARM, "--gin.LEARNING_RATE=0.03", "--gin.TASKS=ud_pos").cells[0]
-    assert (settled.key, settled.readouts[1].key) == (by_hand.key, by_hand.readouts[0].key)
+    assert result.pretraining.scores == [70, 71.5, None]
+    assert not result.pretraining.is_at_edge
+
+    assert not plan.points()
+    announced = [job.key for job in plan.grid_jobs()]
+    plan.folder.write_sweep_result(plan.folder.sweep(plan.sweeps[0]), result)
+    (point,) = plan.points()
+    assert [peak(point.run), *(peak(r.built.run) for r in point.readouts)] == [0.03, 1e-6, 0.1]
+    assert [job.key for job in plan.grid_jobs()] == announced
+    # The same runs as if the rates had been written down.
+    by_hand = planned(*study, *ONE_ARM, "--gin.LEARNING_RATE=0.03", "--gin.TASKS=ud_pos").points()[
+        0
+    ]
+    assert (point.key, point.readouts[1].built.key) == (by_hand.key, by_hand.readouts[0].built.key)
 
 
 def test_a_study_runs_at_the_rates_it_found_and_warns_of_an_edge(isoflop, study, tmp_path):

@@ -1,0 +1,86 @@
+"""Resolves a study's gin: once for what the arms share, and once for each arm at each size."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+
+from isoflop.config import gin_config, gin_sources
+from isoflop.config.configurables import StudyBindings
+from isoflop.config.gin_config import Resolved
+from isoflop.config.gin_flags import GinFlags
+from isoflop.config.gin_sources import GinSource
+from isoflop.errors import UserError
+from isoflop.study.design import ArmSettings, Design
+
+_BASE = ("runs/study.gin",)
+_SET_BY_THE_STUDY = {
+    "TRAIN_STEPS": "BUDGETS", "TRAIN_FLOPS": "BUDGETS", "TRAIN_TOKENS": "BUDGETS",
+    "TRAIN_EPOCHS": "BUDGETS", "RANDOM_SEED": "SEEDS",
+}  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class ResolvedStudy:
+    """A study's settings, its MODEL_DIR, and all the gin that was read for them."""
+
+    design: Design
+    model_dir: str
+    sources: tuple[GinSource, ...]
+
+
+def resolve_study(flags: GinFlags) -> ResolvedStudy:
+    """Opens no data. Raises UserError for a mistake in gin, or if the study would not be fair."""
+    every_source = gin_sources.collect(flags, _BASE)
+    _refuse_repeated_names(every_source)
+    shared = gin_config.resolve(every_source, unneeded=["OBJECTIVE"])
+    study = shared.value
+    if not isinstance(study, StudyBindings):
+        raise UserError("This config is not a study. Use `isoflop train` or `isoflop eval`.")
+
+    arms, resolutions = [], [shared]
+    for name, parts in study.arms.items():
+        for size in study.sizes or [()]:
+            sources = gin_sources.collect(flags, _BASE, (*parts, *size))
+            try:
+                job, own = (gin_config.resolve(sources, macro) for macro in ("PRETRAINING", "JOB"))
+                _check_own_lines(job, own, shared)
+            except UserError as error:
+                raise UserError(f"In the arm {name}: {error}") from None
+            arms.append(
+                ArmSettings(name, job.value, own.value.readout, own.value.budgets, job.text)
+            )
+            resolutions += [job, own]
+            every_source += sources
+    gin_config.check_all_used(resolutions)
+    return ResolvedStudy(
+        Design.of(study, arms), study.model_dir, tuple(dict.fromkeys(every_source))
+    )
+
+
+def _refuse_repeated_names(sources: Sequence[GinSource]) -> None:
+    """A dict would keep only the last of two arms with one name."""
+    for source in sources:
+        written = re.search(r"^ARMS\s*=\s*\{(.*?)\}\s*$", source.text, re.MULTILINE | re.DOTALL)
+        names = re.findall(r"""(?:^|,)\s*['"]([^'"]+)['"]\s*:""", written[1] if written else "")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"{source.name}: ARMS names {twice[0]} twice.")
+
+
+def _check_own_lines(job: Resolved, own: Resolved, shared: Resolved) -> None:
+    """Refuses a line of an arm that the study would override or ignore."""
+    for (macro, _), place in job.set_by_user.items():
+        if macro in _SET_BY_THE_STUDY:
+            raise UserError(
+                f"{place}: a study sets {macro} itself. Use {_SET_BY_THE_STUDY[macro]}."
+            )
+    # The read-out pins its optimiser, so only a binding with its scope reaches that.
+    unpinned = frozenset(key for key in own.used if not key[0].startswith("readout"))
+    for key, place in job.set_by_user.items() - shared.set_by_user.items():
+        reader = own if key[0] else dataclasses.replace(own, used=unpinned)
+        if not job.uses(key) and not reader.uses(key):
+            gin_config.check_all_used([dataclasses.replace(job, set_by_user={key: place})])
+            raise UserError(f"{place}: {key[0]} has no effect on this arm.")
+    for field in dataclasses.fields(StudyBindings):
+        mine, everyones = (getattr(study.value, field.name) for study in (own, shared))
+        if field.name not in ("readout", "budgets") and mine != everyones:
+            raise UserError(f"all arms share {field.name.upper()}. Set it outside ARMS.")

@@ -1,0 +1,192 @@
+"""`isoflop.Study`: a study from Python, with the settings and the defaults of runs/study.gin."""
+
+import dataclasses
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Unpack
+
+import pandas as pd
+
+from isoflop.analysis.merging import load_results
+from isoflop.analysis.terms import Variable
+from isoflop.errors import UserError
+from isoflop.logs import warnings_once
+from isoflop.models import TransformerConfig
+from isoflop.objectives import PretrainingObjective
+from isoflop.storage import PathLike
+from isoflop.study.design import ArmSettings, Design, SharedSettings
+from isoflop.study.plan import PlanSummary, plan_study
+from isoflop.study.runner import run_study
+from isoflop.tasks.catalog import Catalog
+from isoflop.training.optimizers import AdamW
+from isoflop.workflows import options
+from isoflop.workflows.jobs import FineTuning
+from isoflop.workflows.options import DataOptions, FineTuningOptions, PretrainingOptions
+from isoflop.workflows.progress import ProgressCallback
+
+_SET_BY_THE_STUDY = {
+    "steps": "budgets", "flops": "budgets", "tokens": "budgets", "epochs": "budgets",
+    "seed": "seeds",
+}  # fmt: skip
+# An arm that sets one of a pair unsets the study's other.
+_ALTERNATIVES = (("finetune_steps", "finetune_epochs"), ("corpus", "task"))
+_ALSO_FOR_THE_READOUT = (
+    *DataOptions.__annotations__, "log_period", "checkpoint_period", "checkpoints_kept",
+    "keep_period", "peak_flops", "fsdp_shards", "tensor_shards", "microbatch_size", "recompute",
+)  # fmt: skip
+_READOUT_KEYWORDS = (
+    "feature_lengths", "batch_size", "learning_rate", "dropout_rate", "epochs", "steps",
+)  # fmt: skip
+
+
+class ArmOptions(PretrainingOptions, total=False):
+    """What a study sets for all arms, and an arm for itself: `pretrain`'s keywords, and these.
+
+    Attributes:
+        budgets: in executed pretraining FLOPs.
+        readout: how each checkpoint learns each task, with AdamW and a linear decay.
+        finetune_options: any other keywords of `finetune`, as in {"candidates": 4}.
+    """
+
+    budgets: Sequence[float]
+    readout: Literal["finetune", "adapters", "probe"]
+    finetune_feature_lengths: Mapping[str, int]
+    finetune_batch_size: int
+    finetune_learning_rate: float
+    finetune_dropout_rate: float
+    finetune_layer_decay: float
+    finetune_epochs: float | None
+    finetune_steps: int | None
+    finetune_options: FineTuningOptions
+
+
+class StudyOptions(ArmOptions, total=False):
+    """The keywords of `Study`. docs/studies.md describes each under its name in capitals."""
+
+    tasks: Sequence[PathLike]
+    seeds: Sequence[int]
+    finetune_seeds: Sequence[int]
+    over_finetune_seeds: Literal["mean", "median"]
+    fixed_points: Mapping[str, tuple[PathLike, float]] | None
+    variables: Sequence[Variable]
+    learning_rates: Sequence[float]
+    finetune_learning_rates: Sequence[float]
+    search_budget: float | None
+    search_seeds: Sequence[int]
+    split: str
+    max_examples: int | None
+    parallel_jobs: int
+    watts: float | None
+
+
+_FOR_ALL_ARMS = StudyOptions.__annotations__.keys() - ArmOptions.__annotations__.keys()
+
+
+class Arm:
+    """An objective with settings that override the study's: `Arm(objective, batch_size=64)`."""
+
+    def __init__(self, objective: PretrainingObjective, **settings: Unpack[ArmOptions]) -> None:
+        self.objective, self.settings = objective, settings
+
+
+class Study:
+    """Pretrains every arm at every budget and seed, and scores each checkpoint on every task.
+
+        study = Study(arms={"mlm": objectives.MaskedLanguageModel()}, model=models.preset("tiny"),
+                      budgets=[1e11, 4e11], corpus="corpus", tasks=["glue_sst2"], data_dir="data")
+        results = study.run("out/mine")
+
+    Args:
+        arms: for each name, an objective or an `Arm`.
+        sizes: every arm is run at each. A size is a model, or keywords that override the arm's.
+
+    Raises:
+        UserError: for a wrong setting, or if the arms differ in what `variables` does not name.
+    """
+
+    def __init__(
+        self,
+        arms: Mapping[str, PretrainingObjective | Arm],
+        *,
+        sizes: Sequence[TransformerConfig | ArmOptions] = (),
+        **settings: Unpack[StudyOptions],
+    ) -> None:
+        given = options.checked(settings, StudyOptions)
+        if not isinstance(arms, Mapping) or not all(isinstance(name, str) for name in arms):
+            raise UserError(f'Give each arm a name, as in arms={{"mlm": objective}}, not {arms!r}.')
+        if missing := [name for name in ("budgets", "tasks") if name not in given]:
+            raise UserError(f"A study needs {missing[0]}. Pass {missing[0]}=[…].")
+        for_all = {name: given.pop(name) for name in given.keys() & _FOR_ALL_ARMS}
+        # As in gin, the study's own model sets the vocabulary, whichever models its arms have.
+        size = getattr(given.get("model"), "vocabulary_size", None) or Catalog.vocabulary_size
+        given.setdefault("vocabulary_size", size)
+        shared = SharedSettings(budgets=given["budgets"], readout=_readout(given), **for_all)
+
+        resolved = []
+        for name, arm in arms.items():
+            for one_size in sizes or [ArmOptions()]:
+                try:
+                    resolved.append(_arm_settings(name, arm, one_size, given, shared))
+                except UserError as error:
+                    raise UserError(f"In the arm {name}: {error}") from None
+        self._design = Design.of(shared, resolved)
+
+    @warnings_once()
+    def plan(self, output: PathLike | None = None) -> PlanSummary:
+        """Prepares the data, and returns the steps and FLOPs that the study takes. Print it.
+
+        With `output`, it also counts the jobs that are left to run there. Nothing is trained, and
+        `output` is left as it is.
+        """
+        if output is not None:
+            return plan_study(self._design, output, dry_run=True).summary()
+        with tempfile.TemporaryDirectory() as empty:
+            return dataclasses.replace(self.plan(empty), folder=None)
+
+    @warnings_once()
+    def run(self, output: PathLike, progress: ProgressCallback | None = None) -> pd.DataFrame:
+        """Runs the jobs that the folder `output` lacks, and writes the report there.
+
+        Returns what `load_results(output)` gives. The same call resumes an interrupted study.
+
+        Raises:
+            UserError: for a wrong setting or file.
+            FailedError: if some jobs failed. All others have then run, and are in the report.
+        """
+        run_study(plan_study(self._design, output), progress).require_finished()
+        return load_results(output)
+
+
+def _arm_settings(
+    name: str,
+    arm: PretrainingObjective | Arm,
+    size: TransformerConfig | ArmOptions,
+    given: dict[str, Any],
+    shared: SharedSettings,
+) -> ArmSettings:
+    arm = arm if isinstance(arm, Arm) else Arm(arm)
+    for own in (arm.settings, size if isinstance(size, Mapping) else {"model": size}):
+        if for_all := own.keys() & _FOR_ALL_ARMS:
+            raise UserError(f"all arms share {min(for_all)}. Give it to Study.")
+        unset = {key for pair in _ALTERNATIVES if own.keys() & pair for key in pair}
+        given = {key: value for key, value in given.items() if key not in unset}
+        given |= options.checked(own, ArmOptions)
+    if key := min(given.keys() & _SET_BY_THE_STUDY, default=None):
+        raise UserError(f"a study sets {key} itself. Use {_SET_BY_THE_STUDY[key]}.")
+    keywords = {key: given[key] for key in given.keys() & PretrainingOptions.__annotations__}
+    budgets = dataclasses.replace(shared, budgets=given["budgets"]).budgets
+    pretraining = options.pretraining_job(arm.objective, **keywords)
+    return ArmSettings(name, pretraining, _readout(given), budgets)
+
+
+def _readout(given: Mapping[str, Any]) -> FineTuning:
+    keywords = {key: given[key] for key in _ALSO_FOR_THE_READOUT if key in given}
+    keywords |= {k: given[f"finetune_{k}"] for k in _READOUT_KEYWORDS if f"finetune_{k}" in given}
+    keywords["method"] = given.get("readout", "finetune")
+    keywords["optimizer"] = AdamW(layer_decay=given.get("finetune_layer_decay", 1.0))
+    more = options.checked(given.get("finetune_options", {}), FineTuningOptions)
+    if "seed" in more:
+        raise UserError("A study sets a read-out's seed itself. Use finetune_seeds.")
+    if "schedule" not in more:
+        keywords.setdefault("learning_rate", 3e-4)  # A probe's too, unlike in `finetune`.
+    return options.finetuning_job(**keywords | more)

@@ -1,0 +1,300 @@
+"""Expands a design into its grid: each pretraining, with the read-outs that follow it."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from isoflop import settings
+from isoflop.analysis.terms import BASELINE, flops_text
+from isoflop.errors import UserError
+from isoflop.models import TransformerConfig
+from isoflop.study.design import Design
+from isoflop.study.fairness import require_alike
+from isoflop.study.runs import PretrainingSpec, ReadoutRun, ReadoutSpec, RunBuilder
+from isoflop.study.trunk import begins_like
+from isoflop.tasks.built_in import GROUPS
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.duration import Duration
+from isoflop.training.run import Run
+from isoflop.workflows.jobs import FineTuning, Pretraining, warn_of_repeats
+
+logger = logging.getLogger(__name__)
+
+_BUDGET_TOLERANCE = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    """The learning rates that replace those in the settings. `readouts` is by `Readout.name`."""
+
+    pretraining: float | None = None
+    readouts: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Series:
+    """An arm at one size, a fixed point, or a baseline.
+
+    Attributes:
+        model, protocol: the names of its architecture and its read-out in results.csv.
+        settings, budgets: as in `PretrainingSpec`.
+    """
+
+    arm: str
+    model: str
+    protocol: str
+    settings: Pretraining | str
+    readout: FineTuning
+    budgets: Sequence[float]
+    gin_text: str | None = None
+
+    @property
+    def is_fixed_point(self) -> bool:
+        return isinstance(self.settings, str) and self.arm != BASELINE
+
+    @property
+    def is_arm(self) -> bool:
+        return not self.is_fixed_point and self.arm != BASELINE
+
+
+@dataclasses.dataclass(frozen=True)
+class Readout:
+    """One pretrained model on one task, with one seed: a row of results.csv for each metric."""
+
+    arm: str
+    protocol: str
+    spec: ReadoutSpec
+    built: ReadoutRun
+
+    @property
+    def name(self) -> str:
+        return _readout_name(self.spec.task, self.protocol)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GridPoint:
+    """One pretraining, at one budget and seed, and all its read-outs.
+
+    Attributes:
+        pretraining: a fixed point has a checkpoint in place of a run.
+        trunk: the steps that it shares with larger budgets.
+    """
+
+    series: Series
+    spec: PretrainingSpec
+    pretraining: Run | Checkpoint
+    trunk: Run | None
+    readouts: tuple[Readout, ...]
+
+    @property
+    def arm(self) -> str:
+        """Names several arms if they differ only in their read-out."""
+        return ", ".join(dict.fromkeys(readout.arm for readout in self.readouts))
+
+    @property
+    def run(self) -> Run | None:
+        return self.pretraining if isinstance(self.pretraining, Run) else None
+
+    @property
+    def flops(self) -> float:
+        """All in its history, whether or not other points share some of it."""
+        return self.run.total_flops if self.run else self.spec.budget
+
+    @property
+    def title(self) -> str:
+        budget = self.spec.budget
+        size = f"at {flops_text(budget)}" if budget else f"({self.series.model})"
+        return f"{self.arm} {size}, seed {self.spec.seed}"
+
+    @functools.cached_property
+    def key(self) -> str:
+        return settings.fingerprint(self.pretraining.identity)
+
+    @functools.cached_property
+    def arm_key(self) -> str:
+        """A key that is the same at every budget and seed."""
+        if self.run is None:
+            return self.key
+        training = dataclasses.replace(self.run.training, duration=Duration(), seed=0)
+        return settings.fingerprint(self.run.identity | {"training": training})
+
+    @property
+    def gin_text(self) -> str | None:
+        """The gin with which `isoflop train` gives this run."""
+        if not (self.run and (text := self.series.gin_text)):
+            return None
+        text += "\n# Set by the study:\nJOB = %PRETRAINING\n"
+        text += f"TRAIN_FLOPS = {self.spec.budget!r}\nRANDOM_SEED = {self.spec.seed}\n"
+        schedule = type(self.run.training.schedule).__name__
+        name = "LEARNING_RATE" if "%LEARNING_RATE" in text else f"{schedule}.peak"
+        return text if self.spec.rate is None else f"{text}{name} = {self.spec.rate!r}\n"
+
+
+class Grid:
+    """Opens a design's data, and makes its points. Raises UserError for two equal arms."""
+
+    def __init__(self, design: Design, builder: RunBuilder) -> None:
+        self.design, self.builder = design, builder
+        self._tasks = [task for name in design.tasks for task in GROUPS.get(name, [name])]
+        self._tasks = list(dict.fromkeys(self._tasks))
+        for task in self._tasks:  # First, so that a misspelt task fails before any tokenising.
+            builder.task(design.readout.catalog, task, design.readout.feature_lengths)
+        vocabularies = [
+            (arm.name, {"tokens": builder.corpus(arm.pretraining)[1].fingerprint})
+            for arm in design.arms
+        ]
+        remedy = "Set VOCABULARY to give them one"
+        require_alike("vocabulary", design.variables, vocabularies, remedy)
+        self.series = _all_series(design, builder)
+        self._check_arms()
+
+    def expand(self, rates: Mapping[Series, Rates]) -> list[GridPoint]:
+        """Returns each distinct pretraining of these series, at every budget and seed."""
+        return merged(point for one in rates for point in self.points(one, rates[one]))
+
+    def points(self, series: Series, rates: Rates) -> list[GridPoint]:
+        design = self.design
+        seeds, readout_seeds = design.seeds, design.finetune_seeds
+        if series.is_fixed_point:  # With one pretraining, the study's seeds go to fine-tuning.
+            seeds, readout_seeds = (0,), tuple(sorted({*seeds, *readout_seeds}))
+        return [
+            self.point(
+                series,
+                PretrainingSpec(series.settings, budget, seed, rates.pretraining),
+                readout_seeds,
+                lambda name: [rates.readouts.get(name)],
+            )
+            for budget, seed in itertools.product(sorted(series.budgets), seeds)
+        ]
+
+    def point(
+        self,
+        series: Series,
+        spec: PretrainingSpec,
+        readout_seeds: Sequence[int],
+        readout_rates: Callable[[str], Sequence[float | None]],
+        is_trial: bool = False,
+    ) -> GridPoint:
+        """Returns a pretraining with a read-out for each task, seed and rate."""
+        design, builder = self.design, self.builder
+        try:
+            pretraining, trunk = builder.pretraining(spec), builder.trunk(spec)
+            if isinstance(pretraining, Run):
+                _ = pretraining.steps  # Refuses a budget that is below one step.
+        except UserError as error:
+            raise UserError(f"In the arm {series.arm}: {error}") from None
+        specs = [
+            ReadoutSpec(
+                spec, series.readout, task, design.readout.feature_lengths, seed, design.split,
+                design.max_examples, is_trial or design.num_sizes > 1, is_trial, rate,
+            )
+            for task, seed in itertools.product(self._tasks, readout_seeds)
+            for rate in readout_rates(_readout_name(task, series.protocol))
+        ]  # fmt: skip
+        readouts = [
+            Readout(series.arm, series.protocol, one, builder.readout(one)) for one in specs
+        ]
+        return GridPoint(series, spec, pretraining, None if is_trial else trunk, tuple(readouts))
+
+    def _check_arms(self) -> None:
+        by_arm = {one: self.points(one, Rates()) for one in self.series if one.is_arm}
+        for point in itertools.chain(*by_arm.values()):
+            if point.run and point.spec.seed == self.design.seeds[0]:
+                budget = flops_text(point.spec.budget)
+                warn_of_repeats(f"{point.arm} at {budget}", point.run)
+                if abs(miss := point.flops / point.spec.budget - 1) > _BUDGET_TOLERANCE:
+                    logger.warning(
+                        "%s misses the budget %s by %+.0f%%: its steps are coarse. Lower "
+                        "BATCH_SIZE.",
+                        point.arm, budget, 100 * miss,
+                    )  # fmt: skip
+        keys = {one: {point.readouts[0].built.key for point in by_arm[one]} for one in by_arm}
+        for one, other in itertools.combinations(by_arm, 2):
+            if (one.arm, one.model) == (other.arm, other.model):
+                raise UserError(f"Two SIZES give {one.arm} the same model. Remove or change one.")
+            if keys[one] & keys[other]:
+                raise UserError(
+                    f"The arms {one.arm} and {other.arm} are the same run. Remove or change one."
+                )
+
+
+def merged(points: Iterable[GridPoint]) -> list[GridPoint]:
+    """Returns each pretraining once, with the read-outs of all the arms that share it."""
+    firsts: dict[str, GridPoint] = {}
+    readouts: dict[str, dict[tuple[str, str], Readout]] = {}
+    for point in points:
+        firsts.setdefault(point.key, point)
+        readouts.setdefault(point.key, {}).update({(r.arm, r.built.key): r for r in point.readouts})
+    return [
+        dataclasses.replace(point, readouts=tuple(readouts[key].values()))
+        for key, point in firsts.items()
+    ]
+
+
+def along_trunks(points: Iterable[GridPoint]) -> list[list[GridPoint]]:
+    """Groups the points by the trunk that they share, shortest first. Others stand alone."""
+    groups: list[list[GridPoint]] = []
+    latest: dict[tuple[str, int], list[GridPoint]] = {}
+    for point in sorted(points, key=lambda point: point.flops):
+        group = latest.get((point.arm_key, point.spec.seed), [])
+        shorter = group[-1].trunk if group else None
+        if not (shorter and point.trunk and begins_like(point.trunk, shorter)):
+            groups.append(group := [])
+            latest[point.arm_key, point.spec.seed] = group
+        group.append(point)
+    return groups
+
+
+def added_flops(points: Sequence[GridPoint]) -> list[tuple[int, float]]:
+    """Returns, for each point along a trunk, the FLOPs that it adds to it and its branch's."""
+    shared = [point.trunk.total_flops if point.trunk else 0 for point in points]
+    return [
+        (trunk - before, point.flops - trunk if point.run else 0)
+        for point, before, trunk in zip(points, [0, *shared], shared, strict=False)
+    ]
+
+
+def _readout_name(task: str, protocol: str) -> str:
+    return f"{task} by {protocol}"
+
+
+def _all_series(design: Design, builder: RunBuilder) -> list[Series]:
+    """Returns the arms, the fixed points, and a baseline for each architecture and read-out."""
+    models: dict[str, tuple[TransformerConfig, str]] = {}
+    protocols: dict[str, FineTuning] = {design.readout.method: design.readout}
+
+    def model_name(job: Pretraining | str) -> str:
+        """Arms get one name, and so one baseline, if their untrained models are the same."""
+        model, vocabulary = builder.architecture(job)
+        untrained = dataclasses.replace(model, dropout_rate=0), vocabulary.fingerprint
+        names = (model.summary() + f" #{n}" * (n > 1) for n in itertools.count(1))
+        return next(name for name in names if models.setdefault(name, untrained) == untrained)
+
+    def protocol_name(readout: FineTuning, arm: str) -> str:
+        """A read-out that is not the study's own is named after its first arm."""
+        known = (name for name, other in protocols.items() if other == readout)
+        name = next(known, f"{readout.method} as in {arm}")
+        if protocols.setdefault(name, readout) != readout:
+            raise UserError(f"The SIZES of {arm} differ in their read-out. Make them arms instead.")
+        return name
+
+    series = []
+    for arm in design.arms:
+        job, protocol = arm.pretraining, protocol_name(arm.readout, arm.name)
+        readout = protocols[protocol]
+        series.append(
+            Series(arm.name, model_name(job), protocol, job, readout, arm.budgets, arm.gin_text)
+        )
+    for name, (path, flops) in (design.fixed_points or {}).items():
+        readout = design.readout
+        series.append(Series(name, model_name(path), readout.method, path, readout, [flops]))
+    baselines = []
+    for model in models:
+        users = [one for one in series if one.model == model]
+        baselines += [
+            Series(BASELINE, model, protocol, users[0].settings, protocols[protocol], [0.0])
+            for protocol in dict.fromkeys(one.protocol for one in users)
+        ]
+    return [*series, *baselines]

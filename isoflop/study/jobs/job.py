@@ -1,0 +1,163 @@
+"""A job is a frozen value that holds all it needs, so any process can run it without planning."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from isoflop.study.design import Design
+from isoflop.study.folder import StudyFolder
+from isoflop.study.learning_rate_sweep import Trial
+from isoflop.study.runs import PretrainingSpec, ReadoutSpec
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """What a scheduler needs to know of a job.
+
+    Attributes:
+        key: is known before any job has run, and is the same on any device.
+        needs: the keys of the jobs that must be finished first.
+    """
+
+    key: str
+    title: str
+    needs: tuple[str, ...] = ()
+    flops: float = 0
+
+    def is_finished(self, folder: StudyFolder) -> bool:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AwaitedJob(Job):
+    """Announces a job whose sweep is unfinished, so that Slurm can queue it. It cannot be run."""
+
+    def is_finished(self, folder: StudyFolder) -> bool:
+        return False
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOutput:
+    """A run's subfolder, and the step at which it ends."""
+
+    name: str
+    steps: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    """A pretraining run, and the subfolders of the read-outs that start from it."""
+
+    run: RunOutput
+    readouts: tuple[str, ...]
+
+    def is_needed(self, folder: StudyFolder) -> bool:
+        """Whether it has yet to be trained for some read-out."""
+        scored = all(map(folder.scores, self.readouts))
+        return not (scored or folder.checkpoint(self.run.name, self.run.steps))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainingJob(Job):
+    """Trains a run to its end or, if `is_trunk`, to where its decay branches off.
+
+    Attributes:
+        run_key: the key that the run must have. Another shows that the data has changed.
+        start: the trunk that it goes on from.
+        branches: the run itself, or all that branch off this trunk from here on.
+    """
+
+    spec: PretrainingSpec
+    run_key: str
+    output: RunOutput
+    branches: tuple[Branch, ...]
+    is_trunk: bool = False
+    start: RunOutput | None = None
+    gin_text: str | None = None
+
+    def is_finished(self, folder: StudyFolder) -> bool:
+        """Or no longer needed, so that a finished study's checkpoints can be deleted."""
+        if not any(branch.is_needed(folder) for branch in self.branches):
+            return True
+        return self.is_trunk and bool(folder.checkpoint(self.output.name, self.output.steps))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadoutJob(Job):
+    """Trains a pretrained model on a task, and scores it. A fixed point has no `start`."""
+
+    spec: ReadoutSpec
+    run_key: str
+    output: str
+    start: RunOutput | None
+
+    def is_finished(self, folder: StudyFolder) -> bool:
+        return folder.scores(self.output) is not None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PickRatesJob(Job):
+    """Ends a sweep: reads each trial's score from its subfolder, and writes the best rates."""
+
+    trials: tuple[tuple[Trial, str], ...]
+    output: str
+
+    def is_finished(self, folder: StudyFolder) -> bool:
+        return folder.sweep_result(self.output) is not None
+
+
+def run_folders(jobs: Iterable[Job]) -> list[str]:
+    """Returns the names of the subfolders that these jobs train in."""
+    return [
+        job.output.name if isinstance(job, PretrainingJob) else job.output
+        for job in jobs
+        if isinstance(job, PretrainingJob | ReadoutJob)
+    ]
+
+
+_CLASSES = {
+    cls.__name__: cls
+    for cls in (
+        *(AwaitedJob, PretrainingJob, ReadoutJob, PickRatesJob),
+        *(RunOutput, Branch, Trial, PretrainingSpec, ReadoutSpec),
+    )
+}
+
+
+def to_json(jobs: Sequence[Job], design: Design) -> list[Any]:
+    """Returns the jobs as JSON values, with an arm's settings as their place in `design`.
+
+    So users' classes need not be stored, and reading a study's folder imports nothing.
+    """
+    places = {id(settings): place for place, settings in enumerate(_settings_of(design))}
+
+    def encode(value: Any) -> Any:
+        if id(value) in places:
+            return {"type": "settings", "place": places[id(value)]}
+        if dataclasses.is_dataclass(value):
+            fields = {name: encode(field) for name, field in vars(value).items()}
+            return {"type": type(value).__name__, **fields}
+        return list(map(encode, value)) if isinstance(value, tuple) else value
+
+    return list(map(encode, jobs))
+
+
+def from_json(values: Sequence[Any], design: Design) -> list[Job]:
+    """Inverts `to_json`, for an equal design."""
+    settings = _settings_of(design)
+
+    def decode(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(decode, value))
+        if not isinstance(value, dict) or "type" not in value:
+            return value
+        if value["type"] == "settings":
+            return settings[value["place"]]
+        fields = {name: decode(field) for name, field in value.items() if name != "type"}
+        return _CLASSES[value["type"]](**fields)
+
+    return list(map(decode, values))
+
+
+def _settings_of(design: Design) -> list[Any]:
+    return [design.readout, *(job for arm in design.arms for job in (arm.pretraining, arm.readout))]

@@ -1,0 +1,261 @@
+"""Builds the trainer's runs from plain specifications. This is where a study opens its data."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from isoflop import settings
+from isoflop.data.batching import ArrayRows
+from isoflop.data.store import TokenStore
+from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.evaluation.evaluator import Evaluator
+from isoflop.models import TransformerConfig
+from isoflop.objectives.learner import Learner
+from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.study.trunk import trunk_of
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.sources import Source, open_store, streams
+from isoflop.tasks.training_data import MixtureComponent, TaskData
+from isoflop.training import user_code
+from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.duration import Duration
+from isoflop.training.optimizers import Adafactor
+from isoflop.training.run import Run, Training
+from isoflop.training.schedules import Constant
+from isoflop.workflows.jobs import Corpora, FineTuning, Pretraining
+from isoflop.workflows.jobs.finetuning import Tuning
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class PretrainingSpec:
+    """Which pretrained model.
+
+    Attributes:
+        settings: an arm's, or the path of a fixed point's checkpoint.
+        budget: in FLOPs. 0 stands for the baseline: the same architecture, untrained.
+        rate: replaces the learning rate in `settings`.
+    """
+
+    settings: Pretraining | str
+    budget: float
+    seed: int
+    rate: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadoutSpec:
+    """How one pretrained model learns one task, and on what it is scored.
+
+    Attributes:
+        task_lengths: the study's feature lengths, at which a seqio Task is read.
+        split: what the study reports.
+        holds_out: a tenth of the training examples is not learned, and is scored too.
+        is_trial: it belongs to the sweep, and is scored on that tenth alone.
+        rate: replaces the learning rate in `settings`.
+    """
+
+    pretraining: PretrainingSpec
+    settings: FineTuning
+    task: str
+    task_lengths: dict[str, int]
+    seed: int
+    split: str
+    max_examples: int | None
+    holds_out: bool
+    is_trial: bool
+    rate: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadoutRun:
+    """A fine-tuning run, and what scores it.
+
+    Attributes:
+        held_out: scores it on the training examples that it did not learn.
+        metrics_code: fingerprints of the user's modules behind the metrics.
+    """
+
+    tuning: Tuning
+    evaluator: Evaluator
+    held_out: Evaluator | None
+    metrics_code: Mapping[str, str]
+
+    @property
+    def run(self) -> Run:
+        return self.tuning.run
+
+    @functools.cached_property
+    def key(self) -> str:
+        evaluator = self.evaluator
+        scored = evaluator.store.fingerprint, evaluator.examples, list(evaluator.metrics)
+        return settings.fingerprint([self.run.config_key, *scored, self.metrics_code])
+
+
+class RunBuilder:
+    """Opens each corpus and task once, and builds each run once.
+
+    Runs that differ only in a learning rate are copies of one. So the user's code is fingerprinted
+    when a study starts, and an edit during the sweep cannot give old code a new key.
+    """
+
+    def __init__(self) -> None:
+        self._built: dict[Hashable, tuple[Any, Any]] = {}
+        self._evaluator = functools.cache(Evaluator.of)
+
+    def corpus(self, job: Pretraining) -> tuple[Corpora | TaskData, Vocabulary]:
+        which = [job.catalog, job.task, job.corpus, job.vocabulary_corpus, job.checkpoint]
+        which += [job.mixing, job.objective, job.feature_lengths] if job.task else []
+        return self._once(("corpus", settings.fingerprint(which)), job.open_corpus)
+
+    def task(self, catalog: Catalog, name: str, lengths: dict[str, int]) -> Source:
+        source = self._once(("task", name), lambda: catalog.task(name, lengths))
+        if streams(source):
+            raise UserError(
+                f"{name} makes its own tokens, and a study must give each arm the same text."
+            )
+        return source
+
+    def architecture(self, job: Pretraining | str) -> tuple[TransformerConfig, Vocabulary]:
+        """Returns the model and the vocabulary of an arm, or of the checkpoint at a path."""
+        if isinstance(job, str):
+            return self._checkpoint(job).model, self._checkpoint(job).vocabulary
+        return job.architecture, self.corpus(job)[1]
+
+    def pretraining(self, spec: PretrainingSpec) -> Run | Checkpoint:
+        """Returns the run that makes the model, or a fixed point's checkpoint."""
+        return self._once(("pretraining", spec), lambda: self._pretraining(spec))
+
+    def trunk(self, spec: PretrainingSpec) -> Run | None:
+        """Returns the steps that this run shares with longer ones, as a run, if there are any."""
+        run = self.pretraining(spec)
+        return self._once(("trunk", spec), lambda: trunk_of(run)) if isinstance(run, Run) else None
+
+    def readout(self, spec: ReadoutSpec) -> ReadoutRun:
+        return self._once(("readout", spec), lambda: self._readout(spec))
+
+    def _pretraining(self, spec: PretrainingSpec) -> Run | Checkpoint:
+        job = spec.settings
+        if not spec.budget:
+            return _untrained(*self.architecture(job), spec.seed)
+        if isinstance(job, str):
+            return self._checkpoint(job)
+        if spec.rate is not None:
+            run = self.pretraining(dataclasses.replace(spec, rate=None))
+            assert isinstance(run, Run)
+            return _with_rate(run, spec.rate)
+        duration = Duration(flops=spec.budget)
+        training = dataclasses.replace(job.training, duration=duration, seed=spec.seed)
+        return dataclasses.replace(job, training=training).plan(*self.corpus(job))
+
+    def _readout(self, spec: ReadoutSpec) -> ReadoutRun:
+        start = self.pretraining(spec.pretraining)
+        if isinstance(start, Run):  # Its last checkpoint, which need not exist yet.
+            model, identity = start.learner.model, {"run": start.config_key, "step": start.steps}
+        else:
+            model, identity = start.model, start.identity
+        # The rows and the evaluators are the same at every budget and rate, and after every seed.
+        which = spec.pretraining.settings, bool(spec.pretraining.budget), spec.settings, spec.task
+        shared = self._once(
+            ("rows", *which, spec.seed, spec.is_trial),
+            lambda: self._plan_readout(spec, model, start.vocabulary),
+        )
+        provenance = {**shared.run.provenance, "initial_checkpoint": identity}
+        run = dataclasses.replace(_with_rate(shared.run, spec.rate), provenance=provenance)
+        return dataclasses.replace(shared, tuning=dataclasses.replace(shared.tuning, run=run))
+
+    def _plan_readout(
+        self, spec: ReadoutSpec, model: TransformerConfig, vocabulary: Vocabulary
+    ) -> ReadoutRun:
+        training = dataclasses.replace(spec.settings.training, seed=spec.seed)
+        job = dataclasses.replace(spec.settings, training=training)
+        source = self.task(job.catalog, spec.task, spec.task_lengths)
+
+        def store(split: str) -> TokenStore:
+            return self._once(
+                ("store", spec.task, split, vocabulary.fingerprint),
+                lambda: open_store(source, split, vocabulary, labelled=True),
+            )
+
+        # By content, since one split can stand in for another.
+        if job.choose_on and store(job.choose_on).fingerprint == store(spec.split).fingerprint:
+            raise UserError(
+                f"A study chooses nothing on the examples that it reports, and the {job.choose_on} "
+                f"split of {spec.task} holds those. Unset choose_on."
+            )
+        data = TaskData((MixtureComponent(source, store("train")),))
+        plan = functools.partial(
+            FineTuning.plan, data=data, model=model, vocabulary=vocabulary, start=None
+        )
+        tuning, held_out = _holding_out(job, plan) if spec.holds_out else (plan(job), None)
+        if spec.is_trial and held_out:
+            evaluator, held_out = held_out, None
+        else:
+            learner = tuning.run.learner
+            evaluator = self._evaluator(learner, source, store(spec.split), spec.max_examples)
+        modules = job.catalog.modules or () if evaluator.own_metrics else ()
+        return ReadoutRun(tuning, evaluator, held_out, user_code.fingerprints(modules=modules))
+
+    def _checkpoint(self, path: str) -> Checkpoint:
+        return self._once(("checkpoint", path), lambda: Checkpoint.find(path))
+
+    def _once(self, arguments: tuple[Any, ...], build: Callable[[], T]) -> T:
+        if (key := _cache_key(arguments)) not in self._built:
+            self._built[key] = build(), arguments  # Kept, so that no id in the key is used again.
+        return self._built[key][0]
+
+
+def _cache_key(value: Any) -> Hashable:
+    """Settings count by identity. They hold dicts, and so cannot be hashed."""
+    if isinstance(value, PretrainingSpec | ReadoutSpec):
+        value = tuple(vars(value).values())
+    if isinstance(value, tuple):
+        return tuple(map(_cache_key, value))
+    return id(value) if isinstance(value, settings.Settings) else repr(value)
+
+
+def _with_rate(run: Run, rate: float | None) -> Run:
+    if rate is None:
+        return run
+    schedule = dataclasses.replace(run.training.schedule, peak=rate)
+    return dataclasses.replace(run, training=dataclasses.replace(run.training, schedule=schedule))
+
+
+def _untrained(model: TransformerConfig, vocabulary: Vocabulary, seed: int) -> Run:
+    """Returns a run of no steps. Only the seed may matter to it, so all else is fixed."""
+    training = Training(
+        batch_size=1,
+        duration=Duration(steps=0),
+        optimizer=Adafactor(),
+        schedule=Constant(1),
+        seed=seed,
+    )
+    return Run(
+        learner=Learner(
+            dataclasses.replace(model, dropout_rate=0), vocabulary.ids, NoPretraining()
+        ),
+        training=training,
+        rows=ArrayRows({"tokens": np.zeros((1, 1), np.int32), "length": np.ones(1, np.int32)}),
+        vocabulary=vocabulary,
+        provenance={},
+    )
+
+
+def _holding_out(job: FineTuning, plan: Callable[[FineTuning], Tuning]) -> tuple[Tuning, Evaluator]:
+    """Plans `job` without the examples that choosing a checkpoint would hold out.
+
+    Also returns the evaluator of those examples.
+    """
+    if job.candidates > 1:
+        tuning = plan(job)
+        return tuning, next(iter(tuning.choosers.values()))
+    choosing = plan(dataclasses.replace(job, candidates=2, choose_on=None))
+    (held_out,), run = choosing.choosers.values(), choosing.run
+    training = dataclasses.replace(run.training, checkpoint_period=job.training.checkpoint_period)
+    provenance = {**run.provenance, "checkpoint": "last"}
+    return Tuning(dataclasses.replace(run, training=training, provenance=provenance), {}), held_out

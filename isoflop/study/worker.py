@@ -1,0 +1,145 @@
+"""Runs a study's jobs by key, for a scheduler: `compare --job=KEY`, or a launcher's worker.
+
+A launcher stores the jobs in the study's folder, so a worker opens only its own job's data.
+"""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from typing import TextIO
+
+from etils import epath
+
+from isoflop import storage
+from isoflop.errors import FailedError, UserError
+from isoflop.storage import PathLike
+from isoflop.study.design import Design
+from isoflop.study.folder import StudyFolder
+from isoflop.study.jobs import graph
+from isoflop.study.jobs.cost import Meter
+from isoflop.study.jobs.executor import JobExecutor
+from isoflop.study.jobs.graph import JobGraph
+from isoflop.study.jobs.job import AwaitedJob, Job, PickRatesJob, from_json, run_folders, to_json
+from isoflop.study.plan import Plan
+from isoflop.study.runs import RunBuilder
+from isoflop.tasks import preparation
+from isoflop.training import user_code
+from isoflop.training.checkpointing import bucket_checkpoints
+from isoflop.training.distributed import hosts, stopping
+from isoflop.workflows.progress import ProgressTracker
+
+FORMAT_VERSION = 1
+
+
+def store_jobs(plan: Plan) -> None:
+    """Writes the plan's jobs to where a worker with the same settings and code finds them."""
+    jobs = to_json(list(plan.graph()), plan.design)
+    content = {"format_version": FORMAT_VERSION, "jobs": jobs}
+    storage.write_json(_jobs_file(plan.folder, plan.design_key), content)
+
+
+@user_code.snapshot()
+def run_job(design: Design, output: PathLike, key: str) -> str:
+    """Runs one job, and returns a line on how it went.
+
+    Raises:
+        UserError: if the study has no such job, as when its config, data or code has changed.
+        FailedError: if the job failed, or needs one that is unfinished.
+    """
+    worker = _Worker(design, output, jobs_at_once=1)
+    job = worker.find(key)
+    line = f"{job.title}: {worker.attempt(job)}"
+    if not hosts.on_first(lambda: job.is_finished(worker.folder)):
+        raise FailedError(line)
+    if isinstance(job, PickRatesJob):
+        worker.plan()  # Step two, so that the jobs that were queued behind this one need not.
+    return line
+
+
+@user_code.snapshot()
+def serve(
+    design: Design, output: PathLike, jobs_at_once: int, keys: TextIO, reply: Callable[[str], None]
+) -> None:
+    """Runs the job of each line of `keys`, and replies to it. When they end, it saves and stops.
+
+    `jobs_at_once` is how many workers share this one's device.
+    """
+    worker = _Worker(design, output, jobs_at_once)
+    design.readout.catalog.user_tasks()  # Imports their modules now, as they were fingerprinted.
+    for key in _until_closed(keys):
+        reply(reply_prefix(key) + worker.attempt(worker.find(key)))
+
+
+def reply_prefix(key: str) -> str:
+    """Returns what a worker's reply on this job starts with."""
+    return f"Job {key}: "
+
+
+class _Worker:
+    def __init__(self, design: Design, output: PathLike, jobs_at_once: int) -> None:
+        bucket_checkpoints.require_writable(storage.path_of(output))
+        self.folder, self._design, self._builder = StudyFolder(output), design, RunBuilder()
+        self._execute = JobExecutor(
+            self.folder, self._builder, Meter(jobs_at_once), ProgressTracker()
+        )
+        self._file = _jobs_file(self.folder, design.key())
+        self._graph = self._stored() or self.plan()
+        self._require_same_dtype(self._graph)
+
+    def find(self, key: str) -> Job:
+        """Returns the job. It plans the study only if no launcher has stored that job."""
+        for load in (lambda: self._graph, self._stored, self.plan):
+            self._graph = load() or self._graph
+            if (job := self._graph.get(key)) and not isinstance(job, AwaitedJob):
+                break
+        if job and (hosts.on_first(lambda: job.is_finished(self.folder)) or self._is_current(job)):
+            return job
+        raise UserError(
+            f"The study has no job {key}. Its config, data or code may have changed since it "
+            "was launched. Launch it again."
+        )
+
+    def attempt(self, job: Job) -> str:
+        return self._graph.attempt(job, self._execute)
+
+    def plan(self) -> JobGraph:
+        with preparation.shared_in(self.folder.path):
+            plan = Plan(self._design, self.folder, self._builder)
+        self._require_same_dtype(jobs := plan.graph())
+        hosts.on_first(lambda: store_jobs(plan))
+        return jobs
+
+    def _stored(self) -> JobGraph | None:
+        def read() -> list[object]:
+            exists = self._file.exists()
+            return storage.read_versioned(self._file, FORMAT_VERSION)["jobs"] if exists else []
+
+        values = hosts.on_first(read)
+        return JobGraph(self.folder, from_json(values, self._design)) if values else None
+
+    def _is_current(self, job: Job) -> bool:
+        with preparation.shared_in(self.folder.path):
+            return self._execute.is_as_planned(job)
+
+    def _require_same_dtype(self, jobs: JobGraph) -> None:
+        hosts.on_first(lambda: self.folder.require_same_dtype(run_folders(jobs)))
+
+
+def _jobs_file(folder: StudyFolder, design_key: str) -> epath.Path:
+    return folder.path / graph.FOLDER_NAME / f"{design_key}.json"
+
+
+def _until_closed(stream: TextIO) -> Iterator[str]:
+    """Yields the stream's lines. Its end asks a job that is under way to save and stop."""
+    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def listen() -> None:
+        with open(os.dup(stream.fileno())) as copy:  # At exit, Python would wait for stdin's lock.
+            for line in copy:
+                lines.put(line.strip())
+        stopping.request()
+        lines.put("")
+
+    threading.Thread(target=listen, daemon=True).start()
+    return iter(lines.get, "")

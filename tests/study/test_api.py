@@ -1,0 +1,195 @@
+"""`isoflop.Study`, and that it is the study that gin gives."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import isoflop as package
+from isoflop import Arm, Study, UserError, models, objectives
+from isoflop.study.plan import plan_study
+from tests import tiny
+from tests.study.plans import planned
+
+MODEL = dataclasses.replace(
+    models.preset("tiny"), num_layers=1, hidden_size=32, num_heads=2, mlp_size=32
+)
+MLM = objectives.MaskedLanguageModel()
+ONE_ARM = ["--gin.ARMS={'mlm': ['objectives/mlm.gin']}", "--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]"]
+
+
+@pytest.fixture(scope="module")
+def settings(corpus, data_dir):
+    """Those of the tiny study with ONE_ARM."""
+    return {
+        "arms": {"mlm": MLM}, "model": MODEL, "budgets": [1e8], "seeds": [0], "corpus": corpus,
+        "vocabulary_size": 440, "feature_lengths": {"inputs": 24}, "batch_size": 8,
+        "learning_rate": 0.05, "tasks": ["glue_sst2"], "data_dir": data_dir, "readout": "probe",
+        "finetune_feature_lengths": {"inputs": 64}, "finetune_batch_size": 16, "finetune_steps": 10,
+        "finetune_learning_rate": 0.1,
+    }  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def finished(settings, tmp_path_factory):
+    folder, updates = tmp_path_factory.mktemp("from_python"), []
+    return folder, Study(**settings).run(folder, progress=updates.append), updates
+
+
+def test_gin_and_python_give_the_same_numbers_and_finish_each_others_studies(
+    isoflop, settings, finished, corpus, data_dir, tmp_path
+):
+    folder, results, _ = finished
+    pd.testing.assert_frame_equal(results, package.load_results(folder))
+    assert list(results["arm"]) == ["mlm", "no_pretraining"]
+    assert (folder / "report.html").exists()
+    out = isoflop(*tiny.study_flags(corpus, data_dir, folder), *ONE_ARM, "--dry_run").out
+    assert "To run: 0 of 2 pretraining jobs and 0 of 2 read-outs" in out
+
+    isoflop(*tiny.study_flags(corpus, data_dir, tmp_path), *ONE_ARM)
+    assert (tmp_path / "results.csv").read_bytes() == (folder / "results.csv").read_bytes()
+    plan = Study(**settings).plan(tmp_path)
+    assert (plan.pretraining_jobs, plan.readouts) == ((0, 2), (0, 2))
+
+
+def keys_of(plan):
+    return [(job.key, job.title, job.needs) for job in plan.graph()], plan.variable_keys
+
+
+def test_the_defaults_are_gins(isoflop, corpus, data_dir, tmp_path):
+    study = Study(
+        arms={"mlm": MLM, "t5": objectives.SpanCorruption()}, model=MODEL, budgets=[1e10],
+        corpus=corpus, tasks=["glue_sst2"], data_dir=data_dir, vocabulary_size=440,
+        feature_lengths={"inputs": 24}, batch_size=8,
+    )  # fmt: skip
+    listed = isoflop(
+        "launch", "local", "--dry_run", "--cpu", tiny.MODEL_GIN, "--gin.BUDGETS=[1e10]",
+        "--gin.ARMS={'mlm': ['objectives/mlm.gin'], 't5': ['objectives/span_corruption.gin']}",
+        f"--gin.CORPUS={corpus}", "--gin.TASKS=[glue_sst2]", f"--gin.DATA_DIR={data_dir}",
+        f"--gin.MODEL_DIR={tmp_path}",
+    ).out.split("it needs:\n")[1]  # fmt: skip
+    ours = [job.key for job in plan_study(study._design, tmp_path).graph()]
+    assert [line.split()[0] for line in listed.splitlines()] == ours
+    assert len(ours) == 24
+
+
+def test_own_settings_sizes_fixed_points_and_a_sweep_have_gins_keys(
+    settings, finished, corpus, data_dir, tmp_path
+):
+    given = {"given": (str(finished[0] / finished[1]["pretrain_run"][0]), 1e19)}
+    own = Arm(MLM, batch_size=4, budgets=[2e8], finetune_epochs=1, finetune_layer_decay=0.5)
+    study = Study(
+        **settings | {"arms": {"mlm": MLM, "own": own}},
+        sizes=[MODEL, dataclasses.replace(MODEL, num_layers=2)], variables=["protocol"],
+        fixed_points=given, learning_rates=[0.01, 0.1], finetune_learning_rates=[0.02, 0.2],
+        search_budget=1e8, schedule=package.Trapezoid(1, warmup_steps=2),
+        finetune_options={"candidates": 2},
+    )  # fmt: skip
+    lines = "BATCH_SIZE = 4", "BUDGETS = [2e8]", "FINETUNE_EPOCHS = 1", "FINETUNE_LAYER_DECAY = 0.5"
+    arms = {"mlm": ["objectives/mlm.gin"], "own": ["objectives/mlm.gin", *lines]}
+    from_gin = planned(
+        *tiny.study_flags(corpus, data_dir, tmp_path), *ONE_ARM, f"--gin.ARMS={arms}",
+        f"--gin.SIZES={[f'TransformerConfig.num_layers = {n}' for n in (1, 2)]}",
+        "--gin.VARIABLES=[protocol]", f"--gin.FIXED_POINTS={given}", "--gin.SEARCH_BUDGET=1e8",
+        "--gin.LEARNING_RATES=[0.01, 0.1]", "--gin.FINETUNE_LEARNING_RATES=[0.02, 0.2]",
+        "--gin.SCHEDULE=@Trapezoid()", "--gin.Trapezoid.warmup_steps=2",
+        "--gin.FineTuning.candidates=2",
+    )  # fmt: skip
+    assert keys_of(plan_study(study._design, tmp_path)) == keys_of(from_gin)
+    assert len(from_gin.sweeps) == 7
+
+
+def test_progress_goes_to_the_callback(finished):
+    updates = finished[2]
+    assert "mlm at 1e8, seed 0" in {update.title for update in updates}
+    whole = [update.share for update in updates if update.title == "the study"]
+    assert (whole[0], whole[-1], whole) == (0, 1, sorted(whole))
+
+
+def test_a_plan_is_shown_and_nothing_is_written(settings, tmp_path, capsys):
+    study = Study(**settings | {"seeds": [0, 1]})
+    assert "To run: 4 of 4 pretraining jobs and 4 of 4 read-outs." in str(study.plan())
+    plan = study.plan(tmp_path / "out")
+    assert plan.table.rows[0][:3] == ("mlm", "encoder 1×32", "1e8")
+    assert plan.flops["pretrain"] == pytest.approx(2e8, rel=0.05)
+    assert not list(tmp_path.iterdir())
+    assert not capsys.readouterr().out
+
+
+def test_an_interrupted_study_resumes_in_the_same_process(settings, finished, tmp_path):
+    def interrupt(update):
+        if update.title.startswith("mlm"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Study(**settings).run(tmp_path, progress=interrupt)
+    assert list(Study(**settings).run(tmp_path)["value"]) == list(finished[1]["value"])
+
+
+def test_a_report_is_one_call(finished, tmp_path):
+    written = package.report(finished[0], output=tmp_path, x="tokens")
+    assert [file.name for file in written.files] == ["score_vs_tokens.png", "report.html"]
+    assert all(file.exists() for file in written.files)
+    assert "toy scale: at most 1e8" in str(written)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"budget": [1e8]}, "Did you mean budgets?"),
+        ({"seeds": [1, 1]}, "Study.seeds must be one or more, all different"),
+        ({"steps": 5}, "Use budgets"),
+        ({"arms": [MLM]}, "Give each arm a name"),
+        ({"arms": {}}, "one or more"),
+        ({"arms": {"a": objectives.MaskedLanguageModel}}, "In the arm a: An objective is an inst"),
+        ({"arms": {"a": Arm(MLM, seeds=[3])}}, "all arms share seeds"),
+        ({"arms": {"a": Arm(MLM, budgets=[0])}}, "budgets must be above 0"),
+        ({"arms": {"a": MLM, "b": Arm(MLM, batch_size=4)}}, r"8 \(a\); 4 \(b\)"),
+        ({"finetune_options": {"candidate": 2}}, "Did you mean candidates?"),
+        ({"learning_rates": [0.1, 0.2]}, "needs both"),
+    ],
+)
+def test_a_mistake_raises(settings, change, message):
+    with pytest.raises(UserError, match=message):
+        Study(**settings | change)
+
+
+NOTEBOOK = """
+import dataclasses, json, sys
+import isoflop
+from isoflop import models, objectives
+
+settings = json.loads(sys.argv[1])
+model = dataclasses.replace(
+    models.preset("tiny"), num_layers=1, hidden_size=32, num_heads=2, mlp_size=32
+)
+CELL = '''
+@dataclasses.dataclass(frozen=True)
+class Mine(objectives.MaskedLanguageModel):
+    def window(self, input_length):
+        return input_length - %s
+'''
+for cell in (CELL % 4, CELL % "4  # A comment.", CELL % 6):
+    exec(cell)
+    arms = {"mlm": objectives.MaskedLanguageModel(), "mine": Mine()}
+    study = isoflop.Study(arms=arms, model=model, **settings)
+    print(study.plan(sys.argv[2]).pretraining_jobs[0])
+    if cell == CELL % 4:
+        print(*study.run(sys.argv[2])["arm"])
+print("gin" in sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_an_edited_cell_reruns_its_arm_alone_and_gin_is_never_imported(
+    settings, finished, tmp_path
+):
+    plain = {name: value for name, value in settings.items() if name not in ("arms", "model")}
+    folder = shutil.copytree(finished[0], tmp_path / "out")
+    command = [sys.executable, "-c", NOTEBOOK, json.dumps(plain, default=str), folder]
+    out = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert out.splitlines() == ["1", "mlm mine no_pretraining", "0", "1", "False"]

@@ -30,7 +30,7 @@ import gcsfs, langdetect, s3fs
 """
 # Quick tests of the libraries that the commands below do not reach, with their expected values.
 LIBRARY_TESTS = [
-    "tests/data/test_edits.py::test_each_kind_of_tag",
+    "tests/contrib/gec/test_edits.py::test_each_kind_of_tag",
     "tests/interop/test_files_in_and_out.py::test_large_exports_are_sharded",
     "tests/corpus/test_clean.py::test_every_page_and_line_is_accounted_for",
     "tests/metrics/test_metrics.py",

@@ -202,7 +202,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add("tasks", "List the data sets.")
 
-    examples = add("examples", "Copy the examples of a new objective and a new task.", gin=False)
+    examples = add("examples", "Copy the examples of a new objective, task and kind.", gin=False)
     examples.add_argument("--output", required=True, help="the folder to write")
 
     show = add("show", "Print real examples as each objective corrupts them.")

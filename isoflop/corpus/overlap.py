@@ -1,11 +1,9 @@
 """How much of a benchmark's validation set a corpus holds, word for word."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from isoflop.corpus.reading_ease import words_of
-from isoflop.data.dataset import Dataset
-from isoflop.data.readers.text_files import ReadWarnings
 
 Ngram = tuple[str, ...]
 
@@ -23,13 +21,12 @@ class ValidationSet:
         queries: its n-grams of `size` words, and its single words.
     """
 
-    def __init__(self, benchmark: Dataset, size: int) -> None:
-        benchmark.require_split("validation")
+    def __init__(self, examples: Iterable[Sequence[str]], size: int) -> None:
+        """`examples` gives each example's passages. No n-gram spans two of them."""
         self._examples: list[set[Ngram]] = []
         self._words: set[str] = set()
-        for example in benchmark.read("validation", ReadWarnings()):
-            one_text = benchmark.declaration.kind == "tagging"
-            texts = list(map(words_of, [" ".join(example.texts)] if one_text else example.texts))
+        for passages in examples:
+            texts = list(map(words_of, passages))
             self._examples.append({ngram for words in texts for ngram in ngrams(words, size)})
             self._words.update(*texts)
         self._ngrams: set[Ngram] = set().union(*self._examples)

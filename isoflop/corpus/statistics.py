@@ -4,7 +4,7 @@ import array
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +45,7 @@ def profile(
     corpus: Dataset,
     tokens: Field,
     unknown_id: int,
-    benchmarks: Mapping[str, Dataset],
+    benchmarks: Mapping[str, Iterable[Sequence[str]]],
     ngram: int,
     workers: Workers,
 ) -> CorpusStatistics:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Unpack
 
 from etils import epath
@@ -15,6 +15,7 @@ from isoflop.corpus.cleaning.job import Cleaning
 from isoflop.corpus.cleaning.rules import Rules
 from isoflop.corpus.statistics import profile
 from isoflop.data.dataset import Dataset
+from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.store import MANIFEST_NAME, TokenStore
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.data.workers import Workers
@@ -22,6 +23,7 @@ from isoflop.errors import EmptySplitError, UserError
 from isoflop.logs import warnings_once
 from isoflop.storage import PathLike
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.sources import Prepared, Source, open_store
 from isoflop.workflows import options
 from isoflop.workflows.options import DataOptions, Names
@@ -139,7 +141,7 @@ def measure_corpus(
         raise UserError("--select, --tokens and --output go together. Give all three.")
     catalog = _catalog(settings)
     texts = _as_text(catalog.named_or_corpus(_names(task), _names(corpus)))
-    tasks = {name: _as_text(catalog.task(name)) for name in benchmarks}
+    tasks = {name: _validation_passages(_as_text(catalog.task(name))) for name in benchmarks}
     vocabulary = catalog.vocabulary_for([(texts, 1.0)])
     stored = open_store(texts, "train", vocabulary, labelled=False, workers=workers)["tokens"]
 
@@ -188,6 +190,13 @@ def _copied(store: TokenStore, folder: epath.Path) -> epath.Path:
             f"{folder} holds other data, and was left as it is. Choose another --output."
         )
     return folder
+
+
+def _validation_passages(dataset: Dataset) -> Iterator[Sequence[str]]:
+    dataset.require_split("validation")
+    kind = None if dataset.declaration.is_corpus else kind_named(dataset.declaration.kind)
+    examples = dataset.read("validation", ReadWarnings())
+    return (kind.passages(example) if kind else example.texts for example in examples)
 
 
 def _as_text(source: Source) -> Dataset:

@@ -1,9 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
 
 from isoflop.data.rows.examples import segment_rows
 from isoflop.data.rows.framing import Framing
 from isoflop.data.rows.text_to_text import TextRows
+from isoflop.data.rows.truncation import truncate_longest_first
 from isoflop.errors import UserError
 from isoflop.tasks.kinds.tagging import word_rows
 from isoflop.tasks.training_data import target_length
@@ -33,6 +36,15 @@ def test_the_longer_segment_is_cut_and_the_cut_is_counted(stored):
     ]
     assert rows.columns["segments"].tolist() == [[0, 0, 0, 0, 0, 1, 1, 1], [0, 0, 0, 1, 1, 0, 0, 0]]
     assert np.count_nonzero(rows.tokens_cut) == 1
+
+
+def test_a_pair_is_truncated_as_by_berts_loop():
+    for first, second, room in itertools.product(range(9), range(9), range(2, 12)):
+        a, b = list(range(first)), list(range(second))
+        found = truncate_longest_first([np.array(a), np.array(b)], room)
+        while len(a) + len(b) > room:
+            (a if len(a) > len(b) else b).pop()
+        assert [text.tolist() for text in found] == [a, b]
 
 
 def test_a_long_sentence_is_split_between_words_and_loses_none(stored):

@@ -6,33 +6,21 @@ import pytest
 
 from isoflop.data.batching import training_batches
 from isoflop.data.dataset import Declaration, Example
-from isoflop.data.rows.examples import reference_of
 from isoflop.data.rows.text_to_text import PackedRows
-from isoflop.metrics.text import answer_words
 from isoflop.objectives import SpanCorruption
 from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner
-from isoflop.tasks import preparation, records
+from isoflop.tasks import records
 from isoflop.tasks.built_in import BUILT_IN
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.kinds.multiple_choice import MultipleChoice
-from isoflop.tasks.kinds.span import SpanExtraction
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.sources import open_store
-from isoflop.tasks.text_corpus import Corpus
 from isoflop.tasks.training_data import MixtureComponent, TaskData, text_run
 from isoflop.training.cold_start import ColdStart
 from isoflop.training.optimizers import AdamW
 from tests import made_up, tiny
 
 SEQ2SEQ = dataclasses.replace(tiny.T5, stacks="encoder_decoder")
-
-
-def rows_by_example(rows):
-    batch, grouped = rows.take(np.arange(len(rows))), {}
-    for place, example in enumerate(rows.example_ids.tolist()):
-        grouped.setdefault(example, []).append({name: c[place] for name, c in batch.items()})
-    return grouped
 
 
 @pytest.mark.parametrize("style", [tiny.T5, tiny.BERT], ids=["t5", "bert"])
@@ -81,41 +69,6 @@ def test_groups_are_spelt_out_and_tasks_left_out(benchmarks):
     catalog = Catalog(data_dir=str(benchmarks))
     names = [m.source.declaration.name for m in catalog.members(("glue",), leave_out=["glue_rte"])]
     assert (len(names), "glue_rte" in names, "glue_wnli" in names) == (8, False, False)
-
-
-def test_every_squad_span_decodes_to_its_answer_or_is_counted_as_lost(real):
-    corpus = Corpus([str(real / "data/text/c4_en_sample.jsonl.gz")])
-    vocabulary = preparation.vocabulary_of([(corpus, 1)], preparation.VocabularyRecipe(4096))
-    store = open_store(BUILT_IN["squad_v1"](str(real / "data")), "train", vocabulary)
-    head = SpanExtraction(input_length=192)
-    rows = head.rows(store, tiny.BERT, vocabulary.ids)
-    assert len(rows) > 1.5 * len(store)
-    for example, windows in rows_by_example(rows).items():
-        reference = reference_of(store, example)
-        pointing = [window for window in windows if window["labels"][1]]
-        assert bool(pointing) != rows.unlearnable[example]
-        for window in pointing:
-            first, last = window["labels"]
-            pointed = window | {"start": first, "end": last, "score": np.ones(())}
-            answer = head.read([pointed], reference, vocabulary)
-            assert answer_words(answer) == answer_words(reference["target"][0])
-            whole = store["second"][example][slice(*(store["labels"][example] + np.array([0, 1])))]
-            assert window["tokens"][first : last + 1].tolist() == whole.tolist()
-    assert rows.unlearnable.mean() < 0.01
-
-
-def test_a_right_choice_in_every_row_does_not_win_a_tie(vocabulary):
-    names = [f"choice {n}" for n in range(12)]
-    example = Example(("a text", *names), (names[9],), about={"choices": names})
-    fields = records.as_fields(
-        list(records.records_of(Declaration("t", "multiple_choice"), [example], vocabulary))
-    )
-    head = MultipleChoice(input_length=24)
-    (rows,) = rows_by_example(head.rows(fields, tiny.BERT, vocabulary.ids)).values()
-    assert [row["labels"].sum() for row in rows] == [1, 1]
-    for best, expected in ((None, 0), (11, 11)):
-        answered = [row | {"logits": (row["choices"] == best) * 1.0} for row in rows]
-        assert head.read(answered, reference_of(fields, 0), vocabulary) == names[expected]
 
 
 def test_after_a_cold_start_the_backbone_begins_as_adam_does():

@@ -95,6 +95,10 @@ class Kind(abc.ABC):
         """Returns the JSON that scoring reads. Its "target" is None if the label is withheld."""
         return {"target": next(iter(example.known_labels), None), **example.about}
 
+    def passages(self, example: Example) -> Sequence[str]:
+        """Returns the inputs as running text, which `isoflop stats` looks for in a corpus."""
+        return example.texts
+
     def vocabulary_texts(self, example: Example) -> Sequence[str]:
         """Returns the texts that a vocabulary is trained on, where there is no corpus."""
         return example.texts

@@ -58,11 +58,14 @@ class TaggingKind(Kind):
     def text(self, task: Declaration, example: Example) -> tuple[str, str]:
         tags = " ".join(label or _NO_TAG for label in example.labels)
         return super().text(
-            task, example._replace(texts=(" ".join(example.texts),), labels=(tags,))
+            task, example._replace(texts=tuple(self.passages(example)), labels=(tags,))
         )
 
     def reference(self, task: Declaration, example: Example) -> dict[str, Any]:
         return {"target": example.known_labels, **example.about}
+
+    def passages(self, example: Example) -> Sequence[str]:
+        return [" ".join(example.texts)]
 
     def head(self, context: HeadContext) -> Head:
         return Tagging(labels=context.store.about["labels"], **context.common)

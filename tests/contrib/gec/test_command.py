@@ -1,4 +1,4 @@
-"""`isoflop gec`, the three stages, and the harder tasks through training, scoring and a study."""
+"""`isoflop gec`, the three stages, and correction through training, scoring and a study."""
 
 import dataclasses
 import io
@@ -238,28 +238,3 @@ def test_tagging_and_rewriting_meet_in_a_study(isoflop, corpus, data_dir, tmp_pa
         assert {"f05", "gleu", "accuracy_sequence", "frequent_sequence"} <= set(own.index)
         assert own["value"].between(0, 100).all()
         assert objective in (tmp_path / own["finetune_run"]["f05"] / "run.json").read_text()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("objective", ["mlm", "span_corruption"])
-@pytest.mark.parametrize("task", ["star_blind", "star_graph"])
-@pytest.mark.parametrize("sample", [False, True])
-def test_star_trains_and_scores(
-    isoflop, corpus, data_dir, tmp_path, request, objective, task, sample
-):
-    data = request.getfixturevalue("real") / "data" if sample else data_dir
-    tuned = tiny.trained(isoflop, corpus, data, tmp_path, "t5_1_0", objective, task)
-    ran = isoflop(
-        "eval", f"--gin.CHECKPOINT_PATH={tuned}", f"--gin.MIXTURE_OR_TASK_NAME={task}",
-        f"--gin.DATA_DIR={data}", f"--gin.EVAL_OUTPUT_DIR={tmp_path}",
-    )  # fmt: skip
-    scores = json.loads((tmp_path / "metrics.json").read_text())[task]
-    lines = (tmp_path / f"{task}.predictions.jsonl").read_text().splitlines()
-    right = [line["prediction"] in line["target"] for line in map(json.loads, lines)]
-    assert scores["accuracy"] == pytest.approx(100 * np.mean(right))
-    assert (len(right), scores["random_sequence"], scores["partial"]) == (
-        30 if sample else 12,
-        25,
-        True,
-    )
-    assert ("too small for conclusions" in ran.err) == sample

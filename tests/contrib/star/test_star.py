@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from etils import epath
 
@@ -12,6 +13,7 @@ from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.kinds.base import target_of
+from tests import tiny
 from tests.made_up.gec_and_star import frame, question
 
 HOLD, OPEN, CLOSE, PUT = ACTIONS = (
@@ -124,3 +126,28 @@ def test_the_sample_is_parted_by_video_and_leaks_no_answer(real):
         hidden = asked["question_id"].startswith(("Prediction", "Feasibility"))
         assert (classes.actions[action] in example.texts[0]) != hidden
         assert "none" not in example.texts[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["mlm", "span_corruption"])
+@pytest.mark.parametrize("task", ["star_blind", "star_graph"])
+@pytest.mark.parametrize("sample", [False, True])
+def test_star_trains_and_scores(
+    isoflop, corpus, data_dir, tmp_path, request, objective, task, sample
+):
+    data = request.getfixturevalue("real") / "data" if sample else data_dir
+    tuned = tiny.trained(isoflop, corpus, data, tmp_path, "t5_1_0", objective, task)
+    ran = isoflop(
+        "eval", f"--gin.CHECKPOINT_PATH={tuned}", f"--gin.MIXTURE_OR_TASK_NAME={task}",
+        f"--gin.DATA_DIR={data}", f"--gin.EVAL_OUTPUT_DIR={tmp_path}",
+    )  # fmt: skip
+    scores = json.loads((tmp_path / "metrics.json").read_text())[task]
+    lines = (tmp_path / f"{task}.predictions.jsonl").read_text().splitlines()
+    right = [line["prediction"] in line["target"] for line in map(json.loads, lines)]
+    assert scores["accuracy"] == pytest.approx(100 * np.mean(right))
+    assert (len(right), scores["random_sequence"], scores["partial"]) == (
+        30 if sample else 12,
+        25,
+        True,
+    )
+    assert ("too small for conclusions" in ran.err) == sample

@@ -145,10 +145,20 @@ def test_the_published_study_has_every_score_that_its_config_asks_for():
     assert set(map(tuple, published)) == set(asked)
 
 
-def test_the_notebook_runs(tmp_path):
-    (tmp_path / "docs").symlink_to(tiny.ROOT / "docs")
-    (tmp_path / "notebooks").mkdir()
+@pytest.mark.slow
+def test_the_notebook_runs_a_study_with_its_own_objective(tmp_path):
     notebook = nbformat.read(tiny.ROOT / "notebooks/score_vs_flops.ipynb", 4)
-    nbclient.execute(notebook, cwd=str(tmp_path / "notebooks"))
+    (cell,) = (cell for cell in notebook.cells if "isoflop.Study(" in cell.source)
+    for setting in ("budgets=[2e9]", "seeds=[0]", "tasks=['swapped_words']", "finetune_steps=2"):
+        cell.source, count = re.subn(
+            rf"\b{setting.partition('=')[0]}=.*", f"{setting},", cell.source
+        )
+        assert count == 1
+    nbclient.execute(notebook, cwd=str(tmp_path))
+    results = package.load_results(tmp_path / "out/notebook").dropna(subset="value")
+    assert set(results["arm"]) == {"mlm", "shuffled", "no_pretraining"}
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    texts = "\n".join(output.get("data", {}).get("text/plain", "") for output in outputs)
+    assert "To run: 3 of 3 pretraining jobs" in texts
+    assert "█ the study: done" in texts
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2

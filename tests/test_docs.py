@@ -47,8 +47,8 @@ def smaller(command):
     words = shlex.split(command.replace("=1024", "=440"), comments=True)[1:]
     if "studies/small_scale" in command:
         return words + SMALLER_STUDY + ONE_ARM + SMALLER_SEARCH
-    if words[0] == "compare":
-        return words + SMALLER_STUDY + ONE_ARM * bool(re.search("one_gpu|laptop", command))
+    if words[0] == "compare" or words[:2] == ["launch", "local"]:
+        return words + SMALLER_STUDY + ONE_ARM * bool(re.search("one_gpu|laptop|launch", command))
     if "INITIAL_CHECKPOINT_PATH" in command:
         return [*words, "--gin.TRAIN_STEPS=2", "--gin.BATCH_SIZE=4"]
     pretrains = "--gin_file=runs/pretrain.gin" in words
@@ -90,8 +90,8 @@ def with_commands():
         downloads = any(
             re.search("isoflop import|benchmarks --only", text) for _, text in blocks(page)
         )
-        slow = page.stem in ("correction", "doctor", "small_scale")
-        marks = [pytest.mark.peers] * downloads + [pytest.mark.slow] * slow
+        quick = page.stem in ("configuration", "finetuning", "launching", "modern")
+        marks = [pytest.mark.peers] if downloads else [] if quick else [pytest.mark.slow]
         yield pytest.param(page, id=page.name, marks=marks)
 
 

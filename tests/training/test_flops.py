@@ -130,9 +130,9 @@ def flops(isoflop, recipe, *flags):
     [
         ("electra_small", 1.2937e18),
         ("bert_small", 1.4187e18),
-        ("electra_base", 6.4245e19),
-        ("bert_base", 6.4283e19),
-        ("electra_large", 7.1176e20),
+        pytest.param("electra_base", 6.4245e19, marks=pytest.mark.slow),
+        pytest.param("bert_base", 6.4283e19, marks=pytest.mark.slow),
+        pytest.param("electra_large", 7.1176e20, marks=pytest.mark.slow),
     ],
 )
 def test_electras_formula_gives_the_authors_figures(isoflop, recipe, published):

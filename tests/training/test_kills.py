@@ -16,6 +16,7 @@ def names(folder):
     return set(os.listdir(folder)) if folder.exists() else set()
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(isoflop, corpus, tmp_path):
     def flags(folder):
         return [
@@ -67,6 +68,7 @@ def test_a_killed_study_ends_with_the_same_results(isoflop, corpus, data_dir, tm
         assert tiny.logged(folder / row.finetune_run) == tiny.logged(unbroken / row.finetune_run)
 
 
+@pytest.mark.slow
 def test_two_devices_give_one_devices_result(isoflop, corpus, tmp_path):
     def flags(folder):
         return [*tiny.pretrain_flags(corpus, folder, "rtd"), "--gin.DROPOUT_RATE=0.1"]

@@ -97,7 +97,7 @@ class Dataset(abc.ABC):
         return cls()
 
     @abc.abstractmethod
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]: ...
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]: ...
 
     @abc.abstractmethod
     def source_fingerprint(self, split: str) -> str:

@@ -25,7 +25,7 @@ from isoflop.tasks.sources import Source
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluator:
-    """`chosen` marks the examples that are scored."""
+    """Predicts and scores the examples of `store` that `chosen` marks."""
 
     learner: Learner
     source: Source
@@ -36,7 +36,7 @@ class Evaluator:
     def of(
         cls, learner: Learner, source: Source, store: TokenStore, first: int | None
     ) -> "Evaluator":
-        """On the `first` examples, or on all."""
+        """Makes an evaluator of the `first` so many examples, or of all."""
         if reference_of(store, 0)["target"] is None:
             raise UserError(
                 f"The {store.about['split']} split of {store.about['name']} has no labels. "
@@ -73,7 +73,7 @@ class Evaluator:
 
     @functools.cached_property
     def own_metrics(self) -> dict[str, Metric]:
-        """Those of a user's seqio Task."""
+        """The metrics of a user's seqio Task, if the source is one and has any."""
         ask = getattr(self.source, "own_metrics", None)
         return ask(self.store.about["split"], np.flatnonzero(self.chosen).tolist()) if ask else {}
 
@@ -106,6 +106,7 @@ class Evaluator:
         return [pair for pair in self.metrics.items() if pair[1].applies(answers.targets)]
 
     def metric_inputs(self, answers: Answers) -> tuple[list[Any], list[Any]]:
+        """Returns the targets and the predictions, in the form that `metrics` take."""
         if not self.own_metrics:
             return answers.targets, answers.predictions
         scores: list[Any] = answers.target_scores
@@ -115,7 +116,7 @@ class Evaluator:
 
 @functools.lru_cache(maxsize=64)
 def rows_of(learner: Learner, store: TokenStore, **options: bool) -> ExampleRows:
-    """A study asks for the same rows once for each seed and budget."""
+    """Returns the store's rows, cached since a study wants them for each seed and budget."""
     objective = learner.objective
     assert isinstance(objective, DownstreamObjective)
     return objective.rows(store, learner.model, learner.ids, **options)

@@ -33,7 +33,7 @@ Numbers = Int[np.ndarray, " rows"]
 
 @dataclasses.dataclass
 class Answers:
-    """What a model made of some examples.
+    """A model's predictions on some examples, with their targets and the mean loss.
 
     Attributes:
         target_scores: each target's log probability, from a model that writes.
@@ -94,7 +94,7 @@ def held_out_figures(
 ) -> dict[str, float]:
     """The loss and the objective's metrics on the first `count` rows, corrupted in a fixed way.
 
-    Unless it `stops`, a request to stop is left to the caller, who may have work to save.
+    With `stops` False, a request to stop is left to the caller, who may have to save first.
     """
     means = RunningMeans()
     for *_, (sums, _) in _evaluated(learner, params, rows, batch_size, np.arange(count)):
@@ -127,7 +127,7 @@ def _evaluated(
     widths: Sequence[int] = (),
     predicts: bool = False,
 ) -> Iterator[tuple[Numbers, HostBatch, tuple[Sums, Any]]]:
-    """Every host gets every row's result. Its devices work on their share of the rows."""
+    """Yields each batch's row numbers, rows and outputs. Every host gets all of them."""
     placement = Placement.of_params(params)
     batch_size = placement.round_up_batch(batch_size)
     evaluate = _compiled(learner.with_model(dropout_rate=0), placement, predicts)

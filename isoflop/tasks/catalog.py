@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from isoflop import registry, storage
+from isoflop import storage
 from isoflop.data.dataset import Dataset
 from isoflop.data.tokenizers.vocabulary_training import (
     BYTE_VOCABULARY_SIZE,
@@ -18,6 +18,7 @@ from isoflop.data.tokenizers.vocabulary_training import (
 )
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError, suggest
+from isoflop.registry import KINDS
 from isoflop.settings import Settings
 from isoflop.tasks import preparation
 from isoflop.tasks.built_in import BUILT_IN, GROUPS
@@ -84,7 +85,7 @@ class Catalog(Settings):
             object.__setattr__(self, "vocabulary_size", BYTE_VOCABULARY_SIZE)
 
     def task(self, name: str, lengths: dict[str, int] | None = None) -> Source:
-        """`lengths` go to the preprocessors of a user's Task."""
+        """Returns the task with this name or at this path. `lengths` go to a seqio Task."""
         if source := self._named(name, lengths):
             return source
         if (folder := storage.path_of(name)).is_dir():
@@ -109,7 +110,7 @@ class Catalog(Settings):
         lengths: dict[str, int] | None = None,
         leave_out: Sequence[str] = (),
     ) -> list[Member]:
-        """Beside tasks, a path to text is a corpus."""
+        """Expands groups and Mixtures into data sets. Among several names, a path may be text."""
         members, left_out = [], set()
         for name in names:
             rate = names[name] if isinstance(names, dict) else None
@@ -133,7 +134,7 @@ class Catalog(Settings):
         return members
 
     def named_or_corpus(self, task: str | TaskNames | None, corpus: CorpusNames | None) -> Source:
-        """`corpus` has paths, folders and globs, or one name."""
+        """Returns the one `task` if it is given, or else `corpus`: paths, globs or a name."""
         if task:
             first, *others = [task] if isinstance(task, str) else task
             if others:
@@ -151,7 +152,7 @@ class Catalog(Settings):
     def mixture(
         self, task: str | TaskNames | None, corpus: CorpusNames | None
     ) -> list[tuple[Source, float]]:
-        """Each corpus with its weight. What is not a mixture is one corpus."""
+        """Returns each data set with its weight, which is 1 unless weights were given."""
         if task:
             names = (task,) if isinstance(task, str) else task
             return [(member.source, member.rate or 1.0) for member in self.members(names)]
@@ -163,6 +164,7 @@ class Catalog(Settings):
         return [(self.named_or_corpus(None, (n,)), float(corpus[n])) for n in sorted(corpus)]
 
     def vocabulary_for(self, mixture: Sequence[tuple[Source, float]]) -> Vocabulary:
+        """Returns the vocabulary that is named or that the data brings, or else trains one."""
         if self.vocabulary is not None:
             return Vocabulary.load(self.vocabulary)
         texts: list[tuple[Dataset, float]] = []
@@ -179,7 +181,7 @@ class Catalog(Settings):
         return preparation.vocabulary_of(texts, recipe)
 
     def user_tasks(self) -> list[str]:
-        """Imports the user's modules, and names the seqio Tasks there now are."""
+        """Imports the user's modules, and returns the names in seqio's registry."""
         for module in self.modules or ():
             try:
                 importlib.import_module(module)
@@ -190,15 +192,15 @@ class Catalog(Settings):
                 ) from error
         if sys.modules.get("seqio") is None:
             return []
-        from isoflop.tasks.seqio import registry as seqio_registry
+        from isoflop.tasks.seqio import registry
 
-        seqio_registry.set_folders(self.tfds_data_dir, self.cache_dirs)
-        return seqio_registry.names()
+        registry.set_folders(self.tfds_data_dir, self.cache_dirs)
+        return registry.names()
 
     def _folder_task(self, folder: epath.Path) -> Dataset:
         """The folder is in some kind's own format, or else it holds tables."""
         columns = self._columns_of(folder)
-        kinds = [kind_named(name) for name in registry.KINDS]
+        kinds = [kind_named(name) for name in KINDS]
         readable = [kind.name for kind in kinds if kind.table_labels or kind.folder]
         columns.require("kind", columns.kind in (None, *readable), " or ".join(map(repr, readable)))
         for kind in kinds:
@@ -216,19 +218,19 @@ class Catalog(Settings):
 
     def _inner_rates(self, name: str) -> dict[str, float | None]:
         if self._is_users(name):
-            from isoflop.tasks.seqio import registry as seqio_registry
+            from isoflop.tasks.seqio import registry
 
-            return {**(seqio_registry.members(name) or {})} or {name: None}
+            return {**(registry.members(name) or {})} or {name: None}
         return dict.fromkeys(GROUPS.get(name, [name]))
 
     def _is_users(self, name: str) -> bool:
         """Whether it names a seqio Task or Mixture of the user's. Raises if it is ambiguous."""
         if name not in self.user_tasks():
             return False
-        from isoflop.tasks.seqio import registry as seqio_registry
+        from isoflop.tasks.seqio import registry
 
         built_in = name in BUILT_IN or name in GROUPS
-        if built_in and not seqio_registry.is_bridged(name):
+        if built_in and not registry.is_bridged(name):
             raise UserError(
                 f"{name} is both in your seqio registry and one of isoflop's own tasks, whose "
                 f"scores would pass for each other. Rename yours, as in my_{name}."
@@ -242,13 +244,12 @@ class Catalog(Settings):
 
     def _named(self, name: str, lengths: dict[str, int] | None = None) -> Source | None:
         if self._is_users(name):
-            from isoflop.tasks.seqio import datasets as seqio_datasets
-            from isoflop.tasks.seqio import registry as seqio_registry
+            from isoflop.tasks.seqio import datasets, registry
 
-            if seqio_registry.members(name) is not None:
+            if registry.members(name) is not None:
                 return None
-            cached = seqio_registry.reads_cache(name, self.use_cached, self.cache_dirs)
-            return seqio_datasets.SeqioDataset(name, lengths, self.stream, cached)
+            cached = registry.reads_cache(name, self.use_cached, self.cache_dirs)
+            return datasets.SeqioDataset(name, lengths, self.stream, cached)
         if name in BUILT_IN:
             if self.data_dir:  # A bucket that cannot be read says so now, before any work.
                 storage.path_of(self.data_dir).exists()

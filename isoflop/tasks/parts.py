@@ -27,7 +27,7 @@ class Part:
 
 def tokenise(split: str, model: bytes, part: Part) -> None:
     """Writes the part's shards, by the vocabulary whose bytes are `model`, and then its record."""
-    vocabulary, notes, counts = Vocabulary(model), ReadWarnings(), {"tokens": 0, "unknown": 0}
+    vocabulary, warnings, counts = Vocabulary(model), ReadWarnings(), {"tokens": 0, "unknown": 0}
 
     def counted(record: Record) -> Record:
         text = record.get("tokens") or record.get("inputs", [])
@@ -35,7 +35,7 @@ def tokenise(split: str, model: bytes, part: Part) -> None:
         counts["unknown"] += text.count(vocabulary.ids.unk)
         return record
 
-    records = records_of(part.dataset.declaration, part.dataset.read(split, notes), vocabulary)
+    records = records_of(part.dataset.declaration, part.dataset.read(split, warnings), vocabulary)
     layout = store.write_shards(part.folder, map(counted, records))
     version = {"format_version": store.FORMAT_VERSION}
-    storage.write_json(part.record, {**version, **layout, **counts, "notes": notes.causes})
+    storage.write_json(part.record, {**version, **layout, **counts, "notes": warnings.causes})

@@ -115,7 +115,7 @@ def store_of(
             "symmetric": declaration.symmetric,
             "official_size": (declaration.sizes or {}).get(split),
             "vocabulary": vocabulary.fingerprint,
-            "notes": _notes_on(declaration, split, list(done.values())),
+            "notes": _warnings_about(declaration, split, list(done.values())),
         }
         store.join_parts(folder, done, about)
         vocabulary.save(folder)
@@ -134,13 +134,15 @@ def _read_record(record: epath.Path) -> tuple[epath.Path, dict[str, Any]]:
     return record.parent, storage.read_versioned(record, store.FORMAT_VERSION)
 
 
-def _notes_on(declaration: Declaration, split: str, parts: Sequence[dict[str, Any]]) -> list[str]:
-    """What a user must know of a split. One without text is refused."""
-    notes = ReadWarnings()
+def _warnings_about(
+    declaration: Declaration, split: str, parts: Sequence[dict[str, Any]]
+) -> list[str]:
+    """Returns the warnings to store with a split. Raises if it has no text."""
+    warnings = ReadWarnings()
     for part in parts:
-        notes.update(part["notes"])
+        warnings.update(part["notes"])
     if not any(part["shards"] for part in parts):
-        raise _empty(declaration, split, notes)
+        raise _empty(declaration, split, warnings)
     tokens, unknown = (sum(part[count] for part in parts) for count in ("tokens", "unknown"))
     if not tokens:
         raise UserError(f"{declaration.name} holds no text in its {split} split.")
@@ -148,23 +150,23 @@ def _notes_on(declaration: Declaration, split: str, parts: Sequence[dict[str, An
     count = sum(shard["records"] for part in parts for shard in part["shards"])
     official = (declaration.sizes or {}).get(split, count)
     size = [f"it has {count:,} examples, and the official split {official:,}"]
-    return notes.messages() + rate + size * (count != official)
+    return warnings.messages() + rate + size * (count != official)
 
 
 def _training_texts(dataset: Dataset) -> Iterator[str]:
-    notes, empty, declaration = ReadWarnings(), True, dataset.declaration
+    warnings, empty, declaration = ReadWarnings(), True, dataset.declaration
     kind = None if declaration.is_corpus else kind_named(declaration.kind)
-    for example in dataset.read("train", notes):
+    for example in dataset.read("train", warnings):
         empty = False
         yield from kind.vocabulary_texts(example) if kind else example.texts
     if empty:
-        raise _empty(dataset.declaration, "train", notes)
+        raise _empty(dataset.declaration, "train", warnings)
 
 
-def _empty(declaration: Declaration, split: str, notes: ReadWarnings) -> EmptySplitError:
+def _empty(declaration: Declaration, split: str, warnings: ReadWarnings) -> EmptySplitError:
     empty = f"The {split} split of {declaration.name} is empty"
     if declaration.is_corpus and split != "train":
         empty += ": it gets one document in a hundred, or from `isoflop clean` one in a thousand."
     else:
         empty += ". Check its files."
-    return EmptySplitError("\n".join([empty, *notes.messages()]))
+    return EmptySplitError("\n".join([empty, *warnings.messages()]))

@@ -70,6 +70,6 @@ def open_store(
         raise UserError(f"{name} is a corpus, and has no labels to learn.")
     if labelled is False and not store.is_corpus:
         raise UserError(f"{name} is a labelled task, and pretraining needs a corpus.")
-    for note in store.about["notes"]:
-        logger.warning("%s (%s): %s", name, split, note, extra={"once": True})
+    for warning in store.about["notes"]:
+        logger.warning("%s (%s): %s", name, split, warning, extra={"once": True})
     return store

@@ -145,20 +145,22 @@ class TableFolder(FileDataset):
         remark = f"{name} is scored on its test split." * self._test_stands_in
         return Declaration(name, kind.name, labels, prefix or "", fields, metrics, remark)
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
         declaration, stored = self.declaration, self._stored(split)
         used = split_files(self._folder, stored)
         if stored != split:
-            notes.add("there is no validation split, so the test split stands in", used[0])
+            warnings.add("there is no validation split, so the test split stands in", used[0])
         for file in files_named_for(self._folder, stored):
             if file not in used:
-                notes.add("files left out, being neither the split nor a numbered part of it", file)
+                warnings.add(
+                    "files left out, being neither the split nor a numbered part of it", file
+                )
         labels, rows = self._training_labels
         if not self._columns.kind and MOST_LABELS < len(labels) <= rows / 10 and split == "train":
             cause = f"over {MOST_LABELS} labels repeat, so this is {declaration.kind}"
-            notes.add(f"{cause} unless Columns.kind = 'classification'", used[0])
+            warnings.add(f"{cause} unless Columns.kind = 'classification'", used[0])
         read_as = kind_named(declaration.kind).table_labels
-        for file, number, texts, label in self._rows(split, notes):
+        for file, number, texts, label in self._rows(split, warnings):
             if label and read_as == "numbers":
                 label = f"{_number(label, f'{file}:{number}', self._commas_are_decimal):.15g}"
             elif label and read_as == "names":
@@ -177,12 +179,12 @@ class TableFolder(FileDataset):
         return documents.suffix(self.files("train")[0]) not in tables.SUFFIXES
 
     def _rows(
-        self, split: str, notes: ReadWarnings
+        self, split: str, warnings: ReadWarnings
     ) -> Iterator[tuple[epath.Path, int, tuple[str, ...], str | None]]:
         files = self.files(split)
         if documents.suffix(files[0]) not in tables.SUFFIXES:
             for sources, targets in zip(files[::2], files[1::2], strict=True):
-                pairs = parallel_files.read_pairs(sources, targets, notes)
+                pairs = parallel_files.read_pairs(sources, targets, warnings)
                 for number, (source, target) in enumerate(pairs, start=1):
                     yield targets, number, (source,), target
             return
@@ -197,29 +199,29 @@ class TableFolder(FileDataset):
             return [*text, *label] if text and (label or split == "test") else None
 
         for file in files:
-            for number, cells in tables.read_table(file, choose, notes, self._columns.advice):
+            for number, cells in tables.read_table(file, choose, warnings, self._columns.advice):
                 texts, label = cells[:width], next(iter(cells[width:]), None) or None
                 if not all(texts):
-                    notes.add("rows skipped for having no text", file, number)
+                    warnings.add("rows skipped for having no text", file, number)
                 elif label is None and split != "test":
-                    notes.add("rows skipped for having no label", file, number)
+                    warnings.add("rows skipped for having no label", file, number)
                 else:
                     yield file, number, tuple(map(str, texts)), label
         for column in () if self._columns.text else sorted(unread):
-            notes.add(f"the column {column} is not read unless Columns.text names it", files[0])
+            warnings.add(f"the column {column} is not read unless Columns.text names it", files[0])
 
     @functools.cached_property
     def _training_labels(self) -> tuple[Mapping[str, int], int]:
         """Their counts, for up to more than a classifier has, and how many rows were read."""
-        notes, found = ReadWarnings(), collections.Counter[str]()
+        warnings, found = ReadWarnings(), collections.Counter[str]()
         needs_all = self._given_kind and self._given_kind.table_labels == "names"
-        for *_, label in self._rows("train", notes):
+        for *_, label in self._rows("train", warnings):
             found[str(label)] += 1
             if len(found) > 100 * MOST_LABELS and not needs_all:
                 break
         if not found:
             raise UserError(
-                "\n".join([f"{self.files('train')[0]} has no rows.", *notes.messages()])
+                "\n".join([f"{self.files('train')[0]} has no rows.", *warnings.messages()])
             )
         return found, found.total()
 

@@ -32,10 +32,10 @@ class Corpus(FileDataset):
     def files(self, split: str) -> Sequence[epath.Path]:
         return [file for file in self._files if c4_format.split_of(file) in (None, split)]
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
         for file in self.files(split):
             whole = c4_format.split_of(file)
-            for text in _texts(file, notes):
+            for text in _texts(file, warnings):
                 if whole or split_of(text) == split:
                     yield Example((text,))
 
@@ -54,22 +54,22 @@ class Corpus(FileDataset):
         return parts
 
 
-def _texts(file: epath.Path, notes: ReadWarnings) -> Iterator[str]:
+def _texts(file: epath.Path, warnings: ReadWarnings) -> Iterator[str]:
     if documents.suffix(file) not in documents.TABLE_SUFFIXES:
-        lines = text_files.read_lines(file, notes)
-        yield from (document.text for document in documents.from_lines(lines, file, notes))
+        lines = text_files.read_lines(file, warnings)
+        yield from (document.text for document in documents.from_lines(lines, file, warnings))
         return
     rows = tables.read_table(
         file,
         lambda header: ["text"] if "text" in header else None,
-        notes,
+        warnings,
         advice=lambda _: "A corpus needs one called text.",
     )
     for number, (text,) in rows:
         if text:
             yield text
         else:
-            notes.add("documents skipped as empty", file, number)
+            warnings.add("documents skipped as empty", file, number)
 
 
 def split_of(document: str) -> str:

@@ -49,13 +49,13 @@ class MixtureComponent:
 class TaskData:
     """Stored parts, or the name of a seqio Task or Mixture to stream, with what identifies it.
 
-    `twins` are tasks whose training set is already a part, as MNLI's second task's is.
+    `duplicates` are tasks with the same training set as a part, as MNLI's two tasks have.
     `stores` has each member's training set, in the members' order.
     """
 
     parts: tuple[MixtureComponent, ...] = ()
     streamed: tuple[str, Mapping[str, Any]] | None = None
-    twins: tuple[MixtureComponent, ...] = ()
+    duplicates: tuple[MixtureComponent, ...] = ()
     cached: bool = False  # The stream comes from seqio's cache.
     stores: tuple[TokenStore, ...] = ()
 
@@ -65,15 +65,15 @@ class TaskData:
     ) -> "TaskData":
         if not any(streams(member.source) for member in members):
             parts: dict[str, MixtureComponent] = {}
-            twins = []
+            duplicates = []
             stores = tuple(open_store(member.source, "train", vocabulary) for member in members)
             for member, store in zip(members, stores, strict=True):
                 part = MixtureComponent(member.source, store, member.rate)
                 if (first := parts.setdefault(part.store.fingerprint, part)) is not part:
                     together = first.rate and member.rate and first.rate + member.rate
                     parts[part.store.fingerprint] = dataclasses.replace(first, rate=together)
-                    twins.append(part)
-            return cls(tuple(parts.values()), twins=tuple(twins), stores=stores)
+                    duplicates.append(part)
+            return cls(tuple(parts.values()), duplicates=tuple(duplicates), stores=stores)
         names = {member.named_by for member in members}
         if len(names) > 1 or any(not hasattr(member.source, "task") for member in members):
             raise UserError(
@@ -106,7 +106,7 @@ def target_length(stores: Sequence[TokenStore], given: int | None) -> int:
 
 
 def fitted(objective: TextToText, model: TransformerConfig) -> TextToText:
-    """The objective, with lengths that the model's learned positions have room for."""
+    """Returns the objective with its lengths cut to fit the model's learned positions."""
     if model.positions != "learned":
         return objective
     room = model.max_positions
@@ -125,7 +125,9 @@ def text_run(
     corruption: Denoising,
     held_out: Mapping[str, np.ndarray] | None = None,
 ) -> tuple[TextToText, Rows, dict[str, Any]]:
-    """The objective, its rows, and what identifies them. `held_out` marks each task's examples.
+    """Returns the objective, its rows, and their part of the run's key.
+
+    `held_out` marks, for each task, the examples to leave out.
 
     The loss has `corruption`'s z-loss and label smoothing, with or without a corpus to corrupt.
     """

@@ -60,11 +60,11 @@ def infer(
         read: _Reader = functools.partial(_task_prompts, job, dataset, answerer)
     else:
         read = _file_reader(file, input_format, stdin, typed)
-    notes = ReadWarnings()
+    warnings = ReadWarnings()
     if not typed:  # A broken line should not be found after hours of work.
-        for prompt in itertools.islice(read(notes), job.max_examples):
+        for prompt in itertools.islice(read(warnings), job.max_examples):
             answerer.check(prompt)
-    for message in notes.messages():
+    for message in warnings.messages():
         logger.warning("%s", message)
 
     prompts = itertools.islice(read(ReadWarnings()), job.max_examples)
@@ -97,9 +97,9 @@ def embed(
 
     Inputs are read as `infer` reads them, and `options` are `Model.embed`'s.
     """
-    destination, notes = destination_of(output, file), ReadWarnings()
-    prompts = list(_file_reader(file, None, stdin, typed=False)(notes))
-    for message in notes.messages():
+    destination, warnings = destination_of(output, file), ReadWarnings()
+    prompts = list(_file_reader(file, None, stdin, typed=False)(warnings))
+    for message in warnings.messages():
         logger.warning("%s", message)
     for prompt in prompts:
         if not isinstance(prompt.texts, str) or "embedding" in prompt.record:
@@ -127,9 +127,9 @@ def _file_reader(file: str | None, input_format: str | None, stdin: TextIO, type
     else:
         path, content = epath.Path("standard input"), stdin.buffer.read()
 
-    def read(notes: ReadWarnings) -> Iterator[Prompt]:
+    def read(warnings: ReadWarnings) -> Iterator[Prompt]:
         stream = None if content is None else io.BytesIO(content)
-        return read_prompts(text_files.read_lines(path, notes, stream), str(path), input_format)
+        return read_prompts(text_files.read_lines(path, warnings, stream), str(path), input_format)
 
     return read
 
@@ -142,13 +142,13 @@ def _as_text(source: Source, job: Inference) -> Dataset:
 
 
 def _task_prompts(
-    job: Inference, dataset: Dataset, answerer: Answerer, notes: ReadWarnings
+    job: Inference, dataset: Dataset, answerer: Answerer, warnings: ReadWarnings
 ) -> Iterator[Prompt]:
     declaration, head = dataset.declaration, answerer.learner.objective
     if isinstance(head, Head) and head.kind != declaration.kind:
         raise UserError(f"The checkpoint has a {head.kind} head, unlike {declaration.name}.")
     kind = kind_named(declaration.kind)
-    for number, example in enumerate(dataset.read(job.split, notes), start=1):
+    for number, example in enumerate(dataset.read(job.split, warnings), start=1):
         place = f"{declaration.name}, example {number}"
         reference = kind.reference(declaration, example)
         record = {key: value for key, value in reference.items() if key in ("id", "choices")}
@@ -171,10 +171,10 @@ def write_submission(job: Inference, folder: epath.Path, special_tokens: bool = 
     if job.max_examples:
         raise UserError("A submission has every example. Unset MAX_EXAMPLES.")
     for dataset in (_as_text(source, job) for source in sources if source):
-        declaration, notes = dataset.declaration, ReadWarnings()
+        declaration, warnings = dataset.declaration, ReadWarnings()
         answerer = answerer_for(job, declaration.name, False, special_tokens)
-        prompts = list(_task_prompts(job, dataset, answerer, notes))
-        if skipped := notes.losses():
+        prompts = list(_task_prompts(job, dataset, answerer, warnings))
+        if skipped := warnings.losses():
             raise UserError(f"A submission has every example. Mend these: {skipped[0]}")
         guesses = [result["prediction"] for result in answerer.answer(prompts, 0)]
         if not isinstance(answerer.learner.objective, Head):
@@ -188,7 +188,7 @@ def write_submission(job: Inference, folder: epath.Path, special_tokens: bool = 
         name, content, mended = submissions.submission(dataset, ids, guesses)
         storage.write_atomically(folder / name, content)
         logger.info("Wrote %s: the %s split's %d examples.", folder / name, job.split, len(ids))
-        for message in notes.messages() + [
+        for message in warnings.messages() + [
             f"{mended} answers were no label, and became the first"
         ] * bool(mended):
             logger.warning("%s: %s", declaration.name, message)

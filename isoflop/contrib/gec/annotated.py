@@ -93,23 +93,23 @@ def references_beside(source: epath.Path) -> list[epath.Path]:
     return found
 
 
-def read_annotated(file: epath.Path, notes: ReadWarnings) -> Iterator[Annotated]:
+def read_annotated(file: epath.Path, warnings: ReadWarnings) -> Iterator[Annotated]:
     """`file` is M2, or has its references beside it."""
     if is_m2(file):
-        return read_m2(file, notes)
-    return read_parallel(file, references_beside(file), notes)
+        return read_m2(file, warnings)
+    return read_parallel(file, references_beside(file), warnings)
 
 
 def read_parallel(
-    source: epath.Path, references: Sequence[epath.Path], notes: ReadWarnings
+    source: epath.Path, references: Sequence[epath.Path], warnings: ReadWarnings
 ) -> Iterator[Annotated]:
     """Each file that is not tokenised yet is split into words."""
     files, usual = [source, *references], is_tokenised(source)
     splits = [str.split if is_tokenised(file, usual) else plain_text.split_words for file in files]
-    for number, lines in enumerate(read_together(files, notes), start=1):
+    for number, lines in enumerate(read_together(files, warnings), start=1):
         first, *others = (split(line) for split, line in zip(splits, lines, strict=True))
         if first and not all(others):
-            notes.add("empty corrections, which delete their whole sentence", source, number)
+            warnings.add("empty corrections, which delete their whole sentence", source, number)
         yield Annotated.between(first, others)
 
 
@@ -118,11 +118,11 @@ def is_tokenised(file: epath.Path, if_unclear: bool = False) -> bool:
     return plain_text.is_tokenised(lines, if_unclear)
 
 
-def read_m2(file: epath.Path, notes: ReadWarnings) -> Iterator[Annotated]:
+def read_m2(file: epath.Path, warnings: ReadWarnings) -> Iterator[Annotated]:
     """As in the official scorer, a sentence's annotators are those that have a line under it."""
     source: Words | None = None
     edits: dict[int, list[Edit]] = {}
-    for number, whole in read_lines(file, notes):
+    for number, whole in read_lines(file, warnings):
         line = whole.strip()
         if line.split(maxsplit=1)[:1] == ["S"]:
             if source is not None:
@@ -132,7 +132,7 @@ def read_m2(file: epath.Path, notes: ReadWarnings) -> Iterator[Annotated]:
             annotator, edit = _edit(line, source, f"{file}:{number}")
             own = edits.setdefault(annotator, [])
             if edit and any(e.start < edit.stop and edit.start < e.stop for e in own):
-                notes.add("edits that overlap another by the same annotator", file, number)
+                warnings.add("edits that overlap another by the same annotator", file, number)
             own += [edit] if edit else []
     if source is None:
         raise UserError(f"{file} has no sentence. In M2 each is a line that starts with 'S '.")

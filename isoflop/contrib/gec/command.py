@@ -32,15 +32,15 @@ def run(action: str, **arguments: Any) -> OutputTable | None:
     actions: dict[str, Callable[..., OutputTable | None]] = {
         "correct": _correct, "score": _score, "tune": _tune, "tags": _tags, "coverage": _coverage,
     }  # fmt: skip
-    notes = ReadWarnings()
-    table = actions[action](notes, **arguments)
-    for message in notes.messages():
+    warnings = ReadWarnings()
+    table = actions[action](warnings, **arguments)
+    for message in warnings.messages():
         logger.warning("%s", message)
     return table
 
 
 def _correct(
-    notes: ReadWarnings,
+    warnings: ReadWarnings,
     file: str | None,
     output: str | None,
     checkpoints: list[str],
@@ -53,10 +53,10 @@ def _correct(
     given = {name: value for name, value in tweaks.items() if value is not None}
     correct = correct_with(checkpoints, batch_size, given, beams)
     if file and annotated.is_m2(path_of(file)):
-        lines = [" ".join(one.source) for one in annotated.read_m2(_existing(file), notes)]
+        lines = [" ".join(one.source) for one in annotated.read_m2(_existing(file), warnings)]
         tokenised = True
     else:
-        lines = _lines(file, notes)
+        lines = _lines(file, warnings)
         if any(map(annotated.is_edit, lines[:100])):
             raise UserError(
                 f"{file or 'The input'} is M2. Pass it as a file whose name ends in .m2."
@@ -69,9 +69,9 @@ def _correct(
 
 
 def _score(
-    notes: ReadWarnings, hypotheses: str, as_json: bool, official: bool, **gold: Any
+    warnings: ReadWarnings, hypotheses: str, as_json: bool, official: bool, **gold: Any
 ) -> OutputTable | None:
-    targets, lines = _targets(notes, **gold), _lines(hypotheses, notes)
+    targets, lines = _targets(warnings, **gold), _lines(hypotheses, warnings)
     while len(lines) > len(targets) and not lines[-1].strip():
         lines.pop()
     if len(lines) != len(targets):
@@ -90,33 +90,36 @@ def _score(
 
 
 def _tune(
-    notes: ReadWarnings,
+    warnings: ReadWarnings,
     checkpoints: list[str],
     iterations: int | None,
     batch_size: int,
     as_json: bool,
     **gold: Any,
 ) -> OutputTable | None:
-    targets, taggers = _targets(notes, **gold), taggers_of(list(map(Checkpoint.find, checkpoints)))
+    targets, taggers = (
+        _targets(warnings, **gold),
+        taggers_of(list(map(Checkpoint.find, checkpoints))),
+    )
     iterations = iterations or taggers[0].head.tweaks.iterations
     tweaks, f05 = Corrector(taggers, batch_size).best_tweaks(targets, iterations)
     title = f"The best on {len(targets):,} sentences, which are now unfit to report a score on"
     return _report(title, dataclasses.asdict(tweaks) | {"f05": f05}, as_json)
 
 
-def _tags(notes: ReadWarnings, files: list[str]) -> None:
-    for sentence in list(_sentences(files, notes)):
+def _tags(warnings: ReadWarnings, files: list[str]) -> None:
+    for sentence in list(_sentences(files, warnings)):
         for reference in dict.fromkeys(sentence.references):
             tags = alignment.tags_between(sentence.source, reference)
             print(as_line({"words": ["$START", *sentence.source], "tags": tags}))
 
 
 def _coverage(
-    notes: ReadWarnings, files: list[str], on: str, sizes: list[int] | None
+    warnings: ReadWarnings, files: list[str], on: str, sizes: list[int] | None
 ) -> OutputTable:
     if min(sizes or _USUAL_SIZES) < 3:
         raise UserError("--size must be 3 or more: $KEEP and $UNKNOWN are two.")
-    sides = list(_sentences(files, notes)), list(_sentences([on], notes))
+    sides = list(_sentences(files, warnings)), list(_sentences([on], warnings))
     counts = [
         [annotated.changes_in(side, transform) for side in sides] for transform in (False, True)
     ]
@@ -132,34 +135,34 @@ def _coverage(
     return OutputTable(f"The share of the changes in {on}", columns, rows)
 
 
-def _sentences(files: Sequence[str], notes: ReadWarnings) -> Iterator[Annotated]:
+def _sentences(files: Sequence[str], warnings: ReadWarnings) -> Iterator[Annotated]:
     for file in files:
-        yield from annotated.read_annotated(_existing(file), notes)
+        yield from annotated.read_annotated(_existing(file), warnings)
 
 
 def _targets(
-    notes: ReadWarnings, m2: str | None, source: str | None, references: list[str]
+    warnings: ReadWarnings, m2: str | None, source: str | None, references: list[str]
 ) -> list[Target]:
     if m2 and references:
         raise UserError("--reference goes with --source. An M2 file has its own corrections.")
     file = _existing(m2 or source or "")
     if m2:
-        sentences = annotated.read_m2(file, notes)
+        sentences = annotated.read_m2(file, warnings)
     else:
         beside = list(map(_existing, references)) or annotated.references_beside(file)
-        sentences = annotated.read_parallel(file, beside, notes)
+        sentences = annotated.read_parallel(file, beside, warnings)
     if targets := [sentence.as_target() for sentence in sentences]:
         return list(targets)
     raise UserError(f"{file} has no sentence.")
 
 
-def _lines(file: str | None, notes: ReadWarnings) -> list[str]:
+def _lines(file: str | None, warnings: ReadWarnings) -> list[str]:
     if file in (None, "-"):
         path, stream = epath.Path("standard input"), io.BytesIO(sys.stdin.buffer.read())
     else:  # It may be a pipe, which can be read only once.
         path = _existing(str(file))
         stream = io.BytesIO(path.read_bytes())
-    return [line for _, line in read_lines(path, notes, stream, keep_returns=True)]
+    return [line for _, line in read_lines(path, warnings, stream, keep_returns=True)]
 
 
 def _existing(name: str) -> epath.Path:

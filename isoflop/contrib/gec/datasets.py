@@ -100,14 +100,14 @@ class CorrectionTask(FileDataset):
         return cls(catalog.data_dir, _options_in(catalog))
 
     @abc.abstractmethod
-    def sentences(self, split: str, notes: ReadWarnings) -> Iterator[Annotated]: ...
+    def sentences(self, split: str, warnings: ReadWarnings) -> Iterator[Annotated]: ...
 
     def source_fingerprint(self, split: str) -> str:
         errorful = split == "train" and self.options.only_errorful
         return fingerprint([super().source_fingerprint(split), errorful])
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
-        for sentence in self.sentences(split, notes):
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
+        for sentence in self.sentences(split, warnings):
             target = sentence.as_target()
             source, references = target["source"], target["references"]
             if split != "train":
@@ -129,9 +129,9 @@ class _FromFiles(CorrectionTask):
         parallel = itertools.filterfalse(annotated.is_m2, sources)
         return [*sources, *itertools.chain(*map(annotated.references_beside, parallel))]
 
-    def sentences(self, split: str, notes: ReadWarnings) -> Iterator[Annotated]:
+    def sentences(self, split: str, warnings: ReadWarnings) -> Iterator[Annotated]:
         for file in self.sources(split):
-            yield from annotated.read_annotated(file, notes)
+            yield from annotated.read_annotated(file, warnings)
 
 
 class _Benchmark(_FromFiles):
@@ -210,18 +210,18 @@ class Synthetic(CorrectionTask):
         options = dataclasses.replace(self.options, clean_text=None)
         return fingerprint([super().source_fingerprint(split), options])
 
-    def sentences(self, split: str, notes: ReadWarnings) -> Iterator[Annotated]:
+    def sentences(self, split: str, warnings: ReadWarnings) -> Iterator[Annotated]:
         options, weights = self.options, self.options.all_weights
         count = options.sentences if split == "train" else _MOST_SCORED
-        for number, words in enumerate(itertools.islice(self._clean(split, notes), count)):
+        for number, words in enumerate(itertools.islice(self._clean(split, warnings), count)):
             chance = random.Random(f"{options.seed} {split} {number}")
             wrong = synthetic.with_errors(words, options.error_rate, weights, chance)
             yield Annotated.between(wrong, [words])
 
-    def _clean(self, split: str, notes: ReadWarnings) -> Iterator[list[str]]:
+    def _clean(self, split: str, warnings: ReadWarnings) -> Iterator[list[str]]:
         """Whole sentences, and so no headings or lists."""
         uncased = True  # Until the corpus shows a capital.
-        for document in self._corpus().read(split, notes):
+        for document in self._corpus().read(split, warnings):
             uncased = uncased and document.texts[0].islower()
             for line in document.texts[0].splitlines():
                 for sentence in map(str.strip, split_sentences(line)):

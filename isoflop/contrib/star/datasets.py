@@ -50,14 +50,16 @@ class StarBlind(Published):
         """The split's own, and the training set that the most frequent answers come from."""
         return [*super().files(split), *self.own_files("train")]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
-        questions = _questions(files[0], split, notes)
+    def rows(
+        self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
+    ) -> Iterator[Row]:
+        questions = _questions(files[0], split, warnings)
         training = self.own_files("train") if split != "train" else []
         learned = _questions(training[0], "train", ReadWarnings()) if training else questions
         if split != "train" and not training:
-            notes.add("no training set, so the most frequent answers are its own", files[0])
+            warnings.add("no training set, so the most frequent answers are its own", files[0])
         counts = collections.Counter((situations.type_of(q), q.get("answer")) for q in learned)
-        for question, situation in self.situated(questions, files[0], notes):
+        for question, situation in self.situated(questions, files[0], warnings):
             kind, choices = situations.type_of(question), [c["choice"] for c in question["choices"]]
             most = max(counts[kind, choice] for choice in choices)
             guesses = {
@@ -76,7 +78,7 @@ class StarBlind(Published):
             }
 
     def situated(
-        self, questions: Sequence[Question], file: epath.Path, notes: ReadWarnings
+        self, questions: Sequence[Question], file: epath.Path, warnings: ReadWarnings
     ) -> Iterator[tuple[Question, str | None]]:
         return ((question, None) for question in questions)
 
@@ -108,11 +110,11 @@ class StarGraph(StarBlind):
         return [*found, *self._class_files(found[0])]
 
     def situated(
-        self, questions: Sequence[Question], file: epath.Path, notes: ReadWarnings
+        self, questions: Sequence[Question], file: epath.Path, warnings: ReadWarnings
     ) -> Iterator[tuple[Question, str | None]]:
         if questions and not any(question.get("situations") for question in questions):
             raise UserError(f"{file} has no situation graphs. Only star_blind can read it.")
-        classes = Classes.read(self._class_files(file), notes)
+        classes = Classes.read(self._class_files(file), warnings)
         rates: dict[str, float] = collections.defaultdict(float)
         for question in questions:
             video = question["video_id"]
@@ -123,7 +125,7 @@ class StarGraph(StarBlind):
                 frames = situations.visible_frames(question, classes, rates[question["video_id"]])
                 text = situations.as_text(frames, classes)
             except _MALFORMED as error:
-                notes.add(
+                warnings.add(
                     f"questions skipped for their graph ({error!r})", file, question["question_id"]
                 )
             else:
@@ -132,7 +134,7 @@ class StarGraph(StarBlind):
         if unread:
             raise UserError(
                 f"No {min(unread)} question of {file} has a graph that can be read: "
-                f"{notes.messages()[-1]}"
+                f"{warnings.messages()[-1]}"
             )
 
     def _class_files(self, questions: epath.Path) -> list[epath.Path]:
@@ -146,17 +148,17 @@ class StarGraph(StarBlind):
         return [self.find(name)[0] for name in names]
 
 
-def _questions(file: epath.Path, split: str, notes: ReadWarnings) -> list[Question]:
+def _questions(file: epath.Path, split: str, warnings: ReadWarnings) -> list[Question]:
     """The sample has no splits, so it is parted by video."""
     questions = []
     for number, question in enumerate(_parsed(file), start=1):
         if _is_whole(question, split):
             questions.append(question)
         else:
-            notes.add("questions skipped as not STAR's JSON", file, f"item {number}")
+            warnings.add("questions skipped as not STAR's JSON", file, f"item {number}")
     if not file.name.startswith(_SAMPLE):
         return questions
-    notes.add("the authors' sample stands in for STAR, and is too small for conclusions", file)
+    warnings.add("the authors' sample stands in for STAR, and is too small for conclusions", file)
     scored = sorted({question["video_id"] for question in questions})[::_ONE_VIDEO_SCORED_IN]
     return [q for q in questions if (q["video_id"] in scored) == (split != "train")]
 

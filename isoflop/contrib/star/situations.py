@@ -40,9 +40,9 @@ class Classes:
     keywords: Mapping[str, set[str]]
 
     @classmethod
-    def read(cls, files: Sequence[epath.Path], notes: ReadWarnings) -> "Classes":
+    def read(cls, files: Sequence[epath.Path], warnings: ReadWarnings) -> "Classes":
         """The CLASS_FILES, and perhaps the sample's names after them."""
-        actions, objects, relations, verbs, mapping = (_table(file, notes) for file in files[:5])
+        actions, objects, relations, verbs, mapping = (_table(file, warnings) for file in files[:5])
         parts = objects | verbs
         keywords = {a: {parts.get(p, p) for p in pair.split()} for a, pair in mapping.items()}
         for old, new in ((f"c{old:03d}", f"a{new:03d}") for old, new in _FROM_CHARADES.items()):
@@ -59,9 +59,9 @@ class Classes:
         return cls(numbered[0], numbered[1], actions, keywords)
 
 
-def _table(file: epath.Path, notes: ReadWarnings) -> dict[str, str]:
+def _table(file: epath.Path, warnings: ReadWarnings) -> dict[str, str]:
     table: dict[str, str] = {}
-    for number, line in read_lines(file, notes):
+    for number, line in read_lines(file, warnings):
         if len(cells := line.split(maxsplit=1)) == 1:
             raise UserError(f"{file}:{number} needs a label and then its name.")
         table |= {cells[0]: cells[1].strip()} if cells else {}

@@ -64,7 +64,7 @@ class Colours(Dataset):
     about = "Which colours does the text name?"
     declaration = Declaration("colours", "multi_label", ("red", "blue", "pink"), metrics=("exact",))
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
         chance = random.Random(split)
         for _ in range(200):
             named = chance.sample(self.declaration.labels, chance.randint(0, 3))

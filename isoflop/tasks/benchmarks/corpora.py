@@ -14,8 +14,10 @@ from isoflop.tasks.text_corpus import Corpus, split_of
 class _PublishedCorpus(Published):
     splits = ("train", "validation")
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
-        return ({"text": example.texts[0]} for example in _corpus(files).read(split, notes))
+    def rows(
+        self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
+    ) -> Iterator[Row]:
+        return ({"text": example.texts[0]} for example in _corpus(files).read(split, warnings))
 
     def examples(self, row: Row, split: str) -> Iterator[Example]:
         yield Example((row["text"],))

@@ -35,21 +35,25 @@ class Glue(Published):
     def tfds_split(self, split: str) -> str:
         return split + self.suffix * (split != "train")
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
+    def rows(
+        self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
+    ) -> Iterator[Row]:
         fields, (*texts, label) = self.declaration.fields, self.columns
         # Only MRPC's test file has labels, and only in some copies.
         wanted = [*(texts or fields), *[label] * (split != "test")]
-        for index, (number, cells) in enumerate(self.cells(files[0], wanted, split, notes)):
+        for index, (number, cells) in enumerate(self.cells(files[0], wanted, split, warnings)):
             value = self.label_of(cells[-1].strip().lower()) if split != "test" else -1
             if value is None:
-                notes.add("rows skipped for a label that the task does not have", files[0], number)
+                warnings.add(
+                    "rows skipped for a label that the task does not have", files[0], number
+                )
             else:
                 yield dict(zip(fields, cells, strict=False)) | {"label": value, "idx": index}
 
     def cells(
-        self, file: epath.Path, columns: Sequence[str], split: str, notes: ReadWarnings
+        self, file: epath.Path, columns: Sequence[str], split: str, warnings: ReadWarnings
     ) -> Iterator[tuple[int, list[str]]]:
-        return _read_columns(file, columns, notes)
+        return _read_columns(file, columns, warnings)
 
     def label_of(self, cell: str) -> float | None:
         names = self.declaration.labels
@@ -72,10 +76,10 @@ def t5_example(
 
 
 def _read_columns(
-    file: epath.Path, columns: Sequence[str], notes: ReadWarnings, header: Sequence[str] = ()
+    file: epath.Path, columns: Sequence[str], warnings: ReadWarnings, header: Sequence[str] = ()
 ) -> Iterator[tuple[int, list[str]]]:
     """The named columns of each row. GLUE quotes nothing, so a quotation mark is plain text."""
-    rows = ((number, line.split("\t")) for number, line in text_files.read_lines(file, notes))
+    rows = ((number, line.split("\t")) for number, line in text_files.read_lines(file, warnings))
     for _, cells in itertools.islice(rows, 0 if header else _LINES_BEFORE_HEADER):
         header = [cell.strip().lower() for cell in cells]
         if set(columns) <= set(header):
@@ -87,7 +91,7 @@ def _read_columns(
         if not "".join(cells).strip():
             continue
         if len(cells) <= max(wanted) or "".join(cells[len(header) :]).strip():
-            notes.add(f"rows skipped for not having {len(header)} columns", file, number)
+            warnings.add(f"rows skipped for not having {len(header)} columns", file, number)
         else:
             yield number, [cells[index] for index in wanted]
 
@@ -107,10 +111,10 @@ class Cola(Glue):
     )  # fmt: skip
 
     def cells(
-        self, file: epath.Path, columns: Sequence[str], split: str, notes: ReadWarnings
+        self, file: epath.Path, columns: Sequence[str], split: str, warnings: ReadWarnings
     ) -> Iterator[tuple[int, list[str]]]:
         unwritten = () if split == "test" else ("source", "label", "mark", "sentence")
-        return _read_columns(file, columns, notes, unwritten)
+        return _read_columns(file, columns, warnings, unwritten)
 
 
 class Sst2(Glue):

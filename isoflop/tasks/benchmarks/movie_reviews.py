@@ -55,7 +55,7 @@ class ImdbReviews(_MovieReviews):
     about = "25,000 film reviews, in lower case with spaced punctuation like the sentences below."
     declaration = Declaration("imdb_reviews", "corpus")
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
         for row in self.rows("imdb"):
             text = " ".join(_WORD.findall(row["text"].replace("<br />", " ").lower()))
             if split_of(text) == split:
@@ -68,7 +68,7 @@ class RottenTomatoes(_MovieReviews):
         "rotten_tomatoes", "classification", ("negative", "positive"), "sentiment", ("sentence",)
     )
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
         for row in self.sentences(split):
             yield Example((row["text"],), (self.declaration.labels[int(row["label"])],))
 
@@ -84,7 +84,7 @@ class SwappedWords(_MovieReviews):
         remark="swapped_words is a generated task: has this word changed places with a neighbour?",
     )
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
         chance = random.Random(split)
         for row in self.sentences(split):
             example = swap_some_neighbours(row["text"].split(), chance)
@@ -103,7 +103,7 @@ class SwappedSentences(_MovieReviews):
         remark="swapped_sentences is a generated task: have any words changed places?",
     )
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
         chance = random.Random(split)
         for row in self.sentences(split):
             words = tuple(row["text"].split())
@@ -124,7 +124,7 @@ class MissingWords(_MovieReviews):
         remark="missing_words is a generated task: what kind of word was deleted before this one?",
     )
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
         chance = random.Random(split)
         for row in self.sentences(split):
             example = delete_some_small_words(row["text"].split(), chance)

@@ -48,7 +48,7 @@ class Published(FileDataset):
 
     @abc.abstractmethod
     def rows(
-        self, files: Sequence[epath.Path], split: str, notes: ReadWarnings
+        self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
     ) -> Iterator[Row]: ...
 
     @abc.abstractmethod
@@ -87,7 +87,7 @@ class Published(FileDataset):
             f"{self.declaration.name} {missing} {self.where_to_get}{other * bool(self.tfds_names)}"
         )
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
         files = self.files(split)
         if files[0].name == _TFDS_INFO:
             from isoflop.tasks.seqio import tfds_folders
@@ -96,7 +96,7 @@ class Published(FileDataset):
             folders = (storage.local_copy(file.parent) for file in files)
             rows: Iterator[Row] = (row for one in folders for row in tfds_folders.rows(one, name))
         else:
-            rows = self.rows(files, split, notes)
+            rows = self.rows(files, split, warnings)
         for row in rows:
             yield from self.examples(row, split)
 
@@ -117,12 +117,12 @@ def sizes(*counts: int) -> dict[str, int]:
     return dict(zip(("train", "validation", "test"), counts, strict=False))
 
 
-def json_rows(file: epath.Path, notes: ReadWarnings, flatten: Any) -> Iterator[Row]:
+def json_rows(file: epath.Path, warnings: ReadWarnings, flatten: Any) -> Iterator[Row]:
     """`flatten` makes rows of each line's object. A line that it cannot read is counted."""
-    for number, line in text_files.read_lines(file, notes):
+    for number, line in text_files.read_lines(file, warnings):
         try:
             yield from list(flatten(json.loads(line))) if line.strip() else ()
         except KeyError as error:
-            notes.add(f"lines skipped for lacking {error}", file, number)
+            warnings.add(f"lines skipped for lacking {error}", file, number)
         except (ValueError, TypeError, AttributeError, IndexError):
-            notes.add("lines skipped as not this task's JSON", file, number)
+            warnings.add("lines skipped as not this task's JSON", file, number)

@@ -32,8 +32,10 @@ class Squad1(Published):
         version = self.tfds_names[0].removeprefix("squad/")
         return [f"squad/{split.replace('validation', 'dev')}-{version}.json"]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
-        text = "\n".join(line for _, line in text_files.read_lines(files[0], notes))
+    def rows(
+        self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
+    ) -> Iterator[Row]:
+        text = "\n".join(line for _, line in text_files.read_lines(files[0], warnings))
         try:
             for article in json.loads(text)["data"]:
                 for paragraph in article["paragraphs"]:
@@ -94,7 +96,9 @@ class Race(Published):
         found = super().own_files(split)
         return [file for f in found for file in (storage.files_under(f) if f.is_dir() else [f])]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
+    def rows(
+        self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
+    ) -> Iterator[Row]:
         for file in files:
             for name, content in sorted(self._passages(file, self.tfds_split(split))):
                 try:
@@ -107,7 +111,7 @@ class Race(Published):
                         raise ValueError
                     yield row | {"example_id": passage["id"]}
                 except (ValueError, KeyError, TypeError):
-                    notes.add("passages skipped as not RACE's JSON", file, name)
+                    warnings.add("passages skipped as not RACE's JSON", file, name)
 
     def examples(self, row: Row, split: str) -> Iterator[Example]:
         asked = zip(row["questions"], row["options"], row["answers"], strict=True)

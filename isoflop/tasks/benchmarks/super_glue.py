@@ -26,8 +26,10 @@ class SuperGlue(Published):
         name = f"{self.folder}/{split.replace('validation', 'val')}.jsonl"
         return [f"superglue/{name}", f"super_glue/{name}"]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
-        return json_rows(files[0], notes, self.flatten)
+    def rows(
+        self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
+    ) -> Iterator[Row]:
+        return json_rows(files[0], warnings, self.flatten)
 
     def flatten(self, line: dict[str, Any]) -> Iterator[Row]:
         texts = {name: line[name] + "" for name in self.declaration.fields}

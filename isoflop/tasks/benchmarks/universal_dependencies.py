@@ -27,13 +27,15 @@ class UdPos(Published):
             return [f"ud/*{split.replace('validation', 'dev')}.conllu"]
         return [f"ud/*{'dev' if split == 'train' else 'test'}.conllu"]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
+    def rows(
+        self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
+    ) -> Iterator[Row]:
         for file in files:
             if split == "train" and "train.conllu" not in file.name:
-                notes.add("no train file, so it trains on dev and scores on test", file)
-            lines = text_files.read_lines(file, notes)
+                warnings.add("no train file, so it trains on dev and scores on test", file)
+            lines = text_files.read_lines(file, warnings)
             for blank, block in itertools.groupby(lines, key=lambda line: not line[1].strip()):
-                if not blank and (sentence := _sentence(block, file, notes)):
+                if not blank and (sentence := _sentence(block, file, warnings)):
                     yield sentence
 
     def examples(self, row: Row, split: str) -> Iterator[Example]:
@@ -41,7 +43,7 @@ class UdPos(Published):
 
 
 def _sentence(
-    lines: Iterator[tuple[int, str]], file: epath.Path, notes: ReadWarnings
+    lines: Iterator[tuple[int, str]], file: epath.Path, warnings: ReadWarnings
 ) -> Row | None:
     words, tags = [], []
     for number, line in lines:
@@ -49,12 +51,12 @@ def _sentence(
             continue
         cells = [cell.strip() for cell in line.strip().split("\t")]
         if len(cells) != _COLUMNS:
-            notes.add(f"sentences skipped for a row without {_COLUMNS} columns", file, number)
+            warnings.add(f"sentences skipped for a row without {_COLUMNS} columns", file, number)
             return None
         if "-" in cells[0] or "." in cells[0]:  # "1-2" spans words, and "1.1" is no word.
             continue
         if cells[3].upper() not in _TAGS:
-            notes.add("sentences skipped for a tag that is not universal", file, number)
+            warnings.add("sentences skipped for a tag that is not universal", file, number)
             return None
         words.append(cells[1])
         tags.append(cells[3].upper())

@@ -37,11 +37,13 @@ class Wmt(Published):
             found = super().own_files(split) or super().own_files("test")
         return [file for translation in found for file in (self._english(translation), translation)]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
+    def rows(
+        self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
+    ) -> Iterator[Row]:
         if split == "validation" and not files[0].name.startswith(self.sets[0]):
-            notes.add(f"no {self.sets[0]}, so the test set stands in for it", files[0])
+            warnings.add(f"no {self.sets[0]}, so the test set stands in for it", files[0])
         for pair in zip(files[::2], files[1::2], strict=True):
-            for source, target in parallel_files.read_pairs(*pair, notes):
+            for source, target in parallel_files.read_pairs(*pair, warnings):
                 yield {"en": source, self.language: target}
 
     def examples(self, row: Row, split: str) -> Iterator[Example]:
@@ -94,9 +96,11 @@ class CnnDailyMail(Published):
     def patterns(self, split: str) -> Sequence[str]:
         return [f"cnn_dailymail/{name}.jsonl" for name in (split, split.replace("idation", ""))]
 
-    def rows(self, files: Sequence[epath.Path], split: str, notes: ReadWarnings) -> Iterator[Row]:
+    def rows(
+        self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
+    ) -> Iterator[Row]:
         keys = ("article", "highlights")
-        return json_rows(files[0], notes, lambda line: [{key: line[key] + "" for key in keys}])
+        return json_rows(files[0], warnings, lambda line: [{key: line[key] + "" for key in keys}])
 
     def examples(self, row: Row, split: str) -> Iterator[Example]:
         yield Example((row["article"],), (row["highlights"],))

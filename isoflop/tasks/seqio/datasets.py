@@ -19,7 +19,7 @@ from isoflop.data.tokenizers.imported_pieces import plain_ids
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.metrics import Metric
-from isoflop.tasks.seqio import registry as seqio_registry
+from isoflop.tasks.seqio import registry
 from isoflop.tasks.seqio.tensorflow_imports import seqio
 from isoflop.tasks.table_folder import MOST_LABELS
 
@@ -87,7 +87,7 @@ class SeqioDataset(Dataset):
                 "Give its output_features the model's vocabulary.model."
             )
 
-    def read(self, split: str, notes: ReadWarnings) -> Iterator[Example]:
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
         declaration = self.declaration
         for number, example in enumerate(self._examples(split), start=1):
             *inputs, target = (self._text(example, key) for key in self._keys)
@@ -174,7 +174,7 @@ class SeqioDataset(Dataset):
         return content.hexdigest()
 
     def _examples(self, split: str, seed: int = 0) -> Iterator[dict[str, Any]]:
-        return seqio_registry.examples(
+        return registry.examples(
             self.task.name, self.lengths, split, seed, self.cached, shuffle=False,
             trim_output_features=False,
         ).as_numpy_iterator()  # fmt: skip

@@ -11,7 +11,7 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.data.batching import HostBatch, Stream
-from isoflop.tasks.seqio import registry as seqio_registry
+from isoflop.tasks.seqio import registry
 from isoflop.tasks.seqio.tensorflow_imports import seqio, tf
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class SeqioStream(Stream):
 
     def _dataset(self, batch_size: int, seed: int) -> Any:
         source = seqio.get_mixture_or_task(self.name)
-        examples = seqio_registry.examples(
+        examples = registry.examples(
             self.name, self.lengths, "train", seed, self.cached, shuffle=True, num_epochs=None
         )
         eos = [source.output_features["targets"].vocabulary.eos_id]

@@ -127,13 +127,13 @@ class FineTuning(base.TrainingJob):
     def plan(
         self, data: TaskData, model: TransformerConfig, vocabulary: Vocabulary, start: Any
     ) -> Tuning:
-        """`start` identifies the pretrained weights, which need not exist yet."""
+        """Returns the run. `start` identifies the pretrained weights, which need not exist yet."""
         tasks = [part for part in data.parts if not part.store.is_corpus]
         if data.parts and not tasks:
             raise UserError(f"{data.parts[0].name} is a corpus, and has no labels to learn.")
         if data.streamed and self.candidates > 1:
             raise UserError("A streamed Task has no best checkpoint. Score each with `eval`.")
-        scored = [*tasks, *(twin for twin in data.twins if not twin.store.is_corpus)]
+        scored = [*tasks, *(task for task in data.duplicates if not task.store.is_corpus)]
         holds_out = self.candidates > 1 and self.choose_on is None
         held = {part.name: _held_out(len(part.store)) for part in scored if holds_out}
         writes = self._writes(data, model)
@@ -174,22 +174,22 @@ class FineTuning(base.TrainingJob):
             for part in scored
             if self.candidates > 1
         }
-        sources = [part.source for part in (*data.parts, *data.twins)]
+        sources = [part.source for part in (*data.parts, *data.duplicates)]
         run = validation.with_validation(run, lambda: sources or [m.source for m in self.members()])
-        return Tuning(self._timed(run), choosers)
+        return Tuning(self._with_step_settings(run), choosers)
 
     def _writes(self, data: TaskData, model: TransformerConfig) -> bool:
         """Whether a decoder writes the answers. Otherwise the one task gets a head."""
         kind = data.parts[0].kind if len(data.parts) == 1 else None
-        must = kind is None or not kind.has_head
+        needs_decoder = kind is None or not kind.has_head
         by_head = self.view == "head" or self.method == "probe"
-        if must and by_head:
+        if needs_decoder and by_head:
             raise UserError(
                 "A mixture, a streamed Task or a task whose answer is free text needs a decoder "
                 "that learns, and so neither a probe nor FineTuning.view = 'head'."
             )
         usually = model.has_decoder and not by_head and (kind is None or kind.as_text)
-        writes = must or usually or self.view == "text"
+        writes = needs_decoder or usually or self.view == "text"
         if writes and self.method != "finetune" and not model.has_decoder:
             raise UserError("A fresh decoder must be trained whole. Use the method 'finetune'.")
         if self.packing and not writes:
@@ -241,8 +241,8 @@ class FineTuning(base.TrainingJob):
             learner, part.source, open_store(part.source, self.choose_on, vocabulary), None
         )
 
-    def _timed(self, run: Run) -> Run:
-        """The run, with the settings that depend on how many steps it has."""
+    def _with_step_settings(self, run: Run) -> Run:
+        """Returns the run with the settings that depend on its number of steps."""
         changes: dict[str, Any] = {}
         if self.candidates > 1:
             period = max(1, math.ceil(run.steps / self.candidates))

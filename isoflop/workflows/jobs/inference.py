@@ -60,6 +60,8 @@ class Inference(Settings):
 
 
 class Answerer(abc.ABC):
+    """Runs checkpoints on prompts. With `special`, names such as <extra_id_0> are tokens."""
+
     def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
         self.job, self.learner = job, checkpoints[0].learner().with_model(dtype=job.dtype)
         self.vocabulary = base.vocabulary_of(checkpoints[0], job.catalog)
@@ -71,7 +73,7 @@ class Answerer(abc.ABC):
 
     @abc.abstractmethod
     def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
-        """`first` is the first prompt's number."""
+        """Returns a result for each prompt. `first` is the first one's number, for sampling."""
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         if self._special:
@@ -84,11 +86,12 @@ class Answerer(abc.ABC):
 
 
 def answerer_for(job: Inference, task: str | None, score: bool, special: bool) -> Answerer:
+    """Loads the job's checkpoints, to predict or, with `score`, to give targets' likelihoods."""
     checkpoints = [Checkpoint.find(path, task) for path in job.checkpoints]
     first = checkpoints[0]
     if isinstance(head := first.learner().objective, Head) and not score:
         if predictor := kind_named(head.kind).predictor(job, checkpoints):
-            return _KindsOwn(job, checkpoints, special, predictor)
+            return _CustomPredictor(job, checkpoints, special, predictor)
         if len(checkpoints) == 1:
             return _Labeller(job, checkpoints, special)
     for checkpoint in checkpoints:
@@ -103,7 +106,7 @@ def answerer_for(job: Inference, task: str | None, score: bool, special: bool) -
                 f"{checkpoint.folder} is an encoder with no task to answer. Train it with "
                 "runs/finetune.gin or runs/probe.gin first."
             )
-        if _reads(checkpoint) != _reads(first):
+        if _input_format(checkpoint) != _input_format(first):
             raise UserError(
                 f"{checkpoint.folder} and {first.folder} differ in their vocabulary, or in how "
                 "they read their input, so they cannot vote together."
@@ -111,13 +114,13 @@ def answerer_for(job: Inference, task: str | None, score: bool, special: bool) -
     return (_Scorer if score else _Writer)(job, checkpoints, special)
 
 
-def _reads(checkpoint: Checkpoint) -> object:
+def _input_format(checkpoint: Checkpoint) -> object:
     continues = checkpoint.learner().objective.continues_text
     return checkpoint.vocabulary.fingerprint, checkpoint.model.reads_cls, continues
 
 
 class _Labeller(Answerer):
-    """A head answers as it does when it is scored."""
+    """Predicts with a head, by the same code that scores it."""
 
     def __init__(self, job: Inference, checkpoints: Sequence[Checkpoint], special: bool) -> None:
         super().__init__(job, checkpoints, special)
@@ -156,7 +159,7 @@ class _Labeller(Answerer):
         return results
 
 
-class _KindsOwn(Answerer):
+class _CustomPredictor(Answerer):
     """For a kind of task that has a predictor of its own."""
 
     def __init__(

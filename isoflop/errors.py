@@ -4,6 +4,7 @@ import difflib
 import errno
 import importlib.util
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterable
@@ -14,8 +15,10 @@ _PASSING_ERRNOS = (
 )  # fmt: skip
 _PASSING_STATUSES = (
     "RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE",
-    "DEADLINE_EXCEEDED", "ABORTED", "FailedError",
+    "DEADLINE_EXCEEDED", "ABORTED", "FailedError", "AccessError",
 )  # fmt: skip
+# TensorStore's. Only "not found" and "out of range" say something of the object.
+_FAILED_REQUEST = r"curl_code=|http_response_code='(?!404|416)"
 
 # As in pyproject.toml. Messages name these packages and never `isoflop[extra]`, which pip would
 # look for on an index, where isoflop is not.
@@ -34,6 +37,10 @@ class UserError(ValueError):
 
 class DamagedError(UserError):
     """A stored file is not as it was written."""
+
+
+class AccessError(UserError):
+    """A bucket refused a request. Another host's may have been granted."""
 
 
 class EmptySplitError(UserError):
@@ -62,15 +69,16 @@ def disk_is_full(error: BaseException) -> bool:
 
 def is_the_machines(error: BaseException) -> bool:
     """Whether reading failed for want of memory, rights or a connection. The file may be sound."""
-    return _says(error, [*map(os.strerror, _PASSING_ERRNOS), *_PASSING_STATUSES, "MemoryError"])
+    passing = [*map(os.strerror, _PASSING_ERRNOS), *_PASSING_STATUSES]
+    return _says(error, [*passing, "MemoryError", _FAILED_REQUEST])
 
 
-def _says(error: BaseException | None, phrases: Iterable[str]) -> bool:
+def _says(error: BaseException | None, patterns: Iterable[str]) -> bool:
     """By its words, since libraries wrap the system's error in kinds of their own."""
     words = ""
     while error is not None:
         words, error = f"{words} {type(error).__name__} {error}", error.__cause__
-    return any(phrase in words for phrase in phrases)
+    return any(re.search(pattern, words) for pattern in patterns)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

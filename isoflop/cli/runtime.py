@@ -47,8 +47,9 @@ def _log_to_terminal() -> None:
     logger = logging.getLogger("isoflop")
     logger.handlers, logger.propagate = [terminal.LogHandler()], False
     logger.setLevel(logging.INFO)
-    # Each of Orbax's threads logs a traceback for a failure that is also raised.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    # Each of Orbax's threads, and gcsfs, logs a traceback for a failure that is also raised.
+    for name in ("absl", "gcsfs"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
 def _cache_compiled_programs() -> None:

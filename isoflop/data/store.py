@@ -200,6 +200,8 @@ def join_parts(
             for kind in _kinds(fields):
                 places[part / _file_name(number, kind)] = folder / _file_name(len(shards), kind)
             shards.append(shard)
+    downloads = [file for file in places if storage.is_remote(file)]
+    storage.require_room(folder, sum(storage.for_each_path(lambda f: f.stat().length, downloads)))
     storage.for_each_path(lambda file: storage.copy_file(file, places[file], link=True), [*places])
     content = hashlib.sha256()
     for name in fields:

@@ -3,20 +3,22 @@
 import concurrent.futures
 import contextlib
 import functools
+import importlib
+import io
 import os
 import pathlib
 import re
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, Self
 
-import fsspec
 from etils.epath import gpath, stat_utils
 
-from isoflop.errors import FailedError, UserError, disk_is_full, require_extra
+from isoflop.errors import AccessError, FailedError, UserError, disk_is_full, require_extra
 
 
 class Service(NamedTuple):
     module: str
+    client: str
     extra: str
     how_to_sign_in: str
 
@@ -24,10 +26,17 @@ class Service(NamedTuple):
 SERVICES = {
     "gs": Service(
         "gcsfs",
+        # Not gcsfs's default, which asks a second API for the bucket's kind and acts on that.
+        "GCSFileSystem",
         "gcs",
         "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS",
     ),
-    "s3": Service("s3fs", "s3", "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"),
+    "s3": Service(
+        "s3fs",
+        "S3FileSystem",
+        "s3",
+        "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    ),
 }
 REQUESTS_AT_ONCE = 16
 
@@ -59,10 +68,10 @@ def import_client(scheme: str) -> None:
 def file_system(scheme: str) -> Any:
     """The fsspec client for "gs" or "s3"."""
     import_client(scheme)
-    # In a zonal bucket, an object would otherwise stay open for appends.
-    options = {"finalize_on_close": True} if scheme == "gs" else {}
+    service = SERVICES[scheme]
+    client = getattr(importlib.import_module(f"{service.module}.core"), service.client)
     # No listing is remembered, because Orbax and other hosts write to the same folders.
-    return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True, **options)
+    return client(use_listings_cache=False, skip_instance_cache=True)
 
 
 class BucketPath(gpath.PosixGPath):
@@ -100,7 +109,7 @@ class BucketPath(gpath.PosixGPath):
                 raise
             reason = " ".join(str(error).partition(" [")[0].split())[:200].rstrip(".")
             if _REFUSAL.search(f"{type(error).__name__} {error}"):
-                raise UserError(
+                raise AccessError(
                     f"There is no access to {self} ({reason}). "
                     f"{SERVICES[self.scheme].how_to_sign_in}, for an account that may use it."
                 ) from error
@@ -158,7 +167,8 @@ class BucketPath(gpath.PosixGPath):
 
     def open(self, mode: str = "r", **options: Any) -> IO[Any]:
         with self.request() as client:
-            return client.open(str(self), mode, **options)
+            opened = client.open(str(self), mode, **options)
+        return io.BufferedReader(_Download(self, opened)) if mode == "rb" else opened
 
     def read_bytes(self) -> bytes:
         with self.request() as client:
@@ -206,6 +216,32 @@ class BucketPath(gpath.PosixGPath):
 
     def _named(self, name: str) -> Self:
         return type(self)(f"{self.scheme}://{name}")
+
+
+class _Download(io.RawIOBase):
+    """A failed request is reported as one. Readers would take it for a file that is cut short."""
+
+    def __init__(self, path: BucketPath, opened: IO[bytes]) -> None:
+        self._path, self._opened = path, opened
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with self._path.request():
+            data = self._opened.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._opened.seek(offset, whence)
+
+    def close(self) -> None:
+        self._opened.close()
+        super().close()
 
 
 def content_tag(info: dict[str, Any]) -> str:

@@ -2,14 +2,16 @@
 
 On a disk a folder is written under another name and renamed. A bucket cannot do that, so there a
 folder holds `.unfinished` while it is written, and the file that its readers look for comes last.
+`.unfinished/upload` lists the files, so that a repeat deletes only those of the attempt before it.
 """
 
 import concurrent.futures
 import contextlib
 import hashlib
+import json
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import filelock
 from etils import epath
@@ -61,7 +63,8 @@ def copy_once(source: epath.Path, target: epath.Path, link: bool = False) -> epa
     if not is_remote(target):
         return build_once(target, lambda partial: _copy_files(source, partial, link))
     if not is_written(target):
-        _clear(target)
+        _delete_listed(target)
+        _mark_unfinished(target, _names_in(source))
         _copy_files(source, target)
         (target / _UPLOADING).unlink()
     return target
@@ -123,7 +126,8 @@ def move_folder(source: epath.Path, target: epath.Path) -> None:
 def remove_atomically(folder: epath.Path) -> None:
     """After a kill, readers find the folder whole or not at all. Some of its files may be left."""
     if is_remote(folder):
-        _clear(folder)
+        _mark_unfinished(folder, _names_in(folder))
+        _delete_listed(folder)
         folder.rmtree()
     else:
         folder.rename(files.partial_name(folder)).rmtree()
@@ -136,25 +140,34 @@ def is_written(folder: epath.Path) -> bool:
     return folder.exists() and not (folder.is_dir() and not any(folder.iterdir()))
 
 
-def _clear(folder: epath.Path) -> None:
-    """Marks a folder in a bucket as unfinished, and deletes all else in it."""
-    (folder / _UPLOADING).write_bytes(b"")
-    stale = folder.objects().keys() - {folder / _UPLOADING}
+def _mark_unfinished(folder: epath.Path, names: Iterable[str]) -> None:
+    (folder / _UPLOADING).write_text(json.dumps(sorted({*names} - {_UPLOADING})))
+
+
+def _delete_listed(folder: epath.Path) -> None:
+    mark = folder / _UPLOADING
+    stale = {folder / name for name in json.loads(mark.read_bytes())} if mark.exists() else set()
     marks = {file for file in stale if file.name in _WRITTEN_LAST}
     for group in (marks, stale - marks):
         for_each_path(lambda file: file.unlink(missing_ok=True), list(group))
 
 
-def _copy_files(source: epath.Path, target: epath.Path, link: bool = False) -> None:
-    def copy(file: epath.Path) -> None:
-        files.copy_file(file, target.joinpath(*file.parts[len(source.parts) :]), link)
-
-    if is_remote(source):
-        found = list(source.objects())
+def _names_in(folder: epath.Path) -> list[str]:
+    """Each file's path from `folder`."""
+    if is_remote(folder):
+        found = list(folder.objects())
     else:
-        found = [root / name for root, _, names in source.walk() for name in names]
-    last = [file for file in found if file.name in _WRITTEN_LAST]
+        found = [root / name for root, _, names in folder.walk() for name in names]
+    return ["/".join(file.parts[len(folder.parts) :]) for file in found]
+
+
+def _copy_files(source: epath.Path, target: epath.Path, link: bool = False) -> None:
+    def copy(name: str) -> None:
+        files.copy_file(source / name, target / name, link)
+
+    found = _names_in(source)
+    last = [name for name in found if (source / name).name in _WRITTEN_LAST]
     with concurrent.futures.ThreadPoolExecutor(buckets.REQUESTS_AT_ONCE) as pool:
         list(pool.map(copy, {*found} - {*last}))
-    for file in sorted(last, key=lambda file: -len(file.parts)):
-        copy(file)
+    for name in sorted(last, key=lambda name: -name.count("/")):
+        copy(name)

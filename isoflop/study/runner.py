@@ -1,5 +1,6 @@
 """Runs a whole study: the sweep, then the grid, then the report."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -101,7 +102,9 @@ def run_study_in_workers(
 
 def report_on_study(plan: Plan) -> StudyOutcome:
     """Writes the results and the report from the jobs that are finished, and runs none."""
-    with hosts.sole_writer(plan.folder.path):
+    folder = plan.folder.path
+    # In a bucket the lock would be taken from a running study, which would stop.
+    with contextlib.nullcontext() if storage.is_remote(folder) else hosts.sole_writer(folder):
         return _conclude(plan)
 
 

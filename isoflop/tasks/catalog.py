@@ -23,6 +23,7 @@ from isoflop.settings import Settings
 from isoflop.tasks import preparation
 from isoflop.tasks.built_in import BUILT_IN, GROUPS
 from isoflop.tasks.kinds import kind_named
+from isoflop.tasks.seqio import tensorflow_devices
 from isoflop.tasks.sources import Prepared, Source, streams
 from isoflop.tasks.table_folder import Columns, TableFolder
 from isoflop.tasks.text_corpus import Corpus
@@ -183,6 +184,7 @@ class Catalog(Settings):
     def user_tasks(self) -> list[str]:
         """Imports the user's modules, and returns the names in seqio's registry."""
         for module in self.modules or ():
+            tensorflow_devices.hide_accelerators()
             try:
                 importlib.import_module(module)
             except ModuleNotFoundError as error:

@@ -130,6 +130,13 @@ def store_of(
     return TokenStore(folder)
 
 
+def fetch(prepared: TokenStore) -> None:
+    """Hosts download a store now, and wait for the slowest. Later a collective would time out."""
+    if _shared.get() and hosts.several():
+        with hosts.at_own_pace():
+            storage.local_copy(prepared.folder)
+
+
 def _read_record(record: epath.Path) -> tuple[epath.Path, dict[str, Any]]:
     return record.parent, storage.read_versioned(record, store.FORMAT_VERSION)
 

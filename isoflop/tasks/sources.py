@@ -60,7 +60,7 @@ def open_store(
     `labelled` says whether a labelled task is wanted, or a corpus; None takes either.
     """
     if isinstance(source, Prepared):
-        store = source.store(split, vocabulary)
+        preparation.fetch(store := source.store(split, vocabulary))
     else:
         if streams(source):
             source.require_vocabulary(vocabulary)  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 from isoflop import storage
+from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
 from tests import made_up, processes, tiny
 from tests.made_up import crawls
@@ -80,9 +81,33 @@ def test_a_run_resumes_past_a_broken_and_a_half_written_checkpoint(
 def test_a_refusal_to_read_a_checkpoint_does_not_condemn_it(isoflop, server, corpus, tmp_path):
     isoflop(*tiny.pretrain_flags(corpus, tmp_path / "disk"), "--gin.CHECKPOINT_PERIOD=3")
     run = buckets.upload(tmp_path / "disk", server.folder())
-    server.fault = lambda method, path: 403 if "ocdbt" in path and "6" in path[-40:] else None
-    assert "is left as it is" in isoflop(*tiny.pretrain_flags(corpus, run), status=1).err
-    assert steps_in(run) == {"3", "6"}
+    for status in (400, 403):
+        server.fault = lambda _, path, s=status: (
+            s if "ocdbt" in path and "6" in path[-40:] else None
+        )
+        assert "is left as it is" in isoflop(*tiny.pretrain_flags(corpus, run), status=1).err
+        assert steps_in(run) == {"3", "6"}
+
+
+@pytest.mark.slow
+def test_a_save_that_fails_is_one_line_and_a_copy_of_it_is_no_checkpoint(
+    isoflop, server, corpus, tmp_path
+):
+    flags = [*tiny.pretrain_flags(corpus, run := server.folder()), "--gin.CHECKPOINT_PERIOD=3"]
+    begun = "checkpoints/6/_CHECKPOINT_METADATA"
+    server.fault = lambda method, _: 400 if method != "GET" and server.written(begun) else None
+    assert "could not be reached" in isoflop(*flags, status=1).err.splitlines()[-1]
+    server.reset()
+    copy = buckets.download(run, tmp_path / "copy")
+    assert steps_in(copy) == {"3", "6"}
+    assert Checkpoint.find(copy).step == 3
+
+
+def test_a_name_that_tensorstore_would_cut_short_is_refused(isoflop, server, corpus):
+    assert (
+        "Leave # out"
+        in isoflop(*tiny.pretrain_flags(corpus, server.folder() / "a#1"), status=2).err
+    )
 
 
 @pytest.mark.parametrize("name", ["ftp://host/out", "gs:/bucket/out", "GS://bucket/out", "s3://"])
@@ -244,6 +269,10 @@ def test_a_killed_study_resumes_with_an_empty_cache(
         assert (found / name).read_bytes() == (disk / name).read_bytes()
     for row in pd.read_csv(disk / "results.csv").itertuples():
         tiny.assert_same_run(found / row.pretrain_run, disk / row.pretrain_run)
+    server.reset()
+    isoflop(*remote, "--report_only")
+    assert server.written("results.csv")
+    assert not server.written(r"\.lock")
     isoflop("report", study, f"--output={study}/again")
     assert (study / "again/tables.md").read_bytes() == (study / "tables.md").read_bytes()
 

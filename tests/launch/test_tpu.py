@@ -259,6 +259,9 @@ def test_buckets_are_checked_before_billing_and_their_clients_installed(
 ):
     data = bucket_servers["s3"].folder()
     flags = [*ONE_HOST, "--spot", in_bucket, f"--gin.CORPUS={data}"]
+    assert "no credentials" in launch(*flags, status=2).err
+    write({"setup.sh": "true"})
+    flags.append("--setup=setup.sh")
     assert str(data) in launch(*flags, status=2).err
     assert str(data) in launch(*flags, "--gin.DATA_DIR=/shared", status=2).err
     buckets.upload(corpus, data)

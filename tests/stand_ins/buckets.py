@@ -15,6 +15,8 @@ import threading
 import urllib.parse
 import uuid
 
+import fsspec
+
 from isoflop import storage
 
 BUCKET = "bucket"
@@ -73,6 +75,7 @@ def running(monkeypatch):
             "AWS_SECRET_ACCESS_KEY": "test",
         }.items():
             monkeypatch.setenv(name, value)
+        monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})  # It is read on import.
         storage.buckets.file_system("s3").mkdir(BUCKET)
         yield servers
 

@@ -6,7 +6,8 @@ import pytest
 from etils import epath
 
 from isoflop import storage
-from isoflop.errors import FailedError, UserError
+from isoflop.data.readers import text_files
+from isoflop.errors import AccessError, FailedError, UserError
 from tests import tiny
 from tests.stand_ins import buckets
 
@@ -72,7 +73,7 @@ def test_what_another_process_writes_is_seen_at_once(server):
     assert (storage.local_copy(folder) / "a").read_bytes() == b"other"
 
 
-@pytest.mark.parametrize(("status", "error"), [(400, FailedError), (403, UserError)])
+@pytest.mark.parametrize(("status", "error"), [(400, FailedError), (403, AccessError)])
 def test_a_failed_request_is_never_taken_for_a_missing_or_damaged_file(server, status, error):
     folder = filled(server.folder(), {"a.json": b'{"format_version": 1}'})
     server.fault = lambda method, path: status
@@ -87,6 +88,26 @@ def test_a_failed_request_is_never_taken_for_a_missing_or_damaged_file(server, s
             ask()
         assert type(raised.value) is error
         assert "\n" not in str(raised.value)
+
+
+def test_a_read_that_fails_halfway_is_not_taken_for_a_short_file(server):
+    file = filled(server.folder(), {"a.txt": b"one\ntwo\n"}) / "a.txt"
+    stream = file.open("rb")
+    server.fault = lambda method, path: 400
+    with pytest.raises(FailedError, match="could not be reached"):
+        list(text_files.read_lines(file, text_files.ReadWarnings(), stream))
+
+
+def test_a_repeated_upload_deletes_only_its_own_files(server, tmp_path):
+    folder = server.folder()
+    first, second = (filled(epath.Path(tmp_path / n), {n: b"1", "config.json": b""}) for n in "ab")
+    server.fault = lambda method, path: 400 if server.written(f"{folder.key}/a$") else None
+    with pytest.raises(FailedError):
+        storage.copy_once(first, folder)
+    server.reset()
+    filled(folder, {"notes.txt": b"mine"})
+    storage.copy_once(second, folder)
+    assert {file.name for file in folder.objects()} == {"b", "config.json", "notes.txt"}
 
 
 def test_a_file_whose_writer_fails_is_left_as_it_was(server):

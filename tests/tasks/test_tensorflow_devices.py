@@ -3,6 +3,9 @@ import sys
 
 import pytest
 
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.seqio import tensorflow_devices
+
 # TensorFlow claims the devices that it can see when it first computes, and a TPU as it loads.
 TENSORFLOW = """
 import os
@@ -19,7 +22,7 @@ def constant(value):
 
 
 @pytest.mark.parametrize(
-    "naming", ["--gin.MIXTURE_OR_TASK_MODULE=eager", "--gin_bindings=import eager"]
+    "naming", ["--gin.MIXTURE_OR_TASK_MODULE=eager", "--gin_bindings=import eager", "from Python"]
 )
 def test_a_users_module_cannot_claim_an_accelerator(
     isoflop, tmp_path, monkeypatch, own_modules, naming
@@ -33,6 +36,10 @@ def test_a_users_module_cannot_claim_an_accelerator(
             del sys.modules[name]
         isoflop("tasks")
         assert "tensorflow" not in sys.modules
-        isoflop("tasks", naming)
+        if naming == "from Python":
+            sys.meta_path.remove(tensorflow_devices._FINDER)  # The command line put it there.
+            Catalog(modules=["eager"]).user_tasks()
+        else:
+            isoflop("tasks", naming)
         assert sys.modules["eager"].tf.claimed == set()
     assert "TPU_LOAD_LIBRARY" not in os.environ

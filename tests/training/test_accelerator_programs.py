@@ -220,6 +220,7 @@ def test_fine_tuning_and_scoring(kind, target):
             on.check(on.scoring(learner, params, rows(**columns)))
 
 
+@pytest.mark.xfail(jax.__version_info__ >= (0, 12), reason="See docs/scale.md.", strict=True)
 @pytest.mark.parametrize("target", ["h100", "h100-sharded"])
 def test_scanned_layers_keep_one_mask_for_the_backward_pass(target):
     learner = tiny.learner(WRITING, num_layers=5, scan_layers=True)

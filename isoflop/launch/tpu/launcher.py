@@ -61,6 +61,12 @@ def launch(
         raise UserError("--create and --runtime go together, and --spot needs them.")
     order = _Order(create, runtime, spot) if create and runtime else None
     mounted = _mounted_paths(workload)
+    on_s3 = [path for path in (workload.output, *workload.paths_read()) if path.startswith("s3:")]
+    if on_s3 and not setup:
+        raise UserError(
+            f"A TPU has no credentials for {on_s3[0]}, and none are sent. Name a gs:// path, or "
+            "pass a --setup script that writes ~/.aws/credentials."
+        )
     if order:
         _require_fit(workload, order.kind)
     bundle, tpu = Bundle.of(workload, setup, pip), Tpu(name, zone, project)

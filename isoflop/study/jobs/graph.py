@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from etils import epath
 
 from isoflop import storage
-from isoflop.errors import FailedError, UserError, disk_is_full
+from isoflop.errors import AccessError, FailedError, UserError, disk_is_full
 from isoflop.study.folder import StudyFolder
 from isoflop.study.jobs.job import Job
 from isoflop.training.distributed import hosts, stopping
@@ -119,7 +119,8 @@ def run_in_order(
 
 def _met_by_every_host(error: Exception) -> bool:
     """After an error of one host's own, the others wait for it in the middle of the job."""
-    return isinstance(error, UserError) or str(error).startswith("RESOURCE_EXHAUSTED: Out of")
+    is_mistake = isinstance(error, UserError) and not isinstance(error, AccessError)
+    return is_mistake or str(error).startswith("RESOURCE_EXHAUSTED: Out of")
 
 
 def _describe(error: Exception) -> str:

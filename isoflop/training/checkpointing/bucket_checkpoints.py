@@ -13,6 +13,7 @@ from etils import epath
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from isoflop import storage
+from isoflop.errors import UserError
 
 _S3 = "s3://"
 _PLACEHOLDER = "/isoflop-s3/"
@@ -35,6 +36,11 @@ def atomicity(folder: epath.Path) -> ocp.options.AtomicityOptions:
 
 def require_writable(run_folder: epath.Path) -> None:
     """Writes through fsspec and TensorStore, so that missing credentials show before training."""
+    # Orbax hands TensorStore the folder as a URL.
+    if storage.is_remote(run_folder) and (marks := {*"#?%"} & {*str(run_folder)}):
+        raise UserError(
+            f"{run_folder} cannot hold checkpoints. Leave {min(marks)} out of its name."
+        )
     storage.require_writable(run_folder)
     if storage.is_remote(run_folder):
         enable_s3()

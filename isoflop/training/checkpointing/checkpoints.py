@@ -17,7 +17,7 @@ from flax import traverse_util
 
 from isoflop import settings, storage
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import DamagedError, FailedError, UserError, is_the_machines
+from isoflop.errors import AccessError, DamagedError, FailedError, UserError, is_the_machines
 from isoflop.models import TransformerConfig
 from isoflop.objectives.downstream.head import LABEL_HEAD
 from isoflop.objectives.learner import BACKBONE, Learner, Params, filter_params
@@ -186,7 +186,7 @@ class Checkpoint:
             with ORBAX_LOCK, contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
                 yield reader
         except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
-            if isinstance(error, UserError) and not isinstance(error, DamagedError):
+            if isinstance(error, UserError) and not isinstance(error, DamagedError | AccessError):
                 raise
             fault = error
         here = [fault is not None, fault is not None and is_the_machines(fault)]
@@ -204,4 +204,9 @@ class Checkpoint:
 
 def is_complete(step_folder: epath.Path) -> bool:
     """On a disk Orbax renames a folder once it is complete. In a bucket it adds a commit file."""
-    return not storage.is_remote(step_folder) or (step_folder / storage.COMMIT_NAME).exists()
+    if (step_folder / storage.COMMIT_NAME).exists():
+        return True
+    if storage.is_remote(step_folder):
+        return False
+    record = step_folder / "_CHECKPOINT_METADATA"  # It may have been copied here from a bucket.
+    return not (record.exists() and b'"commit_timestamp_nsecs": null' in record.read_bytes())

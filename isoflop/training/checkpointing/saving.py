@@ -14,7 +14,7 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import DivergedError, FailedError
+from isoflop.errors import AccessError, DivergedError, FailedError
 from isoflop.objectives.learner import Learner
 from isoflop.training.checkpointing import bucket_checkpoints, checkpoints, checksums
 from isoflop.training.checkpointing.retention import Retention
@@ -103,6 +103,7 @@ class Saver:
         bucket_checkpoints.enable_s3()
         try:
             with (
+                folder.request() if storage.is_remote(folder) else contextlib.nullcontext(),
                 checkpoints.ORBAX_LOCK,
                 ocp.AsyncCheckpointer(
                     handler, async_options=options, atomicity_options=atomicity
@@ -113,5 +114,5 @@ class Saver:
         finally:
             if hosts.is_first():
                 # After a failure Orbax's threads may still be writing. The next start prunes too.
-                with contextlib.suppress(OSError, FailedError):
+                with contextlib.suppress(OSError, AccessError, FailedError):
                     self._retention.prune(self._run_folder)

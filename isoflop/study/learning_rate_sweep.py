@@ -142,10 +142,10 @@ def _trials(grid: Grid, series: Series, rate: float | None) -> Iterator[GridPoin
     design = grid.design
     assert design.search_budget
     budget = design.search_budget if series.is_arm else series.budgets[0]
-    readout_rates: Sequence[float | None] = sorted(design.finetune_learning_rates) or [None]
+    readout_rates = sorted(design.finetune_learning_rates)
     for seed in design.search_seeds:
         spec = PretrainingSpec(series.settings, budget, 0 if series.is_fixed_point else seed, rate)
-        yield grid.point(series, spec, [seed], lambda _: readout_rates, is_trial=True)
+        yield grid.point(series, spec, [seed], lambda _: readout_rates or [None], is_trial=True)
 
 
 def _mean(scores: Iterable[float | None]) -> float | None:

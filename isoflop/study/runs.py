@@ -109,7 +109,8 @@ class RunBuilder:
         self._evaluator = functools.cache(Evaluator.of)
 
     def corpus(self, job: Pretraining) -> tuple[Corpora | TaskData, Vocabulary]:
-        which = [job.catalog, job.task, job.corpus, job.vocabulary_corpus, job.checkpoint]
+        which: list[Any] = [job.catalog, job.task, job.corpus, job.vocabulary_corpus]
+        which += [job.checkpoint]
         which += [job.mixing, job.objective, job.feature_lengths] if job.task else []
         return self._once(("corpus", settings.fingerprint(which)), job.open_corpus)
 

@@ -181,11 +181,11 @@ class _Component(Objective):
         return self.inner.derive(params)
 
     def _window(self, width: int) -> int:
-        return self.whole.objectives[self.number].window(_input_length(self.whole, width))
+        return self.whole.objectives[self.number].window(input_length_for(self.whole, width))
 
 
 @functools.cache
-def _input_length(objective: PretrainingObjective, width: int) -> int:
+def input_length_for(objective: PretrainingObjective, width: int) -> int:
     """Inverts `window`, which is at least half of its argument."""
     return bisect.bisect_left(range(2 * width + 8), width, lo=4, key=objective.window)
 

@@ -18,6 +18,7 @@ from isoflop.study.design import ArmSettings, Design, SharedSettings
 from isoflop.study.plan import PlanSummary, plan_study
 from isoflop.study.runner import run_study
 from isoflop.tasks.catalog import Catalog
+from isoflop.training import user_code
 from isoflop.training.optimizers import AdamW
 from isoflop.workflows import options
 from isoflop.workflows.jobs import FineTuning
@@ -138,6 +139,7 @@ class Study:
         With `output`, it also counts the jobs that are left to run there. Nothing is trained, and
         `output` is left as it is.
         """
+        user_code.follow_edits(self._design)
         if output is not None:
             return plan_study(self._design, output, dry_run=True).summary()
         with tempfile.TemporaryDirectory() as empty:
@@ -153,6 +155,7 @@ class Study:
             UserError: for a wrong setting or file.
             FailedError: if some jobs failed. All others have then run, and are in the report.
         """
+        user_code.follow_edits(self._design)
         run_study(plan_study(self._design, output), progress).require_finished()
         return load_results(output)
 

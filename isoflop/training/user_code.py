@@ -10,15 +10,21 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
+
 from isoflop import settings
+from isoflop.errors import UserError
+from isoflop.objectives import mixtures
+from isoflop.training.cost import flops
 from isoflop.training.live_code import Definition
 
 _INSTALLED = [
     pathlib.Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")
 ]
 
-
 _snapshots: list[dict[pathlib.Path, bytes]] = []
+# By the name of a fingerprint: the class or the module's spec behind it, and its last value.
+_last_seen: dict[str, tuple[object, str]] = {}
 
 
 @contextlib.contextmanager
@@ -57,6 +63,32 @@ def fingerprints(*values: Any, modules: Sequence[str] = ()) -> dict[str, str]:
             found[name] = settings.fingerprint(ast.unparse(tree))
             waiting += imports(tree, name if file.stem == "__init__" else name.rpartition(".")[0])
     return dict(sorted(found.items()))
+
+
+def follow_edits(*values: Any) -> None:
+    """Makes sure that the code which runs for these settings is the code that is fingerprinted.
+
+    A notebook lives through edits. If a class reads a function or a constant that has changed, what
+    was compiled from the old one is forgotten.
+
+    Raises:
+        UserError: if a module's file has changed, and the module was not reloaded.
+    """
+    classes = {f"__main__.{cls.__qualname__}": cls for value in values for cls in _classes(value)}
+    for name, now in fingerprints(*values).items():
+        loaded = classes.get(name) or getattr(sys.modules.get(name), "__spec__", None)
+        loaded_before, before = _last_seen.get(name, (None, now))
+        is_same = loaded is not None and loaded is loaded_before
+        if before != now and is_same and name not in classes:
+            raise UserError(
+                f"The module {name} was edited after it was imported. Reload it with "
+                "importlib.reload and make its objects again, or restart Python."
+            )
+        if before != now and (is_same or name not in classes):
+            jax.clear_caches()
+            flops.forget_costs()
+            mixtures.input_length_for.cache_clear()
+        _last_seen[name] = loaded, now
 
 
 def is_installed(file: pathlib.Path) -> bool:

@@ -20,6 +20,7 @@ from isoflop.storage import PathLike
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.table_folder import Columns
+from isoflop.training import user_code
 from isoflop.training.distributed.layout import Layout
 from isoflop.training.duration import Duration
 from isoflop.training.optimizers import Adafactor, AdamW, Optimizer
@@ -139,6 +140,7 @@ def pretraining_job(
             given.setdefault("vocabulary_size", model.vocabulary_size)
     elif model or not given.get("checkpoint"):
         raise UserError(f'Give a model, such as model=models.preset("tiny"), not {model!r}.')
+    user_code.follow_edits(objective)
     given |= {"objective": objective, "model_dir": os.fspath(output)}
     return _job(Pretraining, {"optimizer": Adafactor(), "schedule": LinearDecay(0.01)} | given)
 

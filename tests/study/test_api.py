@@ -77,6 +77,7 @@ def test_the_defaults_are_gins(isoflop, corpus, data_dir, tmp_path):
     assert len(ours) == 24
 
 
+@pytest.mark.slow
 def test_own_settings_sizes_fixed_points_and_a_sweep_have_gins_keys(
     settings, finished, corpus, data_dir, tmp_path
 ):
@@ -163,23 +164,35 @@ import dataclasses, json, sys
 import isoflop
 from isoflop import models, objectives
 
-settings = json.loads(sys.argv[1])
+settings, folder = json.loads(sys.argv[1]), sys.argv[2]
 model = dataclasses.replace(
     models.preset("tiny"), num_layers=1, hidden_size=32, num_heads=2, mlp_size=32
 )
 CELL = '''
 @dataclasses.dataclass(frozen=True)
 class Mine(objectives.MaskedLanguageModel):
-    def window(self, input_length):
-        return input_length - %s
+    def loss(self, *arguments):
+        outcome = super().loss(*arguments)
+        return dataclasses.replace(outcome, coefficients=dict.fromkeys(outcome.losses, SCALE * %s))
 '''
-for cell in (CELL % 4, CELL % "4  # A comment.", CELL % 6):
-    exec(cell)
+def study():
     arms = {"mlm": objectives.MaskedLanguageModel(), "mine": Mine()}
-    study = isoflop.Study(arms=arms, model=model, **settings)
-    print(study.plan(sys.argv[2]).pretraining_jobs[0])
-    if cell == CELL % 4:
-        print(*study.run(sys.argv[2])["arm"])
+    return isoflop.Study(arms=arms, model=model, **settings)
+
+def loss_of_mine(study):
+    run = study.run(folder).query("arm == 'mine'")["pretrain_run"].item()
+    return json.loads(open(f"{folder}/{run}/metrics.jsonl").readlines()[-1])["loss"]
+
+SCALE = 1
+exec(CELL % 1)
+first = study()
+print(first.plan(folder).pretraining_jobs[0])
+before = loss_of_mine(first)
+SCALE = 100  # Another cell, which the class reads.
+print(loss_of_mine(first) > 50 * before)
+for cell in (CELL % "(1)", CELL % 2):
+    exec(cell)
+    print(study().plan(folder).pretraining_jobs[0])
 print("gin" in sys.modules)
 """
 
@@ -192,4 +205,14 @@ def test_an_edited_cell_reruns_its_arm_alone_and_gin_is_never_imported(
     folder = shutil.copytree(finished[0], tmp_path / "out")
     command = [sys.executable, "-c", NOTEBOOK, json.dumps(plain, default=str), folder]
     out = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert out.splitlines() == ["1", "mlm mine no_pretraining", "0", "1", "False"]
+    assert out.splitlines() == ["1", "True", "0", "1", "False"]
+
+
+def test_a_module_that_is_edited_must_be_reloaded(settings, tmp_path, own_modules):
+    source = "from isoflop import objectives\nclass Mine(objectives.MaskedLanguageModel): x = %d"
+    (tmp_path / "edited.py").write_text(source % 1)
+    study = Study(**settings | {"arms": {"mine": __import__("edited").Mine()}})
+    (tmp_path / "edited.py").write_text(source % 2)
+    with pytest.raises(UserError, match="edited was edited after it was imported"):
+        study.run(tmp_path / "out")
+    assert not (tmp_path / "out").exists()

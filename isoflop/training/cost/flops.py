@@ -58,6 +58,11 @@ def step_cost(learner: Learner, optimizer: Optimizer, batch: BatchShape) -> Step
     return _step_cost(learner, optimizer, tuple(batch.items()))
 
 
+def forget_costs() -> None:
+    """Has steps traced again, as after an edit to an objective."""
+    _step_cost.cache_clear()
+
+
 @functools.lru_cache(maxsize=256)
 def _step_cost(
     learner: Learner, optimizer: Optimizer, shapes: tuple[tuple[str, jax.ShapeDtypeStruct], ...]

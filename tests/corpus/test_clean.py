@@ -80,16 +80,19 @@ def test_workers_and_the_order_and_division_of_files_change_no_byte(isoflop, cle
     assert stats_of(tmp_path / "out") | {"key": ""} == stats_of(cleaned) | {"key": ""}
 
 
+@pytest.mark.slow
 def test_beam_with_two_processes_writes_the_same_bytes(isoflop, crawl, cleaned, tmp_path):
     isoflop("clean", crawl, f"--output={tmp_path}", "--workers=2", "--beam")
     assert tiny.contents(tmp_path) == tiny.contents(cleaned)
 
 
+@pytest.mark.slow
 def test_beam_shares_work_between_two_other_processes(tmp_path):
     Workers(2, beam=()).for_each("", lambda _: (tmp_path / str(os.getpid())).touch(), range(8))
     assert len({int(file.name) for file in tmp_path.iterdir()} - {os.getpid()}) == 2
 
 
+@pytest.mark.slow
 def test_a_killed_clean_resumes_and_is_not_read_meanwhile(isoflop, crawl, cleaned, tmp_path):
     flags = ["clean", crawl, f"--output={tmp_path}"]
     first_piece, workers = tmp_path / ".unfinished/reading-0.done", []
@@ -231,6 +234,7 @@ def test_shards_become_the_same_store_in_any_way(
         assert [store.fingerprint for store in parted] == [store.fingerprint for store in whole]
 
 
+@pytest.mark.slow
 def test_a_killed_prepare_resumes(isoflop, vocabulary, tmp_path, monkeypatch):
     vocabulary.save(epath.Path(tmp_path))
     (tmp_path / "text").mkdir()

@@ -150,6 +150,7 @@ def test_slurms_logs_of_a_run_in_a_bucket_are_under_the_current_folder(
     assert "no bucket" in isoflop("launch", "slurm", *flags, absent, status=2).err
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_listed_after_the_others_are_done(isoflop, study_flags, results, tmp_path):
     flags = ["compare", *study_flags(tmp_path)]
     listed = isoflop("launch", "local", "--dry_run", *flags[1:]).out

@@ -96,6 +96,7 @@ def test_each_task_gets_its_best_rate_and_pretraining_the_best_mean_of_those(stu
     assert (point.key, point.readouts[1].built.key) == (by_hand.key, by_hand.readouts[0].built.key)
 
 
+@pytest.mark.slow
 def test_a_study_runs_at_the_rates_it_found_and_warns_of_an_edge(isoflop, study, tmp_path):
     flags = [
         *study,

@@ -103,6 +103,7 @@ def test_a_finished_job_is_not_touched_again(isoflop, study, tmp_path):
     assert tiny.contents(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 def test_the_example_objective_runs_and_an_edit_reruns_its_arm_alone(
     isoflop, study, tmp_path, own_modules
 ):
@@ -147,6 +148,7 @@ def test_what_the_users_module_imports_is_fingerprinted_too(tmp_path, own_module
     ] == ["kit.rates"]
 
 
+@pytest.mark.slow
 def test_the_example_task_is_scored_without_pretraining_again(isoflop, study, tmp_path):
     flags = [study[0], f"--gin_file={tiny.ROOT}/examples/new_task/study.gin", *study[1:]]
     assert to_run(isoflop(*flags, "--gin.TASKS=questions", "--gin.MAX_EXAMPLES=100").out) == (0, 16)
@@ -156,6 +158,7 @@ def test_the_example_task_is_scored_without_pretraining_again(isoflop, study, tm
     }
 
 
+@pytest.mark.slow
 def test_an_arms_own_settings_win_and_a_diverged_arm_is_shown(isoflop, study, tmp_path):
     arms = f"--gin.ARMS={{{MLM}, 'wild': ['objectives/mlm.gin', 'LEARNING_RATE = 1e9']}}"
     out = isoflop(*study, arms, "--gin.VARIABLES=[protocol]").out
@@ -195,6 +198,7 @@ def test_a_mistake_stops_a_study_before_it_changes_anything(
     assert tiny.contents(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 def test_a_fixed_point_is_read_out_like_an_arm_at_its_published_flops(isoflop, study, tmp_path):
     before = package.load_results(tmp_path / "out")
     twin = before.query("arm == 'mlm'").iloc[0]
@@ -210,6 +214,7 @@ def test_a_fixed_point_is_read_out_like_an_arm_at_its_published_flops(isoflop, s
     }
 
 
+@pytest.mark.slow
 def test_arms_that_differ_in_their_readout_share_one_pretraining(isoflop, study, tmp_path):
     arms = {
         "tuned": ["objectives/mlm.gin", "BUDGETS = [3e8]"],
@@ -262,6 +267,7 @@ def test_someone_elses_results_are_not_overwritten(isoflop, corpus, data_dir, tm
     )
 
 
+@pytest.mark.slow
 def test_a_study_needs_no_tensorflow(study, tmp_path):
     hidden = "import sys; sys.modules.update(dict.fromkeys(%r)); import isoflop.__main__"
     hidden %= ["tensorflow", "seqio", "pycld2", "ahocorasick", "zlib_ng", "tokenizers"]
@@ -272,6 +278,7 @@ def test_a_study_needs_no_tensorflow(study, tmp_path):
     assert set(package.load_results(tmp_path / "out")["finetune_seed"]) == {1}
 
 
+@pytest.mark.slow
 def test_the_quickstart_meets_its_budgets_within_two_percent():
     study = resolve_study(GinFlags(("studies/quickstart.gin",), bindings=("MODEL_DIR = 'unused'",)))
     plan = plan_study(study.design, study.model_dir, dry_run=True)

@@ -95,6 +95,7 @@ def t5_text(builder, rows):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in WITH_T5_TEXT if name != "glue_mnli"])
 def test_the_text_equals_the_t5_packages_on_every_real_example(name, real, tmp_path):
     dataset = BUILT_IN[name](str(real / "data"))

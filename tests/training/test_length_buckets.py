@@ -58,6 +58,7 @@ def test_a_width_is_added_only_if_it_saves_more_than_it_costs_to_compile():
         assert length_buckets.widths_for(longest, 64, flops, seconds_to_compile=1) == widths
 
 
+@pytest.mark.slow
 def test_a_command_that_cuts_padding_gives_the_same_weights_and_answers(
     isoflop, corpus, data_dir, tmp_path, monkeypatch
 ):

@@ -21,6 +21,7 @@ from isoflop.training.step import compiled
 from tests import tiny
 from tests.training import plain_transformer as plain
 
+MLM = tiny.learner(MaskedLanguageModel())
 RATE = 0.01
 ADAMW = (
     AdamW(weight_decay=0.1),
@@ -63,14 +64,15 @@ MUON = (
     ("learner", "plain_loss", "optimizers"),
     [
         (tiny.learner(SpanCorruption(0.3)), plain.span_loss, ADAFACTOR),
-        (tiny.learner(MaskedLanguageModel()), plain.mlm_loss, ADAFACTOR),
+        pytest.param(MLM, plain.mlm_loss, ADAFACTOR, marks=pytest.mark.slow),
         (tiny.learner(MaskedLanguageModel(), tiny.BERT), plain.mlm_loss, ADAMW),
-        (tiny.learner(MaskedLanguageModel()), plain.mlm_loss, LAMB),
-        (tiny.learner(MaskedLanguageModel()), plain.mlm_loss, MUON),
-        (
+        pytest.param(MLM, plain.mlm_loss, LAMB, marks=pytest.mark.slow),
+        pytest.param(MLM, plain.mlm_loss, MUON, marks=pytest.mark.slow),
+        pytest.param(
             tiny.learner(ReplacedTokenDetection(generator=Generator(0.5)), tiny.BERT),
             plain.rtd_loss,
             ADAMW,
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["span-adafactor", "mlm-adafactor", "mlm-adamw", "mlm-lamb", "mlm-muon", "rtd-adamw"],

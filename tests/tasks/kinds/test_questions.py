@@ -21,6 +21,7 @@ def rows_by_example(rows):
     return grouped
 
 
+@pytest.mark.slow
 def test_every_squad_span_decodes_to_its_answer_or_is_counted_as_lost(real):
     corpus = Corpus([str(real / "data/text/c4_en_sample.jsonl.gz")])
     vocabulary = preparation.vocabulary_of([(corpus, 1)], preparation.VocabularyRecipe(4096))

@@ -175,6 +175,7 @@ def test_adapters_and_norms_learn_and_nothing_else(tune, pretrained, tmp_path):
     assert after["backbone/decoder/layers/adapter/down/kernel"].any()
 
 
+@pytest.mark.slow
 def test_a_folder_of_tables_is_a_task_and_its_best_checkpoint_is_used(
     tune, on_tuned, benchmarks, tmp_path
 ):

@@ -208,6 +208,7 @@ def test_the_papers_variants(clean, tmp_path):
     assert unfiltered == sorted(record["text"] for record in records)
 
 
+@pytest.mark.slow
 def test_shards_become_the_same_store_in_any_way(
     isoflop, cleaned, vocabulary, tmp_path, monkeypatch
 ):

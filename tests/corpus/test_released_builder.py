@@ -121,6 +121,7 @@ def built_by_them(c4_utils, files, bad_words, report):
     return pickle.loads(report.read_bytes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pages", ["generated", "real"])
 def test_the_whole_pipeline_gives_the_builders_corpus(c4_utils, pages, request, tmp_path):
     if pages == "real":

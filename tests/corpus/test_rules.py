@@ -54,6 +54,7 @@ def test_detectors_take_any_text_and_other_languages(detector):
         Rules(language="english", detector=detector)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("raw", "expected"), [(False, (123, 58, 2, 0)), (True, (263, 91, 5, 11))])
 def test_how_well_the_detectors_agree_on_real_pages(real, raw, expected):
     files = (real / "data/commoncrawl").iterdir()

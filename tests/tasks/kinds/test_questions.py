@@ -1,6 +1,7 @@
 """The kinds that answer questions: by pointing at a span, or by choosing."""
 
 import numpy as np
+import pytest
 
 from isoflop.data.dataset import Declaration, Example
 from isoflop.data.rows.examples import reference_of

@@ -131,7 +131,7 @@ def plan_sweeps(grid: Grid) -> list[Sweep]:
     for group in groups.values():
         rates = sorted(design.learning_rates) if group[0].is_arm else []
         if rates or design.finetune_learning_rates:
-            pairs = itertools.product(rates or [None], group)
+            pairs = itertools.product(_or_unswept(rates), group)
             points = [point for rate, series in pairs for point in _trials(grid, series, rate)]
             sweeps.append(Sweep(group, merged(points)))
     return sweeps
@@ -142,10 +142,14 @@ def _trials(grid: Grid, series: Series, rate: float | None) -> Iterator[GridPoin
     design = grid.design
     assert design.search_budget
     budget = design.search_budget if series.is_arm else series.budgets[0]
-    readout_rates = sorted(design.finetune_learning_rates)
+    readout_rates = _or_unswept(sorted(design.finetune_learning_rates))
     for seed in design.search_seeds:
         spec = PretrainingSpec(series.settings, budget, 0 if series.is_fixed_point else seed, rate)
-        yield grid.point(series, spec, [seed], lambda _: readout_rates or [None], is_trial=True)
+        yield grid.point(series, spec, [seed], lambda _: readout_rates, is_trial=True)
+
+
+def _or_unswept(rates: Sequence[float]) -> Sequence[float | None]:
+    return rates or [None]
 
 
 def _mean(scores: Iterable[float | None]) -> float | None:

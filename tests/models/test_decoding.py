@@ -82,6 +82,7 @@ def test_cached_decoding_equals_uncached(names):
     assert length.max() > 2
 
 
+@pytest.mark.slow
 @EACH
 def test_beam_search_finds_what_brute_force_finds(name):
     bodies = [body for n in range(LIMIT) for body in itertools.product([0, 2, 3], repeat=n)]

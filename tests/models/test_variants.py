@@ -31,6 +31,7 @@ def built(style, **changes):
     return config, tiny.any_weights(jax.eval_shape(initialise))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "attention", "mlp"),
     [

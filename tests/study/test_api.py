@@ -121,6 +121,7 @@ def test_a_plan_is_shown_and_nothing_is_written(settings, tmp_path, capsys):
     assert not capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_interrupted_study_resumes_in_the_same_process(settings, finished, tmp_path):
     def interrupt(update):
         if update.title.startswith("mlm"):

@@ -89,6 +89,7 @@ def test_the_ledger_has_every_stage(isoflop, finished, study):
         assert results[f"flops_{convention}"][0] == pytest.approx(flops[convention]["train_flops"])
 
 
+@pytest.mark.slow
 def test_a_larger_budget_goes_on_from_the_trunk(isoflop, finished, study, tmp_path):
     isoflop(*study, "--gin.BUDGETS=[4e8, 8e8, 1.6e9, 2e9]")
     after, before = ledger(tmp_path / "out"), ledger(finished)
@@ -106,6 +107,7 @@ def test_a_finished_study_does_not_need_its_trunks(isoflop, study, tmp_path):
     assert not (tmp_path / "out/trunk").exists()
 
 
+@pytest.mark.slow
 def test_a_trunk_that_diverges_takes_its_branches_with_it(isoflop, study, tmp_path):
     isoflop(*study, "--gin.LEARNING_RATE=1e9")
     assert list(package.load_results(tmp_path / "out")["status"]) == [*["diverged"] * 4, "ok"]

@@ -29,6 +29,7 @@ def scores(task, examples, answers):
     return list(task.metric_fns[0](targets, predictions).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["corpus", *sorted(BUILT_IN.keys() - {"c4"})])
 def test_every_data_set_is_a_task_with_the_stores_tokens(
     bridge, name, corpus, benchmarks, vocabulary

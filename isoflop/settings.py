@@ -8,6 +8,9 @@ import inspect
 import itertools
 import json
 import math
+import numbers
+import pathlib
+import sys
 import types
 import typing
 import weakref
@@ -24,6 +27,8 @@ TYPE_KEY = "type"
 # Every subclass of Settings, in the order of definition.
 _DEFINED: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _COUNTER = itertools.count()
+# For each class of a user's module, the file as it was when the class was defined.
+SOURCES: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
 
 
 def incidental(default: T) -> T:
@@ -48,6 +53,9 @@ class Settings:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         _DEFINED[next(_COUNTER)] = cls
+        file = pathlib.Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+        if not _is_built_in(cls) and file.suffix == ".py" and file.is_file():
+            SOURCES[cls] = file.read_bytes()
 
     def __post_init__(self) -> None:
         annotations = _annotations(type(self))  # type: ignore[arg-type]
@@ -234,7 +242,8 @@ def _conform(value: Any, annotation: Any) -> Any:
         if value in arguments:
             return value
     elif origin is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
+        value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and pandas'.
+        items = value if isinstance(value, list | tuple | range) else [value]
         kinds = arguments[:1] * len(items) if arguments[-1] is ... else arguments
         if len(kinds) == len(items):
             return tuple(map(_conform, items, kinds))
@@ -242,7 +251,7 @@ def _conform(value: Any, annotation: Any) -> Any:
         if isinstance(value, dict):
             return {_conform(k, arguments[0]): _conform(v, arguments[1]) for k, v in value.items()}
     elif annotation in (int, float):
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if is_number and math.isfinite(value) and (annotation is float or value == int(value)):
             return annotation(value)
     elif annotation is Any or not isinstance(annotation, type) or isinstance(value, annotation):

@@ -1,5 +1,6 @@
 """The sizes and block styles of gin/models, for use from Python. A test holds the two equal."""
 
+import dataclasses
 from typing import Any
 
 from isoflop.errors import UserError, suggest
@@ -53,6 +54,9 @@ def preset(name: str, **changes: Any) -> TransformerConfig:
         raise UserError(
             f"There is no preset {name!r}.{suggest(name, PRESETS)} There are {', '.join(PRESETS)}."
         )
+    known = [field.name for field in dataclasses.fields(TransformerConfig)]
+    if unknown := sorted(changes.keys() - known):
+        raise UserError(f"A model has no field {unknown[0]}.{suggest(unknown[0], known)}")
     style, sizes = PRESETS[name]
     fields: dict[str, Any] = style | dict(zip(_SIZES, sizes, strict=True)) | changes
     return TransformerConfig(**fields)

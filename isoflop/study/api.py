@@ -10,7 +10,6 @@ import pandas as pd
 from isoflop.analysis.merging import load_results
 from isoflop.analysis.terms import Variable
 from isoflop.errors import UserError
-from isoflop.logs import warnings_once
 from isoflop.models import TransformerConfig
 from isoflop.objectives import PretrainingObjective
 from isoflop.storage import PathLike
@@ -19,7 +18,7 @@ from isoflop.study.plan import PlanSummary, plan_study
 from isoflop.study.runner import run_study
 from isoflop.tasks.catalog import Catalog
 from isoflop.training import user_code
-from isoflop.training.optimizers import AdamW
+from isoflop.training.optimizers import AdamW, Optimizer
 from isoflop.workflows import options
 from isoflop.workflows.jobs import FineTuning
 from isoflop.workflows.options import DataOptions, FineTuningOptions, PretrainingOptions
@@ -31,6 +30,7 @@ _SET_BY_THE_STUDY = {
 }  # fmt: skip
 # An arm that sets one of a pair unsets the study's other.
 _ALTERNATIVES = (("finetune_steps", "finetune_epochs"), ("corpus", "task"))
+_PART_OF = {"schedule": "learning_rate", "optimizer": "layer_decay"}
 _ALSO_FOR_THE_READOUT = (
     *DataOptions.__annotations__, "log_period", "checkpoint_period", "checkpoints_kept",
     "keep_period", "peak_flops", "fsdp_shards", "tensor_shards", "microbatch_size", "recompute",
@@ -117,11 +117,16 @@ class Study:
             raise UserError(f'Give each arm a name, as in arms={{"mlm": objective}}, not {arms!r}.')
         if missing := [name for name in ("budgets", "tasks") if name not in given]:
             raise UserError(f"A study needs {missing[0]}. Pass {missing[0]}=[…].")
+        if not isinstance(sizes, Sequence):
+            raise UserError(f"Give sizes as a list, not {sizes!r}.")
+        for name in ("seeds", "finetune_seeds", "search_seeds"):
+            if isinstance(count := given.get(name), int):  # It would be taken for one seed.
+                raise UserError(
+                    f"{name} lists the seeds. For {count} of them, pass range({count})."
+                )
         for_all = {name: given.pop(name) for name in given.keys() & _FOR_ALL_ARMS}
-        # As in gin, the study's own model sets the vocabulary, whichever models its arms have.
-        size = getattr(given.get("model"), "vocabulary_size", None) or Catalog.vocabulary_size
-        given.setdefault("vocabulary_size", size)
-        shared = SharedSettings(budgets=given["budgets"], readout=_readout(given), **for_all)
+        readout = _readout(_with_vocabulary_size(given))
+        shared = SharedSettings(budgets=given["budgets"], readout=readout, **for_all)
 
         resolved = []
         for name, arm in arms.items():
@@ -132,7 +137,7 @@ class Study:
                     raise UserError(f"In the arm {name}: {error}") from None
         self._design = Design.of(shared, resolved)
 
-    @warnings_once()
+    @options.api_call(StudyOptions)
     def plan(self, output: PathLike | None = None) -> PlanSummary:
         """Prepares the data, and returns the steps and FLOPs that the study takes. Print it.
 
@@ -145,7 +150,7 @@ class Study:
         with tempfile.TemporaryDirectory() as empty:
             return dataclasses.replace(self.plan(empty), folder=None)
 
-    @warnings_once()
+    @options.api_call(StudyOptions)
     def run(self, output: PathLike, progress: ProgressCallback | None = None) -> pd.DataFrame:
         """Runs the jobs that the folder `output` lacks, and writes the report there.
 
@@ -167,13 +172,12 @@ def _arm_settings(
     given: dict[str, Any],
     shared: SharedSettings,
 ) -> ArmSettings:
-    arm = arm if isinstance(arm, Arm) else Arm(arm)
+    arm, studys_model = arm if isinstance(arm, Arm) else Arm(arm), given.get("model")
     for own in (arm.settings, size if isinstance(size, Mapping) else {"model": size}):
         if for_all := own.keys() & _FOR_ALL_ARMS:
             raise UserError(f"all arms share {min(for_all)}. Give it to Study.")
-        unset = {key for pair in _ALTERNATIVES if own.keys() & pair for key in pair}
-        given = {key: value for key, value in given.items() if key not in unset}
-        given |= options.checked(own, ArmOptions)
+        given = _overridden(given, options.checked(own, ArmOptions))
+    given = _with_vocabulary_size(given, studys_model)
     if key := min(given.keys() & _SET_BY_THE_STUDY, default=None):
         raise UserError(f"a study sets {key} itself. Use {_SET_BY_THE_STUDY[key]}.")
     keywords = {key: given[key] for key in given.keys() & PretrainingOptions.__annotations__}
@@ -182,12 +186,35 @@ def _arm_settings(
     return ArmSettings(name, pretraining, _readout(given), budgets)
 
 
+def _overridden(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the study's keywords with an arm's or a size's in their place."""
+    more, own_more = (
+        options.checked(one.get("finetune_options", {}), FineTuningOptions) for one in (given, own)
+    )
+    unset = {key for pair in _ALTERNATIVES if own.keys() & pair for key in pair}
+    # What is said in two ways is the arm's in both. A schedule has a rate of its own.
+    unset |= {"learning_rate"} if "schedule" in own else set()
+    unset |= {f"finetune_{_PART_OF[key]}" for key in own_more.keys() & _PART_OF}
+    more = {key: value for key, value in more.items() if f"finetune_{key}" not in own}
+    kept = {key: value for key, value in given.items() if key not in unset}
+    return {**kept, **own, "finetune_options": more | own_more}
+
+
+def _with_vocabulary_size(given: Mapping[str, Any], studys_model: object = None) -> dict[str, Any]:
+    """As in gin, it is that of the arm's own model, unless it is given."""
+    sizes = (getattr(one, "vocabulary_size", None) for one in (given.get("model"), studys_model))
+    return {"vocabulary_size": next(filter(None, sizes), Catalog.vocabulary_size), **given}
+
+
 def _readout(given: Mapping[str, Any]) -> FineTuning:
     keywords = {key: given[key] for key in _ALSO_FOR_THE_READOUT if key in given}
     keywords |= {k: given[f"finetune_{k}"] for k in _READOUT_KEYWORDS if f"finetune_{k}" in given}
     keywords["method"] = given.get("readout", "finetune")
-    keywords["optimizer"] = AdamW(layer_decay=given.get("finetune_layer_decay", 1.0))
     more = options.checked(given.get("finetune_options", {}), FineTuningOptions)
+    optimizer = more.pop("optimizer", AdamW())
+    if "finetune_layer_decay" in given and isinstance(optimizer, Optimizer):
+        optimizer = dataclasses.replace(optimizer, layer_decay=given["finetune_layer_decay"])
+    keywords["optimizer"] = optimizer
     if "seed" in more:
         raise UserError("A study sets a read-out's seed itself. Use finetune_seeds.")
     if "schedule" not in more:

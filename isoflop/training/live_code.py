@@ -1,10 +1,12 @@
 """Describes a class of a notebook or a script, which has no file of its own to hash."""
 
+import argparse
 import dataclasses
 import dis
 import functools
 import hashlib
 import inspect
+import re
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 import numpy as np
 
 _MAIN = "__main__"
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _PLAIN = (types.NoneType, bool, int, float, complex, str, bytes, range, slice, types.EllipsisType)
 
 
@@ -73,8 +76,10 @@ class Definition:
             yield from self._of(type(value))
             if dataclasses.is_dataclass(value):
                 yield from self._of([getattr(value, f.name) for f in dataclasses.fields(value)])
-            elif type(value).__module__ == _MAIN:
+            elif type(value).__module__ == _MAIN or isinstance(value, _NAMESPACES):
                 yield from self._of(getattr(value, "__dict__", None))
+            else:  # Such as a path, a pattern or a compiled function.
+                yield re.sub(r"0x[0-9a-fA-F]+", "", repr(value))
 
 
 def _members(cls: type) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def fingerprints(*values: Any, modules: Sequence[str] = ()) -> dict[str, str]:
         if package in packages or not is_installed(file):
             read = _snapshots[-1] if _snapshots else {}
             tree = ast.parse(read.setdefault(file, file.read_bytes()))
-            found[name] = settings.fingerprint(ast.unparse(tree))
+            found[name] = _fingerprint_of(tree)
             waiting += imports(tree, name if file.stem == "__init__" else name.rpartition(".")[0])
     return dict(sorted(found.items()))
 
@@ -75,20 +75,33 @@ def follow_edits(*values: Any) -> None:
         UserError: if a module's file has changed, and the module was not reloaded.
     """
     classes = {f"__main__.{cls.__qualname__}": cls for value in values for cls in _classes(value)}
-    for name, now in fingerprints(*values).items():
+    current = fingerprints(*values)
+    for cls in (cls for value in values for cls in _classes(value)):
+        source, now = settings.SOURCES.get(cls), current.get(cls.__module__)
+        if source and now and now != _fingerprint_of(ast.parse(source)):
+            raise _edited(cls.__module__)
+    for name, now in current.items():
         loaded = classes.get(name) or getattr(sys.modules.get(name), "__spec__", None)
         loaded_before, before = _last_seen.get(name, (None, now))
         is_same = loaded is not None and loaded is loaded_before
         if before != now and is_same and name not in classes:
-            raise UserError(
-                f"The module {name} was edited after it was imported. Reload it with "
-                "importlib.reload and make its objects again, or restart Python."
-            )
+            raise _edited(name)
         if before != now and (is_same or name not in classes):
             jax.clear_caches()
             flops.forget_costs()
             mixtures.input_length_for.cache_clear()
         _last_seen[name] = loaded, now
+
+
+def _edited(module: str) -> UserError:
+    return UserError(
+        f"The module {module} was edited after it was imported. Reload it with importlib.reload "
+        "and make its objects again, or restart Python."
+    )
+
+
+def _fingerprint_of(tree: ast.AST) -> str:
+    return settings.fingerprint(ast.unparse(tree))
 
 
 def is_installed(file: pathlib.Path) -> bool:

@@ -13,7 +13,6 @@ from isoflop.data.store import TokenStore
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
 from isoflop.evaluation.evaluator import Evaluator
-from isoflop.logs import warnings_once
 from isoflop.metrics.averages import AVERAGES, complete_averages
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Strategy
@@ -57,7 +56,7 @@ class EvaluationOptions(DataOptions, total=False):
     dtype: Dtype
 
 
-@warnings_once()
+@options.api_call(EvaluationOptions)
 def evaluate(
     model: Model | PathLike,
     tasks: Names | None = None,
@@ -71,8 +70,11 @@ def evaluate(
         # {"glue_sst2": {"examples": 872, "accuracy": 77.4, "loss": 0.48}}
 
     Returns what metrics.json holds. With `output`, that file and the predictions are written there.
+    The file keeps the other tasks' scores that it had, whichever model they came from.
     """
     given: dict[str, Any] = {"feature_lengths": {}, **options.checked(settings, EvaluationOptions)}
+    if isinstance(model, Model):
+        given.setdefault("dtype", model.dtype)
     given |= options.plain({"checkpoint": model, "task": tasks, "output_dir": output})
     catalog = options.built(Catalog, given)
     return run_evaluation(options.built(jobs.Evaluation, given | {"catalog": catalog}))

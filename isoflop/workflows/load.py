@@ -52,7 +52,8 @@ def load(path: PathLike, dtype: Dtype = "auto") -> "Model":
     Of a run it takes the best checkpoint if one was chosen, and otherwise the newest. The class
     of an objective of your own must be defined or imported first.
     """
-    return Model(str(storage.path_of(path)), Checkpoint.find(path), dtype)
+    checkpoint = Checkpoint.find(path)
+    return Model(str(storage.path_of(path)), checkpoint, checkpoint.identity, dtype)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,9 +62,12 @@ class Model:
 
     path: str
     checkpoint: Checkpoint
+    identity: dict[str, Any] = dataclasses.field(hash=False)
     dtype: Dtype = "auto"
 
     def __fspath__(self) -> str:
+        if Checkpoint.find(self.path).identity != self.identity:
+            raise UserError(f"{self.path} has been trained since it was loaded. Load it again.")
         return self.path
 
     def __repr__(self) -> str:
@@ -118,7 +122,10 @@ class Model:
         if layer is not None and not -depth - 1 <= layer <= depth:
             raise UserError(f"layer is from 0 to {depth} in this model, not {layer}.")
         _require_positive(batch_size=batch_size)
-        tokens, room = self.vocabulary.encode(_as_list(texts)), self._room(max_length)
+        tokens, room = (
+            self.vocabulary.encode([*map(_text, _as_list(texts))]),
+            self._room(max_length),
+        )
         if cut := sum(len(row) > room for row in tokens):
             logger.warning("%d of %d texts are cut to %d tokens.", cut, len(tokens), room)
         rows = [self._framed(row[:room]) for row in tokens]
@@ -129,7 +136,7 @@ class Model:
 
         ELECTRA answers by its generator, and span corruption with the first token of the span.
         """
-        if (count := text.count(MASK)) > 1:
+        if (count := _text(text).count(MASK)) > 1:
             raise UserError(f"This text has {count} masks. fill_each gives tokens for each.")
         return self.fill_each(text, top_k=top_k)[0]
 
@@ -137,7 +144,7 @@ class Model:
         """Like `fill`, with a list for each "[MASK]". Each is filled with the others hidden."""
         _require_positive(top_k=top_k)
         # The space before a word belongs to its first token, which is the hidden one.
-        first, *others = re.split(f" *{re.escape(MASK)}", text)
+        first, *others = re.split(f" *{re.escape(MASK)}", _text(text))
         if not others:
             raise UserError(f"{text[:60]!r} has no {MASK} to fill.")
         if len(others) > 1 and self.config.has_decoder:
@@ -250,6 +257,12 @@ class Model:
         if cut := sum("tokens_cut" in result for result in results):
             logger.warning("%d of %d inputs were too long, and were cut.", cut, len(results))
         return [result["prediction"] for result in results]
+
+
+def _text(text: object) -> str:
+    if not isinstance(text, str):
+        raise UserError(f"A text is a string, not {text!r:.60}.")
+    return text
 
 
 def _as_list(texts: Sequence[Any]) -> list[Any]:

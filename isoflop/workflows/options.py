@@ -4,13 +4,16 @@ Each keyword is a field that gin can bind, and has the default that gin/runs giv
 settings make an equal job, with the same key, whichever way they were written.
 """
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from isoflop.data.tokenizers.vocabulary_training import VocabularyKind
 from isoflop.errors import UserError, suggest
+from isoflop.logs import warnings_once
 from isoflop.models import TransformerConfig
 from isoflop.models.config import Dtype, Recompute
 from isoflop.models.decoding import Strategy
@@ -29,6 +32,15 @@ from isoflop.training.schedules import LinearDecay, Schedule
 from isoflop.workflows.jobs import FineTuning, Pretraining
 
 T = TypeVar("T")
+
+_KEYWORD_FOR_MACRO = {
+    "TRAIN_STEPS": "steps", "TRAIN_FLOPS": "flops", "TRAIN_TOKENS": "tokens",
+    "TRAIN_EPOCHS": "epochs", "MODEL_DIR": "output", "EVAL_OUTPUT_DIR": "output",
+    "INITIAL_CHECKPOINT_PATH": "checkpoint", "MIXTURE_OR_TASK_NAME": "task",
+    "MIXTURE_OR_TASK_MODULE": "modules", "TASK_FEATURE_LENGTHS": "feature_lengths",
+    "RANDOM_SEED": "seed",
+}  # fmt: skip
+_FIELDS_OF_OBJECTIVES = ("z_loss", "label_smoothing")
 
 # One name or path, several, or a weight for each.
 Names = PathLike | Sequence[PathLike] | Mapping[str, float]
@@ -124,6 +136,21 @@ class FineTuningOptions(TrainingOptions, total=False):
     group_size: int | None
 
 
+@contextlib.contextmanager
+def api_call(known: type) -> Iterator[None]:
+    """Wraps a call with the keywords `known`. An error that names gin's macros names those too."""
+    keywords = {name.upper(): name for name in known.__annotations__} | _KEYWORD_FOR_MACRO
+    try:
+        with warnings_once():
+            yield
+    except UserError as error:
+        named = [name for name in re.findall(r"\b[A-Z][A-Z_]+\b", str(error)) if name in keywords]
+        if named and not hasattr(error, "__notes__"):
+            pairs = (f"{name} is {keywords[name]}=" for name in dict.fromkeys(named))
+            error.add_note(f"In Python, {', '.join(pairs)}.")
+        raise
+
+
 def pretraining_job(
     objective: PretrainingObjective, output: PathLike = "", **options: Unpack[PretrainingOptions]
 ) -> Pretraining:
@@ -141,7 +168,7 @@ def pretraining_job(
     elif model or not given.get("checkpoint"):
         raise UserError(f'Give a model, such as model=models.preset("tiny"), not {model!r}.')
     user_code.follow_edits(objective)
-    given |= {"objective": objective, "model_dir": os.fspath(output)}
+    given |= {"objective": objective, "model_dir": plain(output)}
     return _job(Pretraining, {"optimizer": Adafactor(), "schedule": LinearDecay(0.01)} | given)
 
 
@@ -167,8 +194,12 @@ def finetuning_job(
 def checked(options: Mapping[str, Any], known: type) -> dict[str, Any]:
     """Returns the options with paths as strings. A keyword that `known` lacks is an error."""
     names = known.__annotations__
+    if not isinstance(options, Mapping):
+        raise UserError(f"Give keywords as a dict, not {options!r}.")
     if unknown := sorted(options.keys() - names.keys()):
-        raise UserError(f"There is no setting {unknown[0]}.{suggest(unknown[0], names)}")
+        own = unknown[0] in _FIELDS_OF_OBJECTIVES
+        advice = " Give it to the objective." if own else suggest(unknown[0], names)
+        raise UserError(f"There is no setting {unknown[0]}.{advice}")
     return plain(options)
 
 
@@ -189,7 +220,7 @@ def built(settings: type[T], options: Mapping[str, Any]) -> T:
 
 def _job(job: type[T], options: dict[str, Any]) -> T:
     options = {"batch_size": 32, "feature_lengths": {"inputs": 128}, **options}
-    if "learning_rate" in options:
+    if "learning_rate" in options and isinstance(options["schedule"], Schedule):
         options["schedule"] = dataclasses.replace(
             options["schedule"], peak=options["learning_rate"]
         )

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from isoflop.errors import UserError
 from isoflop.training.run import Run
 from isoflop.training.trainer import Progress
 
@@ -50,6 +51,8 @@ class ProgressTracker:
     """
 
     def __init__(self, callback: ProgressCallback | None = None) -> None:
+        if callback is not None and not callable(callback):
+            raise UserError(f"progress is a function that takes each update, not {callback!r}.")
         self._callback = callback or (_NotebookBars() if _in_notebook() else LoggedProgress())
         self._expected = self._done = 0.0
         self._started = time.monotonic()

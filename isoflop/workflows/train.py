@@ -6,7 +6,6 @@ import re
 from typing import Unpack
 
 from isoflop import storage
-from isoflop.logs import warnings_once
 from isoflop.objectives import PretrainingObjective
 from isoflop.objectives.learner import BACKBONE
 from isoflop.storage import PathLike
@@ -25,7 +24,7 @@ from isoflop.workflows.progress import ProgressCallback, ProgressTracker
 logger = logging.getLogger(__name__)
 
 
-@warnings_once()
+@options.api_call(PretrainingOptions)
 def pretrain(
     objective: PretrainingObjective,
     *,
@@ -48,7 +47,7 @@ def pretrain(
     return train(plan_training(job), output, progress)
 
 
-@warnings_once()
+@options.api_call(FineTuningOptions)
 def finetune(
     model: Model | PathLike,
     task: Names,

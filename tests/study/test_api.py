@@ -1,16 +1,20 @@
 """`isoflop.Study`, and that it is the study that gin gives."""
 
 import dataclasses
+import importlib
 import json
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import isoflop as package
 from isoflop import Arm, Study, UserError, models, objectives
+from isoflop.config.gin_flags import GinFlags
+from isoflop.config.study import resolve_study
 from isoflop.study.plan import plan_study
 from tests import tiny
 from tests.study.plans import planned
@@ -152,12 +156,54 @@ def test_a_report_is_one_call(finished, tmp_path):
         ({"arms": {"a": Arm(MLM, budgets=[0])}}, "budgets must be above 0"),
         ({"arms": {"a": MLM, "b": Arm(MLM, batch_size=4)}}, r"8 \(a\); 4 \(b\)"),
         ({"finetune_options": {"candidate": 2}}, "Did you mean candidates?"),
+        ({"seeds": 3}, r"pass range\(3\)"),
+        ({"sizes": MODEL}, "Give sizes as a list"),
+        ({"finetune_options": None}, "as a dict"),
+        ({"schedule": package.Trapezoid}, "schedule must be a Schedule"),
+        ({"z_loss": 1e-4}, "Give it to the objective"),
         ({"learning_rates": [0.1, 0.2]}, "needs both"),
     ],
 )
 def test_a_mistake_raises(settings, change, message):
     with pytest.raises(UserError, match=message):
         Study(**settings | change)
+
+
+def test_an_error_in_gins_words_names_the_keyword(settings):
+    with pytest.raises(UserError, match="In Python, DATA_DIR is data_dir="):
+        Study(**settings | {"data_dir": None}).plan()
+
+
+def test_ranges_and_numpy_values_are_settings(settings):
+    usual = {"seeds": [0, 1], "budgets": [1e8, 1e9], "batch_size": 8}
+    other = {"seeds": range(2), "budgets": np.logspace(8, 9, 2), "batch_size": np.int64(8)}
+    assert Study(**settings | other)._design.key() == Study(**settings | usual)._design.key()
+
+
+def test_an_arm_overrides_what_it_says_and_keeps_the_rest(settings):
+    own = Arm(MLM, schedule=package.Constant(0.001), finetune_options={"swap_pairs": True})
+    more = {"candidates": 4, "optimizer": package.Lamb()}
+    (arm,) = Study(
+        **settings | {"arms": {"own": own}}, finetune_options=more, finetune_layer_decay=0.5
+    )._design.arms
+    assert arm.pretraining.training.schedule.peak == 0.001
+    assert (arm.readout.candidates, arm.readout.swap_pairs) == (4, True)
+    assert arm.readout.training.optimizer == package.Lamb(layer_decay=0.5)
+
+
+def test_a_size_has_its_models_vocabulary_as_in_gin():
+    ours = Study(
+        {"mlm": MLM}, model=models.preset("tiny"), sizes=[models.preset("bert_small")],
+        budgets=[1e8], tasks=["cola"], corpus="text",
+    )  # fmt: skip
+    lines = (
+        "ARMS = {'mlm': ['objectives/mlm.gin']}", "SIZES = ['models/bert_small.gin']",
+        "BUDGETS = [1e8]", "TASKS = ['cola']", "CORPUS = 'text'", "MODEL_DIR = 'out'",
+    )  # fmt: skip
+    gins = resolve_study(GinFlags(("models/tiny.gin",), (), lines)).design
+    for design in (ours._design, gins):
+        assert design.arms[0].pretraining.catalog.vocabulary_size == 30_522
+    assert ours._design.arms[0].readout.catalog == gins.arms[0].readout.catalog
 
 
 NOTEBOOK = """
@@ -217,3 +263,10 @@ def test_a_module_that_is_edited_must_be_reloaded(settings, tmp_path, own_module
     with pytest.raises(UserError, match="edited was edited after it was imported"):
         study.run(tmp_path / "out")
     assert not (tmp_path / "out").exists()
+    edited = importlib.reload(sys.modules["edited"])
+    with pytest.raises(UserError, match="make its objects again"):
+        study.plan()
+    (tmp_path / "edited.py").write_text(source % 33)  # Before isoflop has seen the reloaded one.
+    with pytest.raises(UserError, match="edited was edited"):
+        Study(**settings | {"arms": {"mine": edited.Mine()}})
+    assert Study(**settings | {"arms": {"mine": importlib.reload(edited).Mine()}}).plan().flops

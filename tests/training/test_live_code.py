@@ -8,13 +8,14 @@ import pytest
 from isoflop.training import user_code
 
 CELL = """
-import dataclasses
+import argparse, dataclasses, pathlib
 import flax.linen as nn
 import jax
 import numpy as np
 from isoflop import objectives
 
 SCALE, TABLE, UNUSED = 2.0, np.arange(3), "a"
+ARGS = argparse.Namespace(rate=0.25, file=pathlib.Path("one"), squash=np.tanh, mark=object())
 
 @jax.jit
 def helper(x, shift=1):
@@ -32,7 +33,7 @@ class Mine(objectives.MaskedLanguageModel):
     weight: float = 0.5
 
     def loss(self, model, batch, random):
-        return Head()(helper(batch)) + 7
+        return Head()(helper(batch)) + 7 + ARGS.rate
 """
 
 
@@ -47,7 +48,7 @@ def fingerprint(cell, monkeypatch):
     [
         ("+ 7", "+ 8"), ("= 0.5", "= 0.6"), ("2.0", "3.0"), ("arange(3)", "arange(4)"),
         ("shift=1", "shift=2"), ("y + shift", "y - shift"), ("int = 3", "int = 4"),
-        ("nn.Dense", "nn.DenseGeneral"),
+        ("nn.Dense", "nn.DenseGeneral"), ("0.25", "0.75"), ('"one"', '"two"'), ("tanh", "sin"),
     ],
 )  # fmt: skip
 def test_an_edit_that_could_change_a_result_changes_it(old, new, monkeypatch):

@@ -1,6 +1,7 @@
 """What a loaded model does with text. tests/interop holds the same to Transformers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -89,3 +90,12 @@ def test_the_commands_give_what_python_does(isoflop, mlm, tmp_path):
     filled = json.loads(isoflop("fill", text, f"--checkpoint={mlm.path}", "--json").out)
     assert filled["masks"] == [[c._asdict() for c in each] for each in mlm.fill_each(text)]
     assert "(mask 2)" in isoflop("fill", text, f"--checkpoint={mlm.path}").out
+
+
+def test_a_model_does_not_stand_for_a_folder_that_was_trained_on(mlm, corpus, tmp_path):
+    model = package.load(shutil.copytree(mlm.path, tmp_path / "run"))
+    later = shutil.copytree(model.checkpoint.folder, tmp_path / "run/checkpoints/999999")
+    about = model.checkpoint.about | {"step": 999_999}
+    (later / "about/metadata").write_text(json.dumps(about))
+    with pytest.raises(package.UserError, match="Load it again"):
+        package.evaluate(model, corpus=corpus)

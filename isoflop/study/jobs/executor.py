@@ -26,7 +26,8 @@ from isoflop.training.run import Run
 from isoflop.workflows.jobs import params_of
 from isoflop.workflows.progress import ProgressTracker
 
-# Not counted, or added arms and seeds would change how a read-out rounds.
+# How many read-outs are taken to share a compiled step, which decides how a step is compiled. With
+# the true count, adding an arm or a seed would change the rounding of the others.
 _READOUTS_ALIKE = 10
 
 

@@ -81,7 +81,7 @@ def packaged_macros() -> frozenset[str]:
 
 
 def _models_on_top(own: Sequence[GinSource], shared: Sequence[GinSource]) -> Iterator[GinSource]:
-    """An arm that names a model gets it with every variant. A user's VOCABULARY_SIZE still holds."""
+    """An arm that names a model gets it with every variant. A user's VOCABULARY_SIZE holds."""
     models = [s for s in own if s.rank == Rank.BLOCK and s.name.startswith("models/")]
     applying = [*shared, *own] if models else own
     for source in [*models, *(s for s in applying if s.rank == Rank.VARIANT)]:

@@ -43,7 +43,7 @@ def import_model(
         if (folder / transformers_files.CONFIG_NAME).exists():
             model = transformers_import.read_model(folder, given)
         elif step := t5x_files.find_step(named if named.exists() else folder):
-            model, source = t5x.read_model(step, given), str(step)
+            model, name = t5x.read_model(step, given), str(step)
         else:
             raise UserError(
                 f"{folder} holds neither Transformers' {transformers_files.CONFIG_NAME} nor a T5X "

@@ -186,7 +186,7 @@ def test_the_hosts_get_what_the_config_uses_and_nothing_else(
         "folder/inner.py", "elsewhere/__init__.py", "elsewhere/part.py", "setup.sh", "plan.json",
         "requirements.txt", "tpu_host.py",
     }  # fmt: skip
-    assert {"isoflop/gin/runs/study.gin", "isoflop/evaluation/report.html"} <= files
+    assert {"isoflop/gin/runs/study.gin", "isoflop/analysis/report/report.html"} <= files
     assert (cloud.folder / "pod-w-0/mounted").exists()
     required = (sent(cloud) / "requirements.txt").read_text().split()
     assert {

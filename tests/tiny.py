@@ -95,7 +95,7 @@ def keywords(corpus):
 def shrunk(program):
     """A Python program of the docs, with its models and budgets turned down."""
     program = re.sub(r'preset\("\w+"', f'preset("tiny", **{_SIZES}', program)
-    program = re.sub(r"\b1e11\b", "3e8", program).replace("4e11", "6e8")
+    program = re.sub(r"\b1e11\b", "2e9", program).replace("4e11", "4e9")
     return program.replace("seeds=[0, 1, 2]", "seeds=[0]")
 
 

@@ -43,7 +43,7 @@ def fingerprints(*values: Any, modules: Sequence[str] = ()) -> dict[str, str]:
     Comments and layout do not count. Of installed packages, only a class's own is followed. Of a
     notebook or a script, only the class and what it refers to count.
     """
-    classes = {cls for value in values for cls in _classes(value)}
+    classes = set(_classes(values))
     roots = {cls.__module__ for cls in classes} - {"__main__"} | set(modules)
     packages = {name.partition(".")[0] for name in roots} - {"isoflop", *sys.stdlib_module_names}
     found: dict[str, str] = {}
@@ -74,9 +74,10 @@ def follow_edits(*values: Any) -> None:
     Raises:
         UserError: if a module's file has changed, and the module was not reloaded.
     """
-    classes = {f"__main__.{cls.__qualname__}": cls for value in values for cls in _classes(value)}
+    used = list(_classes(values))
+    classes = {f"__main__.{cls.__qualname__}": cls for cls in used}
     current = fingerprints(*values)
-    for cls in (cls for value in values for cls in _classes(value)):
+    for cls in used:
         source, now = settings.SOURCES.get(cls), current.get(cls.__module__)
         if source and now and now != _fingerprint_of(ast.parse(source)):
             raise _edited(cls.__module__)

@@ -122,10 +122,8 @@ class Model:
         if layer is not None and not -depth - 1 <= layer <= depth:
             raise UserError(f"layer is from 0 to {depth} in this model, not {layer}.")
         _require_positive(batch_size=batch_size)
-        tokens, room = (
-            self.vocabulary.encode([*map(_text, _as_list(texts))]),
-            self._room(max_length),
-        )
+        tokens = self.vocabulary.encode([_text(text) for text in _as_list(texts)])
+        room = self._room(max_length)
         if cut := sum(len(row) > room for row in tokens):
             logger.warning("%d of %d texts are cut to %d tokens.", cut, len(tokens), room)
         rows = [self._framed(row[:room]) for row in tokens]

@@ -36,6 +36,27 @@ def incidental(default: T) -> T:
     return dataclasses.field(default=default, metadata={"incidental": True})
 
 
+def revised(default: T, *, released: T) -> T:
+    """Declares a field whose default is not what version 0.1.0 did.
+
+    Keys and records that lack the field stand for `released`, so they keep their meaning, and a
+    job at the new default gets a new key.
+    """
+    return dataclasses.field(default=default, metadata={"released": released})
+
+
+def as_released(value: T) -> T:
+    """Returns settings with each `revised` field that is at its default set as in version 0.1.0."""
+    if isinstance(value, tuple):
+        return typing.cast(T, tuple(map(as_released, value)))
+    if not isinstance(value, Settings):
+        return value
+    now = {field: getattr(value, field.name) for field in dataclasses.fields(value)}
+    then = {f: _stored_default(f) if v == f.default else as_released(v) for f, v in now.items()}
+    changes = {field.name: old for field, old in then.items() if old != now[field]}
+    return dataclasses.replace(value, **changes) if changes else value
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """Base class of frozen dataclasses whose values come from users.
@@ -110,7 +131,7 @@ def describe(value: Any, *, defaults: bool = True) -> Any:
         fields = {
             field.name: describe(getattr(value, field.name), defaults=defaults)
             for field in _stored_fields(value)
-            if defaults or getattr(value, field.name) != field.default
+            if defaults or getattr(value, field.name) != _stored_default(field)
         }
         return {TYPE_KEY: stored_name(type(value)), **fields}
     if isinstance(value, Mapping):
@@ -134,7 +155,8 @@ def rebuild(description: Any) -> Any:
     fields = {key: rebuild(item) for key, item in description.items() if key != TYPE_KEY}
     if TYPE_KEY not in description:
         return fields
-    return _class_for(description[TYPE_KEY], fields)(**fields)
+    cls = _class_for(description[TYPE_KEY], fields)
+    return cls(**_released_values(cls) | fields)
 
 
 def fingerprint(value: Any) -> str:
@@ -165,6 +187,15 @@ def _annotations(cls: type) -> dict[str, Any]:
 
 def _stored_fields(cls: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(cls) if not field.metadata.get("incidental")]
+
+
+def _stored_default(field: dataclasses.Field[Any]) -> Any:
+    """What a key or a record that lacks this field stands for."""
+    return field.metadata.get("released", as_released(field.default))
+
+
+def _released_values(cls: type) -> dict[str, Any]:
+    return {f.name: _stored_default(f) for f in _stored_fields(cls) if "released" in f.metadata}
 
 
 def _class_for(name: str, fields: Collection[str]) -> type:
@@ -200,7 +231,7 @@ def _classes_named(name: str) -> list[type]:
 
 
 def _has_fields(cls: type, names: Collection[str]) -> bool:
-    return {field.name for field in _stored_fields(cls)} == set(names)
+    return {field.name for field in _stored_fields(cls)} == {*names, *_released_values(cls)}
 
 
 def _is_built_in(cls: type) -> bool:

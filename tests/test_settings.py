@@ -86,7 +86,9 @@ def test_stored_names_and_fields_and_defaults_stay_as_they_were_written():
         now = {
             field.name: "no default"
             if field.default is dataclasses.MISSING
-            else settings.describe(field.default, defaults=False)
+            else settings.describe(
+                field.metadata.get("released", settings.as_released(field.default)), defaults=False
+            )
             for field in dataclasses.fields(classes[name])
             if not field.metadata.get("incidental")
         }
@@ -136,3 +138,26 @@ def test_a_users_class_that_would_pass_for_a_built_in_one_is_refused():
         settings.fingerprint(twin())
     with pytest.raises(UserError, match=r"__main__\.Spans and isoflop's own Spans"):
         settings.rebuild(settings.describe(Spans()))
+
+
+def test_a_revised_default_gets_a_new_key_and_old_records_keep_their_meaning():
+    @dataclasses.dataclass(frozen=True)
+    class Cutter(settings.Settings):
+        length: int = 4
+
+    old_key, old_record = settings.fingerprint(Cutter(8)), settings.describe(Cutter(8))
+
+    @dataclasses.dataclass(frozen=True)
+    class Cutter(settings.Settings):
+        length: int = 4
+        side: str = settings.revised("longer", released="end")
+
+    @dataclasses.dataclass(frozen=True)
+    class Job(settings.Settings):
+        cutter: Cutter = Cutter()
+
+    assert settings.rebuild(old_record) == settings.as_released(Cutter(8)) == Cutter(8, "end")
+    assert settings.fingerprint(Cutter(8, "end")) == old_key != settings.fingerprint(Cutter(8))
+    assert settings.as_released(Cutter(side="start")) == Cutter(side="start")
+    assert settings.describe(settings.as_released(Job()), defaults=False) == {"type": "Job"}
+    assert settings.describe(Job(), defaults=False)["cutter"]["side"] == "longer"

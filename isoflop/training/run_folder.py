@@ -67,6 +67,12 @@ def auto_dtype_of(folder: epath.Path) -> str | None:
     return _read_record(folder)["auto_dtype"] if (folder / RECORD_NAME).exists() else None
 
 
+def was_begun_by_release(folder: epath.Path) -> bool:
+    """Whether the folder has a run of version 0.1.0, which goes on with that version's defaults."""
+    file = folder / RECORD_NAME
+    return file.exists() and "auto_dtype" not in storage.read_versioned(file, FORMAT_VERSION)
+
+
 def refuse_other_dtype(folder: epath.Path, begun: str, here: str) -> NoReturn:
     where = {"float32": "a CPU (JAX_PLATFORMS=cpu)", "bfloat16": "an accelerator"}[begun]
     raise UserError(

@@ -8,12 +8,14 @@ from typing import Unpack
 from isoflop import storage
 from isoflop.objectives import PretrainingObjective
 from isoflop.objectives.learner import BACKBONE
+from isoflop.settings import as_released
 from isoflop.storage import PathLike
 from isoflop.tasks import preparation
 from isoflop.tasks.training_data import TaskData
-from isoflop.training import trainer
+from isoflop.training import run_folder, trainer
 from isoflop.training.checkpointing import bucket_checkpoints
 from isoflop.training.checkpointing.checkpoints import Checkpoint
+from isoflop.training.distributed import hosts
 from isoflop.training.run import Run
 from isoflop.workflows import jobs, options
 from isoflop.workflows.jobs.finetuning import Tuning
@@ -70,6 +72,8 @@ def plan_training(job: jobs.TrainingJob) -> Tuning:
     """Prepares the job's data, and works out its run. Nothing is trained."""
     folder = storage.path_of(job.model_dir)
     bucket_checkpoints.require_writable(folder)
+    if hosts.on_first(lambda: run_folder.was_begun_by_release(folder)):
+        job = as_released(job)
     with preparation.shared_in(folder):
         if isinstance(job, jobs.Pretraining):
             plan = Tuning(job.plan(*job.open_corpus()), choosers={})

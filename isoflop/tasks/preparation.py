@@ -115,7 +115,7 @@ def store_of(
             "symmetric": declaration.symmetric,
             "official_size": (declaration.sizes or {}).get(split),
             "vocabulary": vocabulary.fingerprint,
-            "notes": _warnings_about(declaration, split, list(done.values())),
+            **_warnings_about(declaration, split, list(done.values())),
         }
         store.join_parts(folder, done, about)
         vocabulary.save(folder)
@@ -143,8 +143,8 @@ def _read_record(record: epath.Path) -> tuple[epath.Path, dict[str, Any]]:
 
 def _warnings_about(
     declaration: Declaration, split: str, parts: Sequence[dict[str, Any]]
-) -> list[str]:
-    """Returns the warnings to store with a split. Raises if it has no text."""
+) -> dict[str, Any]:
+    """Returns the warnings to store with a split, and their totals. Raises if it has no text."""
     warnings = ReadWarnings()
     for part in parts:
         warnings.update(part["notes"])
@@ -157,7 +157,8 @@ def _warnings_about(
     count = sum(shard["records"] for part in parts for shard in part["shards"])
     official = (declaration.sizes or {}).get(split, count)
     size = [f"it has {count:,} examples, and the official split {official:,}"]
-    return warnings.messages() + rate + size * (count != official)
+    notes = warnings.messages() + rate + size * (count != official)
+    return {"notes": notes, "read_totals": warnings.totals()}
 
 
 def _training_texts(dataset: Dataset) -> Iterator[str]:

@@ -28,10 +28,16 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _PLACES_NAMED = 3
+# Words in a cause that make it a caveat of a score, and the caveat's kind. The first found decides.
+_CAVEAT_WORDS = {"unlabelled": "unlabelled", "skipped": "skipped", "stands in": "stand_in"}
 
 
 class ReadWarnings:
-    """What was skipped or repaired while reading: counted by cause, with the first few places."""
+    """What was skipped or repaired while reading: counted by cause, with the first few places.
+
+    A cause's words decide what a score says of it: "skipped" is for rows that cannot be read,
+    "unlabelled" for rows left out for having no label, and "stands in" for another split's files.
+    """
 
     def __init__(self) -> None:
         self.causes: dict[str, dict[str, Any]] = {}
@@ -52,6 +58,14 @@ class ReadWarnings:
             + (", …" if entry["count"] > _PLACES_NAMED else "")
             for cause, entry in self.causes.items()
         ]
+
+    def totals(self) -> dict[str, int]:
+        """The counts of "skipped", "unlabelled" and "stand_in", where there are any."""
+        totals: dict[str, int] = {}
+        for cause, entry in self.causes.items():
+            if kind := next((k for word, k in _CAVEAT_WORDS.items() if word in cause), None):
+                totals[kind] = totals.get(kind, 0) + entry["count"]
+        return totals
 
     def losses(self) -> list[str]:
         """The messages on what was skipped, as their causes say, and not merely repaired."""

@@ -127,6 +127,7 @@ class FineTuningOptions(TrainingOptions, total=False):
     frozen_share: float
     candidates: int
     choose_on: str | None
+    hold_out: Literal["groups", "rows"]
     corruption: Denoising
     num_tags: int | None
     tags_from: Sequence[str] | None

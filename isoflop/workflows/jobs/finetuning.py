@@ -11,7 +11,6 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.data.batching import Rows
-from isoflop.data.shuffle import shuffled
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
@@ -25,8 +24,8 @@ from isoflop.objectives.downstream.base import DownstreamObjective
 from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.losses import check_loss_settings
-from isoflop.settings import Settings, incidental
-from isoflop.tasks import training_data
+from isoflop.settings import Settings, incidental, revised
+from isoflop.tasks import held_out, training_data
 from isoflop.tasks.kinds.base import HeadContext
 from isoflop.tasks.sources import open_store
 from isoflop.tasks.training_data import MixtureComponent, TaskData
@@ -39,7 +38,6 @@ from isoflop.workflows.jobs import base, validation
 
 logger = logging.getLogger(__name__)
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 2000
 _GREEDY, _T5S_CORRUPTION = Greedy(), SpanCorruption()
 
 
@@ -85,6 +83,8 @@ class FineTuning(base.TrainingJob):
         frozen_share: of the steps, in which only the head learns.
         candidates: keep so many evenly spaced checkpoints, and choose the best for each task.
         choose_on: a split. By default a tenth of the training examples is held out for it.
+        hold_out: "groups" keeps examples that share a text or a question on one side, and "rows"
+            draws them one by one.
         corruption: for a corpus among the tasks.
         z_loss, label_smoothing: of a decoder that writes; by default `corruption`'s.
         num_tags, tags_from, tweaks: settings that only an extension's kind of task reads.
@@ -106,6 +106,7 @@ class FineTuning(base.TrainingJob):
     frozen_share: float = 0.0
     candidates: int = 1
     choose_on: str | None = None
+    hold_out: held_out.Unit = revised("groups", released="rows")
     corruption: Denoising = _T5S_CORRUPTION
     num_tags: int | None = None
     tags_from: tuple[str, ...] | None = None
@@ -135,7 +136,7 @@ class FineTuning(base.TrainingJob):
             raise UserError("A streamed Task has no best checkpoint. Score each with `eval`.")
         scored = [*tasks, *(task for task in data.duplicates if not task.store.is_corpus)]
         holds_out = self.candidates > 1 and self.choose_on is None
-        held = {part.name: _held_out(len(part.store)) for part in scored if holds_out}
+        held = {one.name: held_out.choose(one.store, self.hold_out) for one in scored if holds_out}
         writes = self._writes(data, model)
         model = self._adapted(model, writes)
 
@@ -161,6 +162,7 @@ class FineTuning(base.TrainingJob):
             )
         if self.candidates > 1:
             identity |= {"candidates": self.candidates, "choose_on": self.choose_on}
+            identity |= held_out.identity(held)
 
         learner = Learner(model, vocabulary.ids, objective)
         code = user_code.fingerprints(self.training, None if writes else objective)
@@ -258,10 +260,3 @@ class FineTuning(base.TrainingJob):
             optimizer = ColdStart(optimizer=optimizer, steps=round(self.frozen_share * run.steps))
         changes |= {"optimizer": optimizer}
         return dataclasses.replace(run, training=dataclasses.replace(run.training, **changes))
-
-
-def _held_out(examples: int) -> np.ndarray:
-    count = min(max(1, round(_HELD_OUT_SHARE * examples)), _MOST_HELD_OUT)
-    held = np.zeros(examples, bool)
-    held[shuffled(np.arange(count), examples, seed=0)] = True
-    return held

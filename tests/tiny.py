@@ -55,7 +55,8 @@ def text_batch(lengths, width, seed=0):
 
 def store_of(folder, records, values_per_shard=2**25):
     folder = epath.Path(folder)
-    layout = store.write_shards(folder / "part", records, values_per_shard)
+    blocks = ({name: [row] for name, row in record.items()} for record in records)
+    layout = store.write_shards(folder / "part", blocks, values_per_shard)
     store.join_parts(folder, {folder / "part": layout}, {})
     return store.TokenStore(folder)
 

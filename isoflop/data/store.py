@@ -7,6 +7,7 @@ sequences end to end (`00000.tokens.npy`) and where each starts (`00000.tokens.o
 import dataclasses
 import functools
 import hashlib
+import itertools
 import mmap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 
 Record = Mapping[str, list[int]]
+Block = Mapping[str, Sequence[list[int]]]  # Several records: for each field, a row for each.
 
 # Each map holds a file open, a process may often hold only 256, and C4 has thousands of shards.
 _MAPS_KEPT = 128
@@ -166,14 +168,14 @@ class TokenStore:
 
 
 def write_shards(
-    folder: epath.Path, records: Iterable[Record], values_per_shard: int = 2**25
+    folder: epath.Path, blocks: Iterable[Block], values_per_shard: int = 2**25
 ) -> dict[str, Any]:
     """Writes one part of a store, to any file system. Returns its layout, for `join_parts`."""
     fields: list[str] = []
     shards: list[dict[str, int]] = []
-    for columns in _into_shards(records, values_per_shard):
+    for columns in _into_shards(blocks, values_per_shard):
         fields = list(columns)
-        shards.append({"records": len(columns[fields[0]])})
+        shards.append({"records": sum(len(lengths) for _, lengths in columns[fields[0]])})
         for name in fields:
             for kind, array in zip(_kinds([name]), _end_to_end(columns.pop(name)), strict=True):
                 file = folder / _file_name(len(shards) - 1, kind)
@@ -218,12 +220,18 @@ def join_parts(
     storage.write_json(folder / MANIFEST_NAME, manifest)
 
 
-def _into_shards(records: Iterable[Record], limit: int) -> Iterator[dict[str, list[np.ndarray]]]:
-    columns: dict[str, list[np.ndarray]] = {}
+# Rows end to end, and the length of each.
+_Packed = tuple[Int[np.ndarray, " values"], Int[np.ndarray, " records"]]
+
+
+def _into_shards(blocks: Iterable[Block], limit: int) -> Iterator[dict[str, list[_Packed]]]:
+    columns: dict[str, list[_Packed]] = {}
     held = 0
-    for record in records:
-        for name, values in record.items():
-            columns.setdefault(name, []).append(np.fromiter(values, np.int32, len(values)))
+    for block in blocks:
+        for name, rows in block.items():
+            lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+            values = np.fromiter(itertools.chain.from_iterable(rows), np.int32, lengths.sum())
+            columns.setdefault(name, []).append((values, lengths))
             held += len(values)
         if held >= limit:
             yield columns
@@ -233,11 +241,11 @@ def _into_shards(records: Iterable[Record], limit: int) -> Iterator[dict[str, li
 
 
 def _end_to_end(
-    rows: Sequence[Int[np.ndarray, " length"]],
+    pieces: Sequence[_Packed],
 ) -> tuple[Int[np.ndarray, " values"], Int[np.ndarray, " records+1"]]:
-    values = np.concatenate(rows)
+    values = np.concatenate([values for values, _ in pieces])
     narrow = values.size > 0 and values.min() >= 0 and values.max() < 2**16
-    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+    offsets = np.concatenate([[0], *(lengths for _, lengths in pieces)]).cumsum(dtype=np.int64)
     return values.astype("u2" if narrow else "i4", copy=False), offsets
 
 

@@ -8,9 +8,9 @@ from isoflop import storage
 from isoflop.data import store
 from isoflop.data.dataset import Dataset
 from isoflop.data.readers.text_files import ReadWarnings
-from isoflop.data.store import Record
+from isoflop.data.store import Block
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.tasks.records import records_of
+from isoflop.tasks.records import blocks_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +29,13 @@ def tokenise(split: str, model: bytes, part: Part) -> None:
     """Writes the part's shards, by the vocabulary whose bytes are `model`, and then its record."""
     vocabulary, warnings, counts = Vocabulary(model), ReadWarnings(), {"tokens": 0, "unknown": 0}
 
-    def counted(record: Record) -> Record:
-        text = record.get("tokens") or record.get("inputs", [])
-        counts["tokens"] += len(text)
-        counts["unknown"] += text.count(vocabulary.ids.unk)
-        return record
+    def counted(block: Block) -> Block:
+        texts = block.get("tokens") or block["inputs"]
+        counts["tokens"] += sum(map(len, texts))
+        counts["unknown"] += sum(text.count(vocabulary.ids.unk) for text in texts)
+        return block
 
-    records = records_of(part.dataset.declaration, part.dataset.read(split, warnings), vocabulary)
-    layout = store.write_shards(part.folder, map(counted, records))
+    blocks = blocks_of(part.dataset.declaration, part.dataset.read(split, warnings), vocabulary)
+    layout = store.write_shards(part.folder, map(counted, blocks))
     version = {"format_version": store.FORMAT_VERSION}
     storage.write_json(part.record, {**version, **layout, **counts, "notes": warnings.causes})

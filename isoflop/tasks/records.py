@@ -1,40 +1,44 @@
-"""Turns examples into the records of a token store."""
+"""Turns examples into the records of a token store, many at a time."""
 
 import itertools
 import json
+import operator
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from isoflop.data.dataset import Declaration, Example
-from isoflop.data.store import Field, Record
+from isoflop.data.store import Block, Field, Record
 from isoflop.data.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from isoflop.tasks.kinds import Kind
+
 _CHARACTERS_AT_ONCE = 2**22
+_EXAMPLES_AT_ONCE = 2**13
+_PLAIN = Example(())
+
+
+def blocks_of(
+    declaration: Declaration, examples: Iterable[Example], vocabulary: Vocabulary
+) -> Iterator[Block]:
+    """Yields the examples' records in order, in blocks: for each field, a row for each example."""
+    for sentinels, alike in itertools.groupby(examples, operator.attrgetter("sentinels")):
+        for batch in _batches(alike):
+            if declaration.is_corpus:
+                encode = vocabulary.encode_with_sentinels if sentinels else vocabulary.encode
+                yield {"tokens": encode([example.texts[0] for example in batch])}
+            else:
+                yield _task_block(declaration, batch, vocabulary)
 
 
 def records_of(
     declaration: Declaration, examples: Iterable[Example], vocabulary: Vocabulary
 ) -> Iterator[Record]:
-    if declaration.is_corpus:
-        for sentinels, alike in itertools.groupby(examples, lambda example: example.sentinels):
-            encode = vocabulary.encode_with_sentinels if sentinels else vocabulary.encode
-            for documents in _in_bulk(example.texts[0] for example in alike):
-                yield from ({"tokens": tokens} for tokens in encode(documents))
-        return
-    from isoflop.tasks.kinds import (
-        kind_named,  # It imports JAX, which a corpus's workers go without.
-    )
-
-    kind = kind_named(declaration.kind)
-    for example in examples:
-        encode = vocabulary.encode_with_sentinels if example.sentinels else vocabulary.encode
-        inputs, targets = example.tokens or encode(kind.text(declaration, example))
-        yield {
-            **kind.record(declaration, example, vocabulary),
-            "inputs": inputs,
-            "targets": targets,
-            "not_a_target": [] if example.teaches_text else [1],
-            "reference": list(json.dumps(kind.reference(declaration, example)).encode()),
-        }
+    """Yields each example's record. All must have the same fields."""
+    for block in blocks_of(declaration, examples, vocabulary):
+        yield from (
+            dict(zip(block, rows, strict=True)) for rows in zip(*block.values(), strict=True)
+        )
 
 
 def as_fields(records: Sequence[Record]) -> dict[str, Field]:
@@ -42,13 +46,48 @@ def as_fields(records: Sequence[Record]) -> dict[str, Field]:
     return {name: Field.of([record[name] for record in records]) for name in records[0]}
 
 
-def _in_bulk(documents: Iterable[str]) -> Iterator[list[str]]:
-    held: list[str] = []
+def _task_block(task: Declaration, examples: Sequence[Example], vocabulary: Vocabulary) -> Block:
+    from isoflop.tasks.kinds import kind_named  # It imports JAX, which a corpus's workers lack.
+
+    kind = kind_named(task.kind)
+    if not kind.texts_and_label or any(example[2:] != _PLAIN[2:] for example in examples):
+        return _any_block(kind, task, examples, vocabulary)
+    # What follows from a label is worked out once for all the examples that have it.
+    numbers: dict[tuple[str | None, ...], int] = {}
+    places = [numbers.setdefault(example.labels, len(numbers)) for example in examples]
+    by_label = _any_block(kind, task, [Example((), labels) for labels in numbers], vocabulary)
+    segments = zip(*(example.texts for example in examples), strict=True)
+    block = dict(zip(("first", "second"), map(vocabulary.encode, segments), strict=False))
+    block |= {name: [rows[place] for place in places] for name, rows in by_label.items()}
+    if task.prefix or task.fields or "second" in block:
+        inputs = vocabulary.encode([kind.text(task, example)[0] for example in examples])
+        return block | {"inputs": inputs}
+    return block | {"inputs": block["first"]}
+
+
+def _any_block(
+    kind: "Kind", task: Declaration, examples: Sequence[Example], vocabulary: Vocabulary
+) -> Block:
+    encode = vocabulary.encode_with_sentinels if examples[0].sentinels else vocabulary.encode
+    records = [kind.record(task, example, vocabulary) for example in examples]
+    texts = iter(encode([text for e in examples if not e.tokens for text in kind.text(task, e)]))
+    written = [example.tokens or (next(texts), next(texts)) for example in examples]
+    return {name: [record[name] for record in records] for name in records[0]} | {
+        "inputs": [inputs for inputs, _ in written],
+        "targets": [targets for _, targets in written],
+        "not_a_target": [[] if example.teaches_text else [1] for example in examples],
+        "reference": [list(json.dumps(kind.reference(task, e)).encode()) for e in examples],
+    }
+
+
+def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    held: list[Example] = []
     characters = 0
-    for document in documents:
-        held.append(document)
-        characters += len(document)
-        if characters >= _CHARACTERS_AT_ONCE:
+    for example in examples:
+        held.append(example)
+        characters += sum(map(len, example.texts))
+        if characters >= _CHARACTERS_AT_ONCE or len(held) >= _EXAMPLES_AT_ONCE:
             yield held
             held, characters = [], 0
-    yield held
+    if held:
+        yield held

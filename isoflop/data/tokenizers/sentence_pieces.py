@@ -44,9 +44,10 @@ class SentencePieces:
         } | {self.ids.first_sentinel - n: sentinel_name(n) for n in range(NUM_SENTINELS)}
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        # Starting threads costs more than a sentence does.
-        threads = -1 if sum(map(len, texts)) > 100_000 else 1
-        return self._processor.Encode(texts, num_threads=threads)
+        if sum(map(len, texts)) > 100_000:
+            return self._processor.Encode(texts, num_threads=-1)
+        # Given a list it starts a thread, which costs as much as ten sentences.
+        return [self._processor.Encode(text) for text in texts]
 
     def encode_with_sentinels(self, texts: list[str]) -> list[list[int]]:
         return [self._processor_with_sentinels.Encode(text) for text in texts]

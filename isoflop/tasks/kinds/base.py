@@ -64,6 +64,8 @@ class Kind(abc.ABC):
         has_head, as_text: whether it can be learned in each of the two ways.
         longest_answer: the default limit on the tokens of a written answer. None if answers are
             labels, which are never truncated.
+        texts_and_label: whether a record is `text_fields` and what follows from the label alone,
+            and its inputs are the default `text`'s. Such examples are tokenised faster.
         table_labels: how a table's label column is read, or None if tables cannot hold this kind.
         table_metrics: such a task's default metrics, the primary one first.
         folder: a `Dataset` class for folders in a format of the kind's own. It is called with the
@@ -74,6 +76,7 @@ class Kind(abc.ABC):
     has_head: ClassVar[bool] = True
     as_text: ClassVar[bool] = True
     longest_answer: ClassVar[int | None] = None
+    texts_and_label: ClassVar[bool] = False
     table_labels: ClassVar[Literal["names", "numbers", "text"] | None] = None
     table_metrics: ClassVar[tuple[str, ...]] = ()
     folder: ClassVar[Any] = None

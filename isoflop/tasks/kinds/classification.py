@@ -41,6 +41,7 @@ _DETERMINERS = frozenset({
 
 class ClassificationKind(Kind):
     name = "classification"
+    texts_and_label = True
     table_labels = "names"
     table_metrics = ("accuracy", "f1", "matthews")
 

@@ -37,6 +37,7 @@ _UNREADABLE_NUMBER = -1.0  # As in T5.
 
 class RegressionKind(Kind):
     name = "regression"
+    texts_and_label = True
     table_labels = "numbers"
     table_metrics = ("spearman", "pearson")
 

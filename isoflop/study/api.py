@@ -30,7 +30,6 @@ _SET_BY_THE_STUDY = {
 }  # fmt: skip
 # An arm that sets one of a pair unsets the study's other.
 _ALTERNATIVES = (("finetune_steps", "finetune_epochs"), ("corpus", "task"))
-_PART_OF = {"schedule": "learning_rate", "optimizer": "layer_decay"}
 _ALSO_FOR_THE_READOUT = (
     *DataOptions.__annotations__, "log_period", "checkpoint_period", "checkpoints_kept",
     "keep_period", "peak_flops", "fsdp_shards", "tensor_shards", "microbatch_size", "recompute",
@@ -192,9 +191,11 @@ def _overridden(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, A
         options.checked(one.get("finetune_options", {}), FineTuningOptions) for one in (given, own)
     )
     unset = {key for pair in _ALTERNATIVES if own.keys() & pair for key in pair}
-    # What is said in two ways is the arm's in both. A schedule has a rate of its own.
-    unset |= {"learning_rate"} if "schedule" in own else set()
-    unset |= {f"finetune_{_PART_OF[key]}" for key in own_more.keys() & _PART_OF}
+    # What is said in two ways is the arm's in both. A schedule may have a rate of its own.
+    for prefix, keywords in (("", own), ("finetune_", own_more)):
+        if getattr(keywords.get("schedule"), "peak", None):
+            unset.add(f"{prefix}learning_rate")
+    unset |= {"finetune_layer_decay"} if "optimizer" in own_more else set()
     more = {key: value for key, value in more.items() if f"finetune_{key}" not in own}
     kept = {key: value for key, value in given.items() if key not in unset}
     return {**kept, **own, "finetune_options": more | own_more}
@@ -217,6 +218,4 @@ def _readout(given: Mapping[str, Any]) -> FineTuning:
     keywords["optimizer"] = optimizer
     if "seed" in more:
         raise UserError("A study sets a read-out's seed itself. Use finetune_seeds.")
-    if "schedule" not in more:
-        keywords.setdefault("learning_rate", 3e-4)  # A probe's too, unlike in `finetune`.
     return options.finetuning_job(**keywords | more)

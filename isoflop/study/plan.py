@@ -290,7 +290,7 @@ def _distinction(readout: Readout, all_: Sequence[Readout]) -> str:
     """Returns the words that tell a read-out from a point's others, as in " with seed 1"."""
 
     def traits(one: Readout) -> tuple[str, ...]:
-        rate = one.built.run.training.schedule.peak
+        rate = one.built.run.training.schedule.peak_rate
         return f" by {one.protocol}", f" at {rate:g}", f" with seed {one.spec.seed}"
 
     columns = zip(traits(readout), *map(traits, all_), strict=True)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,11 @@ class Optimizer(Settings, abc.ABC):
         fresh_decoder: the decoder was not pretrained, and so counts as a head.
         unfreezing_steps: each stack's layers start to learn one by one from the top, at even
             intervals over so many steps.
+        pretraining_rate, finetuning_rate: the learning rates where none is set.
     """
+
+    pretraining_rate: ClassVar[float | None] = None
+    finetuning_rate: ClassVar[float | None] = None
 
     clip_norm: float | None = None
     layer_decay: float = 1.0
@@ -59,6 +63,9 @@ class AdamW(Optimizer):
     BERT and ELECTRA set `bias_correction=False`.
     """
 
+    pretraining_rate = 5e-4  # Both are ELECTRA-Small's.
+    finetuning_rate = 3e-4
+
     b1: float = 0.9
     b2: float = 0.999
     epsilon: float = 1e-6
@@ -84,6 +91,9 @@ class AdamW(Optimizer):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Lamb(AdamW):
     """LAMB, as in ALBERT: AdamW with each matrix's update scaled to the matrix's own norm."""
+
+    pretraining_rate = 1.76e-3  # ALBERT's.
+    finetuning_rate = 1e-3  # Its steps are relative to the weights, like Adafactor's.
 
     bias_correction: bool = False
 
@@ -139,6 +149,9 @@ class Muon(AdamW):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Adafactor(Optimizer):
     """Adafactor as in T5: factored second moments, clipped updates and relative step sizes."""
+
+    pretraining_rate = 0.01  # Both are T5's.
+    finetuning_rate = 1e-3
 
     decay_exponent: float = 0.8
     momentum: float | None = None

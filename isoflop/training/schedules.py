@@ -9,12 +9,21 @@ from isoflop.settings import Settings
 
 @dataclasses.dataclass(frozen=True)
 class Schedule(Settings, abc.ABC):
-    """Base class of learning-rate schedules, whose highest rate is at most `peak`."""
+    """Base class of learning-rate schedules, whose highest rate is at most `peak`.
 
-    peak: float
+    A job gives a schedule without a `peak` the default rate of its optimiser.
+    """
+
+    peak: float | None = None
 
     def check(self) -> None:
         self.require_positive("peak")
+
+    @property
+    def peak_rate(self) -> float:
+        """`peak`, which a job has set by the time it trains."""
+        assert self.peak
+        return self.peak
 
     @abc.abstractmethod
     def rate(self, step: int, total_steps: int) -> float:
@@ -33,7 +42,7 @@ class Constant(Schedule):
     """The rate is `peak` throughout."""
 
     def rate(self, step: int, total_steps: int) -> float:
-        return self.peak
+        return self.peak_rate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +55,7 @@ class InverseSqrt(Schedule):
         self.require_positive("peak", "plateau_steps")
 
     def rate(self, step: int, total_steps: int) -> float:
-        return self.peak * math.sqrt(self.plateau_steps / max(step, self.plateau_steps))
+        return self.peak_rate * math.sqrt(self.plateau_steps / max(step, self.plateau_steps))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +74,7 @@ class LinearDecay(Schedule):
 
     def rate(self, step: int, total_steps: int) -> float:
         warmup = self.warmup_share * total_steps if self.warmup_steps is None else self.warmup_steps
-        return self.peak * min(1, (step + 1) / max(warmup, 1)) * (1 - step / total_steps)
+        return self.peak_rate * min(1, (step + 1) / max(warmup, 1)) * (1 - step / total_steps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +96,7 @@ class Trapezoid(Schedule):
     def rate(self, step: int, total_steps: int) -> float:
         rising = (step + 1) / max(self.warmup_steps, 1)
         falling = (total_steps - step) / self._decay_steps(total_steps)
-        return self.peak * min(1, rising) * min(1, falling)
+        return self.peak_rate * min(1, rising) * min(1, falling)
 
     def trunk(self, total_steps: int) -> tuple[Schedule, int] | None:
         shared = total_steps - self._decay_steps(total_steps)

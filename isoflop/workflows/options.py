@@ -70,7 +70,7 @@ class TrainingOptions(DataOptions, total=False):
 
     Attributes:
         steps, flops, tokens, epochs: the run's length. Give one.
-        learning_rate: the schedule's peak.
+        learning_rate: the schedule's peak. By default the schedule's own, or the optimiser's.
         feature_lengths: tokens in a row, as in {"inputs": 128}.
     """
 
@@ -81,7 +81,7 @@ class TrainingOptions(DataOptions, total=False):
     batch_size: int
     optimizer: Optimizer
     schedule: Schedule
-    learning_rate: float
+    learning_rate: float | None
     seed: int
     dropout_rate: float
     feature_lengths: Mapping[str, int]
@@ -170,7 +170,7 @@ def pretraining_job(
         raise UserError(f'Give a model, such as model=models.preset("tiny"), not {model!r}.')
     user_code.follow_edits(objective)
     given |= {"objective": objective, "model_dir": plain(output)}
-    return _job(Pretraining, {"optimizer": Adafactor(), "schedule": LinearDecay(0.01)} | given)
+    return _job(Pretraining, {"optimizer": Adafactor(), "schedule": LinearDecay()} | given)
 
 
 def finetuning_job(
@@ -182,10 +182,10 @@ def finetuning_job(
     """Returns the job that runs/finetune.gin would give, or runs/probe.gin for a probe."""
     given = checked(options, FineTuningOptions)
     if given.get("method") == "probe":
-        optimizer, rate = AdamW(weight_decay=0), 0.03
+        optimizer = AdamW(weight_decay=0)
     else:
-        optimizer, rate = AdamW(weight_decay=0, bias_correction=False, layer_decay=0.8), 3e-4
-    defaults: dict[str, Any] = {"optimizer": optimizer, "schedule": LinearDecay(rate)}
+        optimizer = AdamW(weight_decay=0, bias_correction=False, layer_decay=0.8)
+    defaults: dict[str, Any] = {"optimizer": optimizer, "schedule": LinearDecay()}
     if built(Duration, given) == Duration():
         given["epochs"] = 3
     named = plain({"checkpoint": checkpoint, "task": task, "model_dir": output})
@@ -221,7 +221,7 @@ def built(settings: type[T], options: Mapping[str, Any]) -> T:
 
 def _job(job: type[T], options: dict[str, Any]) -> T:
     options = {"batch_size": 32, "feature_lengths": {"inputs": 128}, **options}
-    if "learning_rate" in options and isinstance(options["schedule"], Schedule):
+    if options.get("learning_rate") is not None and isinstance(options["schedule"], Schedule):
         options["schedule"] = dataclasses.replace(
             options["schedule"], peak=options["learning_rate"]
         )

@@ -43,6 +43,18 @@ class TrainingJob(Settings):
 
     def check(self) -> None:
         check_feature_lengths(self.feature_lengths)
+        if self.training.schedule.peak is None:
+            if self.default_rate is None:
+                name = type(self.training.optimizer).__name__
+                raise UserError(f"{name} has no default learning rate. Set LEARNING_RATE.")
+            schedule = dataclasses.replace(self.training.schedule, peak=self.default_rate)
+            training = dataclasses.replace(self.training, schedule=schedule)
+            object.__setattr__(self, "training", training)
+
+    @property
+    def default_rate(self) -> float | None:
+        """The learning rate of a schedule that has no peak."""
+        return self.training.optimizer.pretraining_rate
 
     def members(self) -> list[Member]:
         return self.catalog.members(self.task or (), self.feature_lengths, self.mixing.leave_out)

@@ -125,6 +125,10 @@ class FineTuning(base.TrainingJob):
         self.require("frozen_share", 0 <= self.frozen_share <= 1, "from 0 to 1")
         self.unset_if_default("tweaks")
 
+    @property
+    def default_rate(self) -> float | None:
+        return 0.03 if self.method == "probe" else self.training.optimizer.finetuning_rate
+
     def plan(
         self, data: TaskData, model: TransformerConfig, vocabulary: Vocabulary, start: Any
     ) -> Tuning:

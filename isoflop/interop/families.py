@@ -77,6 +77,11 @@ def _mlm_head(transform: str, norm: str, bias: str) -> dict[str, str]:
     return {"mlm_head/transform": transform, "mlm_head/norm": norm, "mlm_head/bias": bias}
 
 
+_BERT_MLM = _mlm_head(
+    "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm", "cls.predictions.bias"
+)
+_ALBERT_MLM = _mlm_head("predictions.dense", "predictions.LayerNorm", "predictions.bias")
+
 BERT = Family(
     model_type="bert",
     stacks=("encoder",),
@@ -106,16 +111,15 @@ BERT = Family(
     modules=_encoder("bert") | {"pooler/transform": "bert.pooler.dense"},
     heads={
         "sequence": HeadLayout("BertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
+        "choice": HeadLayout("BertForMultipleChoice", _CLASSIFIER, {"pooler": "tanh"}),
         "token": HeadLayout("BertForTokenClassification", _CLASSIFIER),
         "qa": HeadLayout("BertForQuestionAnswering", _POINTERS),
-        "mlm": HeadLayout(
-            "BertForMaskedLM",
-            _mlm_head(
-                "cls.predictions.transform.dense",
-                "cls.predictions.transform.LayerNorm",
-                "cls.predictions.bias",
-            ),
+        "pairs": HeadLayout(
+            "BertForPreTraining",
+            _BERT_MLM | {"pair_head/logits": "cls.seq_relationship"},
+            {"pooler": "tanh"},
         ),
+        "mlm": HeadLayout("BertForMaskedLM", _BERT_MLM),
         None: HeadLayout("BertModel"),
     },
     aliases=_aliases("bert", "cls.predictions.decoder", "cls.predictions.bias"),
@@ -132,13 +136,19 @@ ELECTRA = dataclasses.replace(
     defaults={
         **BERT.defaults,
         "embedding_size": 128, "hidden_size": 256, "num_attention_heads": 4,
-        "intermediate_size": 1024,
+        "intermediate_size": 1024, "summary_type": "first", "summary_use_proj": True,
+        "summary_activation": "gelu",
     },
     modules=_encoder("electra")
     | {"backbone/encoder/input_projection": "electra.embeddings_project"},
     heads={
         "sequence": HeadLayout(
             "ElectraForSequenceClassification", _TWO_LAYER_CLASSIFIER, {"pooler": "gelu"}
+        ),
+        "choice": HeadLayout(
+            "ElectraForMultipleChoice",
+            _CLASSIFIER | {"pooler/transform": "sequence_summary.summary"},
+            {"pooler": "gelu"},
         ),
         "token": HeadLayout("ElectraForTokenClassification", _CLASSIFIER),
         "qa": HeadLayout("ElectraForQuestionAnswering", _POINTERS),
@@ -172,6 +182,11 @@ ROBERTA = dataclasses.replace(
     heads={
         "sequence": HeadLayout(
             "RobertaForSequenceClassification", _TWO_LAYER_CLASSIFIER, {"pooler": "tanh"}
+        ),
+        "choice": HeadLayout(
+            "RobertaForMultipleChoice",
+            _CLASSIFIER | {"pooler/transform": "roberta.pooler.dense"},
+            {"pooler": "tanh"},
         ),
         "token": HeadLayout("RobertaForTokenClassification", _CLASSIFIER),
         "qa": HeadLayout("RobertaForQuestionAnswering", _POINTERS),
@@ -210,12 +225,15 @@ ALBERT = dataclasses.replace(
     },
     heads={
         "sequence": HeadLayout("AlbertForSequenceClassification", _CLASSIFIER, {"pooler": "tanh"}),
+        "choice": HeadLayout("AlbertForMultipleChoice", _CLASSIFIER, {"pooler": "tanh"}),
         "token": HeadLayout("AlbertForTokenClassification", _CLASSIFIER),
         "qa": HeadLayout("AlbertForQuestionAnswering", _POINTERS),
-        "mlm": HeadLayout(
-            "AlbertForMaskedLM",
-            _mlm_head("predictions.dense", "predictions.LayerNorm", "predictions.bias"),
+        "pairs": HeadLayout(
+            "AlbertForPreTraining",
+            _ALBERT_MLM | {"pair_head/logits": "sop_classifier.classifier"},
+            {"pooler": "tanh"},
         ),
+        "mlm": HeadLayout("AlbertForMaskedLM", _ALBERT_MLM),
         None: HeadLayout("AlbertModel"),
     },
     aliases=_aliases("albert", "predictions.decoder", "predictions.bias"),
@@ -259,6 +277,7 @@ GPT2 = Family(
     | within("backbone/decoder/layers/", "transformer.h.{n}.", _GPT2_LAYER),
     heads={
         "token": HeadLayout("GPT2ForTokenClassification", _CLASSIFIER),
+        "qa": HeadLayout("GPT2ForQuestionAnswering", _POINTERS),
         "text": HeadLayout("GPT2LMHeadModel"),
         None: HeadLayout("GPT2Model"),
     },

@@ -9,8 +9,10 @@ from isoflop.interop.tensor_names import Naming
 from isoflop.models import TransformerConfig
 from isoflop.models.config import Stacks
 
-# "text" is a decoder's own output, and None a bare backbone.
-HeadKind = Literal["text", "mlm", "rtd", "sequence", "token", "qa"] | None
+# "text" is a decoder's own output, "pairs" MLM with a sentence-pair task, and None a bare backbone.
+HeadKind = Literal["text", "mlm", "pairs", "rtd", "sequence", "choice", "token", "qa"] | None
+# The heads that read one vector for a whole text.
+POOLED_HEADS = ("sequence", "choice")
 
 # Under this key, an exported config.json keeps settings for which Transformers has no word.
 OWN_KEY = "isoflop"

@@ -17,6 +17,7 @@ from isoflop.models import TransformerConfig
 from isoflop.objectives import Objective, PretrainingObjective
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.tasks.kinds.multiple_choice import MultipleChoice
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.checkpointing.retention import Retention
 from isoflop.training.checkpointing.saving import Saver
@@ -76,6 +77,12 @@ def shapes_under(objective: Objective, model: TransformerConfig, ids: TokenIds) 
     pair = np.ones((1, 2), np.int32)
     labels = np.ones((1, *getattr(objective, "label_shape", ())), np.int32)
     batch = {"tokens": np.zeros((1, 4), np.int32), "length": one, "labels": labels, "context": pair}
+    if isinstance(objective, MultipleChoice):
+        batch["labels"] = batch["choices"] = batch["choice_length"] = one[:, None]
+        batch["tokens"] = batch["segments"] = batch["tokens"][:, None]
+    elif getattr(objective, "pairs", None):
+        batch["word_starts"] = batch["sentence_starts"] = batch["tokens"] == 0
+        batch |= {f"other_{name}": column for name, column in batch.items()}
     with_all_tokens = dataclasses.replace(ids, mask=0, num_sentinels=1)
     return Learner(model, with_all_tokens, objective).shapes(batch)
 

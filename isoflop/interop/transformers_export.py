@@ -1,6 +1,7 @@
 """Writes a model as a folder that Transformers opens."""
 
 import dataclasses
+import itertools
 import logging
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from isoflop import storage
 from isoflop.errors import UserError
 from isoflop.interop import linear_head, portable, tokenizer_export, transformers_files
 from isoflop.interop.families import FAMILIES
-from isoflop.interop.family import Family, HeadKind
+from isoflop.interop.family import OWN_KEY, POOLED_HEADS, Family, HeadKind
 from isoflop.interop.portable import Portable
 from isoflop.interop.transformers_import import GENERATOR_FOLDER
 from isoflop.models import TransformerConfig
@@ -19,6 +20,7 @@ from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.learner import BACKBONE
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.tasks.kinds.classification import Classification
+from isoflop.tasks.kinds.multiple_choice import MultipleChoice
 from isoflop.tasks.kinds.regression import Regression
 from isoflop.tasks.kinds.span import SpanExtraction
 from isoflop.tasks.kinds.tagging import Tagging
@@ -27,7 +29,8 @@ logger = logging.getLogger(__name__)
 
 _PRETRAINING_HEADS: dict[str, HeadKind] = {"mlm_head": "mlm", "discriminator_head": "rtd"}
 _TASK_HEADS: dict[type, HeadKind] = {
-    Classification: "sequence", Regression: "sequence", Tagging: "token", SpanExtraction: "qa",
+    Classification: "sequence", Regression: "sequence", MultipleChoice: "choice", Tagging: "token",
+    SpanExtraction: "qa",
 }  # fmt: skip
 
 
@@ -40,7 +43,7 @@ def write_model(folder: epath.Path, source: Portable) -> str:
     """Writes config, weights and tokeniser. Returns the name of the class that opens them."""
     family, kind = _counterpart(source)
     model, params = source.model, source.params
-    if kind == "sequence" and model.pooler is None:
+    if kind in POOLED_HEADS and model.pooler is None:
         params = linear_head.with_hidden_layer(params)
     naming = family.naming(model, kind)
     heads = {ours.partition("/")[0] for ours in naming.modules}
@@ -56,6 +59,8 @@ def write_model(folder: epath.Path, source: Portable) -> str:
     transformers_files.write_tensors(folder, naming.write(weights))
     architecture = family.heads[kind].architecture
     config = {"architectures": [architecture], **_config(family, source), **_labels(source, kind)}
+    if kind == "pairs":
+        config[OWN_KEY]["pairs"] = getattr(source.objective, "pairs", "next")
     storage.write_json(folder / transformers_files.CONFIG_NAME, config)
     tokenizer_export.write_tokenizer(folder, source)
 
@@ -112,9 +117,12 @@ def _counterpart(source: Portable) -> _Counterpart:
         )
     same = [FAMILIES[name] for name, differing in differences.items() if not differing]
     kind = _head_kind(source)
-    for family in same:
-        if kind in family.heads and not _unmet(family, kind, source):
-            return _Counterpart(family, kind)
+    kinds: list[HeadKind] = [kind]
+    if kind == "mlm" and "pair_head" in source.params:
+        kinds.insert(0, "pairs")
+    for wanted, family in itertools.product(kinds, same):
+        if wanted in family.heads and not _unmet(family, wanted, source):
+            return _Counterpart(family, wanted)
     if isinstance(source.objective, Head):
         unmet = [f" (it needs {_unmet(f, kind, source)})" for f in same if kind in f.heads]
         raise _no_such_head(source, f" on {same[0].model_type}{''.join(unmet[:1])}")
@@ -138,8 +146,10 @@ def _head_kind(source: Portable) -> HeadKind:
     if isinstance(objective, Head):
         if objective.method == "probe" or type(objective) not in _TASK_HEADS:
             raise _no_such_head(source, " as a probe" * (objective.method == "probe"))
-        if source.params.keys() & {"end_head", "answerable_head"}:
-            raise _no_such_head(source, " with FineTuning.joint_spans or answerability")
+        if "answerable_head" in source.params:
+            raise _no_such_head(source, ", which also says whether there is an answer")
+        if "end_head" in source.params:
+            raise _no_such_head(source, " (it needs FineTuning.joint_spans = False)")
         return _TASK_HEADS[type(objective)]
     if source.model.has_decoder and "decoder" in source.params[BACKBONE]:
         return "text"

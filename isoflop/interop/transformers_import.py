@@ -14,7 +14,7 @@ from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.interop import linear_head, portable, tokenizer_import, transformers_files
 from isoflop.interop.families import FAMILIES
-from isoflop.interop.family import Family, HeadKind
+from isoflop.interop.family import OWN_KEY, POOLED_HEADS, Family, HeadKind
 from isoflop.interop.portable import Portable
 from isoflop.interop.tensor_names import Naming, Tensor
 from isoflop.models import TransformerConfig
@@ -29,6 +29,7 @@ from isoflop.objectives import (
 from isoflop.objectives.learner import BACKBONE, Params
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.tasks.kinds.classification import Classification
+from isoflop.tasks.kinds.multiple_choice import MultipleChoice
 from isoflop.tasks.kinds.regression import Regression
 from isoflop.tasks.kinds.span import SpanExtraction
 from isoflop.tasks.kinds.tagging import Tagging
@@ -62,7 +63,7 @@ def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Port
     vocabulary = vocabulary or tokenizer_import.read_vocabulary(folder, family, rows)
     model = portable.with_rows(model, rows, vocabulary.ids, f"{folder}: {table}")
     model = _resolve_tying(model, config, tensors, table)
-    linear = kind == "sequence" and model.pooler is None
+    linear = kind in POOLED_HEADS and model.pooler is None
     model = dataclasses.replace(model, **family.heads[kind].needs)
 
     objective = _objective(kind, model, config)
@@ -124,8 +125,10 @@ def _head_kind(
     declared = config.get("architectures") or []
     classifies = config.get("problem_type") != "multi_label_classification"
     for kind, head in family.heads.items():
-        if kind in ("sequence", "token", "qa"):
+        if kind in (*POOLED_HEADS, "token", "qa"):
             found = head.architecture in declared and classifies
+        elif kind == "pairs":  # Only an export says which task its pairs were for.
+            found = head.architecture in declared and "pairs" in config.get(OWN_KEY, {})
         elif kind == "text":
             found = model.has_decoder and not any("ForToken" in name for name in declared)
         else:
@@ -156,6 +159,10 @@ def _objective(kind: HeadKind, model: TransformerConfig, config: Mapping[str, An
     length = min(model.max_positions, portable.USUAL_LENGTH)
     if kind == "qa":
         return SpanExtraction(input_length=length, joint=False)
+    if kind == "choice":
+        return MultipleChoice(input_length=length)
+    if kind == "pairs":
+        return MaskedLanguageModel(pairs=config[OWN_KEY]["pairs"])
     if kind in ("sequence", "token"):
         names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
         labels = tuple(str(names[number]) for number in sorted(names, key=int))

@@ -26,6 +26,7 @@ from isoflop.objectives import (
     cross_entropy,
 )
 from isoflop.tasks.kinds.classification import Classification
+from isoflop.tasks.kinds.multiple_choice import MultipleChoice
 from isoflop.tasks.kinds.regression import Regression
 from isoflop.tasks.kinds.tagging import Tagging
 from isoflop.training.checkpointing.checkpoints import Checkpoint
@@ -74,6 +75,11 @@ def exported(isoflop, vocabulary, tmp_path):
         (Classification(labels=LABELS, input_length=8), tiny.BERT),
         (Tagging(labels=LABELS, input_length=8), tiny.T5),
         (Regression(input_length=8), tiny.BERT),
+        (MultipleChoice(input_length=8), tiny.BERT),
+        (
+            MaskedLanguageModel(pairs="order"),
+            dataclasses.replace(tiny.BERT, pooler="tanh", embedding_size=None),
+        ),
     ],
 )
 def test_import_after_export_gives_the_same_weights(

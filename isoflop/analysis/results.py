@@ -41,6 +41,7 @@ OPTIONAL: dict[str, Any] = {
     "over_finetune_seeds": "mean",
     "status": "ok",
     "partial": False,
+    "caveats": "",
     **dict.fromkeys(COUNTED, math.nan),
     "pretrain_run": "",
     "finetune_run": "",

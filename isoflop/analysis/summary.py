@@ -8,7 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from isoflop import caveats
 from isoflop.analysis import ledger, verdicts
+from isoflop.analysis.caveat_notes import CaveatNotes, labels_of, shared_labels
 from isoflop.analysis.ledger import Ledger
 from isoflop.analysis.notes import StudyNotes
 from isoflop.analysis.report.tables import Table
@@ -58,6 +60,10 @@ class Analysis:
             *(notes.notes if notes else ()),
         ]
         self.warnings = [*verdicts.warnings(self.points), *(notes.warnings if notes else ())]
+        # An average has the caveats of its tasks, which would otherwise be told twice.
+        scored = set(results["task"])
+        self._caveat_notes = CaveatNotes([point for point in self.points if point.task in scored])
+        self.caveat_notes = self._caveat_notes.notes()
         self.spent = ledger.totals(ledgers)
 
     @functools.cached_property
@@ -101,12 +107,13 @@ class Analysis:
             "seeds",
             "score",
             "gain over no pretraining",
+            "caveats",
         )
         for task in self.tasks:
             mine = [point for point in self.points if point.task == task]
             rows = [
                 (*self._name(p), str(p.seeds), verdicts.score_text(p),
-                 verdicts.gain_text(gain(p, mine)))
+                 verdicts.gain_text(gain(p, mine)), ", ".join(labels_of(p)))
                 for p in mine
             ]  # fmt: skip
             title = f"{verdicts.task_title(mine[0])}: {mine[0].metric}"
@@ -114,18 +121,26 @@ class Analysis:
 
     def score_table(self) -> Table:
         """All tasks side by side, as a paper has them."""
+        marks = self._caveat_notes.marks
+        shared = {t: shared_labels([p for p in self.points if p.task == t]) for t in self.tasks}
+
+        def cell(point: Point) -> str:
+            own = [label for label in labels_of(point) if label not in shared[point.task]]
+            return verdicts.score_text(point) + marks(own)
+
         titles, models = {}, dict[tuple, dict[str, Point]]()
         for point in self.points:
-            titles[point.task] = verdicts.task_title(point)
+            titles[point.task] = verdicts.task_title(point) + marks(shared[point.task])
             key = point.arm, point.model, point.protocol, point.budget
             models.setdefault(key, {})[point.task] = point
         rows = [
             (*self._name(next(iter(its.values()))),
-             *(verdicts.score_text(its[task]) if task in its else "" for task in titles))
+             *(cell(its[task]) if task in its else "" for task in titles))
             for its in models.values()
         ]  # fmt: skip
         columns = ("arm", "model", "read-out", "FLOPs", *titles.values())
-        return Table("Scores, with 95% intervals", columns, rows).without_empty_columns()
+        title = "Scores, with 95% intervals"
+        return Table(title, columns, rows, self.caveat_notes).without_empty_columns()
 
     def multiplier_table(self) -> Table:
         rows = [
@@ -185,6 +200,7 @@ class Analysis:
             "held_out": _known(point.held_out),
             "score": _interval(point.score),
             "gain": _interval(gain(point, self.points)),
+            "caveats": caveats.to_json(point.caveats),
         }
 
 

@@ -1,6 +1,6 @@
 """isoflop eval"""
 
-from isoflop import storage
+from isoflop import caveats, storage
 from isoflop.cli import terminal
 from isoflop.config import gin_config
 from isoflop.config.gin_flags import GinFlags
@@ -18,6 +18,9 @@ def run(flags: GinFlags) -> None:
 
 
 def _print(title: str, figures: Figures) -> None:
-    rows = [(key, f"{value:.6g}") for key, value in figures.items() if key != "partial"]
+    numbers = {key: value for key, value in figures.items() if key not in ("partial", "caveats")}
+    rows = [(key, f"{value:.6g}") for key, value in numbers.items()]
     remark = ": a partial split, not comparable with published scores" * ("partial" in figures)
     terminal.print_table(title + remark, ("metric", "value"), rows)
+    for caveat in caveats.from_json(figures.get("caveats", ())):
+        terminal.say(f"{caveat.label.capitalize()}. {caveat.text}")

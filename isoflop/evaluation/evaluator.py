@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool
 
+from isoflop.caveats import Caveat
 from isoflop.data.rows.examples import ExampleRows, reference_of
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
@@ -18,30 +20,43 @@ from isoflop.objectives.downstream.base import DownstreamObjective
 from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner, Params
-from isoflop.tasks import training_data
+from isoflop.tasks import data_caveats, training_data
 from isoflop.tasks.kinds.base import Kind, TunedModel, kind_named
 from isoflop.tasks.sources import Source
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluator:
-    """Predicts and scores the examples of `store` that `chosen` marks."""
+    """Predicts and scores the examples of `store` that `chosen` marks.
+
+    `trained_on` is the training set in which to look for those examples.
+    """
 
     learner: Learner
     source: Source
     store: TokenStore
     chosen: Bool[np.ndarray, " examples"]
+    trained_on: TokenStore | None = None
 
     @classmethod
     def of(
-        cls, learner: Learner, source: Source, store: TokenStore, first: int | None
+        cls,
+        learner: Learner,
+        source: Source,
+        store: TokenStore,
+        first: int | None,
+        trained_on: TokenStore | None = None,
     ) -> "Evaluator":
-        """Makes an evaluator of the `first` so many examples, or of all."""
+        """Makes an evaluator of the `first` so many examples, or of all.
+
+        Raises UserError if the split has no labels, or lost more than a few rows.
+        """
         if reference_of(store, 0)["target"] is None:
             raise UserError(
                 f"The {store.about['split']} split of {store.about['name']} has no labels. "
                 "`isoflop infer` predicts them."
             )
+        data_caveats.require_few_skipped(store)
         objective = learner.objective
         if (
             isinstance(objective, TextToText)
@@ -50,7 +65,8 @@ class Evaluator:
             longest = max(objective.target_length, training_data.target_length([store], None))
             objective = dataclasses.replace(objective, target_length=longest)
         learner = dataclasses.replace(learner, objective=objective)
-        return cls(learner, source, store, np.arange(len(store)) < (first or len(store)))
+        chosen = np.arange(len(store)) < (first or len(store))
+        return cls(learner, source, store, chosen, trained_on)
 
     @property
     def kind(self) -> Kind:
@@ -63,13 +79,24 @@ class Evaluator:
     @property
     def partial(self) -> bool:
         """Whether these are not the examples that published scores are on."""
-        return self.examples != (self.store.about["official_size"] or len(self.store))
+        whole = len(self.store) + data_caveats.skipped_rows(self.store)
+        return self.examples != (self.store.about["official_size"] or whole)
 
     @functools.cached_property
     def rows(self) -> ExampleRows:
         rows = rows_of(self.learner, self.store).only(self.chosen)
-        training_data.warn_of_cuts(rows, self.store)
+        for cut in data_caveats.of_cuts(rows, self.store):
+            cut.warn(data_caveats.CUT_ADVICE)
         return rows
+
+    @functools.cached_property
+    def caveats(self) -> tuple[Caveat, ...]:
+        """What any score on these examples must say of them."""
+        store, training = self.store, self.trained_on
+        overlap = list(data_caveats.of_overlap(store, self.chosen, training)) if training else []
+        for caveat in overlap:
+            caveat.warn()
+        return *data_caveats.of_reading(store), *data_caveats.of_cuts(self.rows, store), *overlap
 
     @functools.cached_property
     def own_metrics(self) -> dict[str, Metric]:
@@ -120,3 +147,9 @@ def rows_of(learner: Learner, store: TokenStore, **options: bool) -> ExampleRows
     objective = learner.objective
     assert isinstance(objective, DownstreamObjective)
     return objective.rows(store, learner.model, learner.ids, **options)
+
+
+def training_caveats(learner: Learner, stores: Iterable[TokenStore]) -> tuple[Caveat, ...]:
+    """Returns the caveats that these training sets give a model that learns from them."""
+    tasks = (store for store in stores if not store.is_corpus)
+    return tuple(c for one in tasks for c in data_caveats.of_training(rows_of(learner, one), one))

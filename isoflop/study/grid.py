@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from isoflop import settings
@@ -18,11 +17,7 @@ from isoflop.tasks.built_in import GROUPS
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.duration import Duration
 from isoflop.training.run import Run
-from isoflop.workflows.jobs import FineTuning, Pretraining, warn_of_repeats
-
-logger = logging.getLogger(__name__)
-
-_BUDGET_TOLERANCE = 0.02
+from isoflop.workflows.jobs import FineTuning, Pretraining
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,14 +197,7 @@ class Grid:
         by_arm = {one: self.points(one, Rates()) for one in self.series if one.is_arm}
         for point in itertools.chain(*by_arm.values()):
             if point.run and point.spec.seed == self.design.seeds[0]:
-                budget = flops_text(point.spec.budget)
-                warn_of_repeats(f"{point.arm} at {budget}", point.run)
-                if abs(miss := point.flops / point.spec.budget - 1) > _BUDGET_TOLERANCE:
-                    logger.warning(
-                        "%s misses the budget %s by %+.0f%%: its steps are coarse. Lower "
-                        "BATCH_SIZE.",
-                        point.arm, budget, 100 * miss,
-                    )  # fmt: skip
+                point.run.warn_of_length(f"{point.arm} at {flops_text(point.spec.budget)}")
         keys = {one: {point.readouts[0].built.key for point in by_arm[one]} for one in by_arm}
         for one, other in itertools.combinations(by_arm, 2):
             if (one.arm, one.model) == (other.arm, other.model):

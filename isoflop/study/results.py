@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from isoflop import caveats
 from isoflop.analysis import results
 from isoflop.analysis.ledger import Entry, Ledger, Stage
 from isoflop.analysis.notes import StudyNotes
@@ -61,6 +62,8 @@ def _rows(plan: Plan, point: GridPoint) -> Iterator[dict[str, Any]]:
                     "protocol": readout.protocol,
                     "status": finished["status"],
                     "partial": evaluator.partial,
+                    # As they are now: mending a file's broken rows need not change a job's key.
+                    "caveats": caveats.to_cell(plan.builder.caveats(readout.spec)),
                     "finetune_run": name,
                 }  # fmt: skip
 

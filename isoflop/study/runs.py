@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from isoflop import settings
+from isoflop.caveats import Caveat, distinct
 from isoflop.data.batching import ArrayRows
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
@@ -140,6 +141,12 @@ class RunBuilder:
     def readout(self, spec: ReadoutSpec) -> ReadoutRun:
         return self._once(("readout", spec), lambda: self._readout(spec))
 
+    def caveats(self, spec: ReadoutSpec) -> tuple[Caveat, ...]:
+        """Returns what this read-out's scores must say of its pretraining, training and split."""
+        built = self.readout(spec)
+        pretraining = self.pretraining(spec.pretraining)
+        return distinct(pretraining.caveats, built.run.own_caveats, built.evaluator.caveats)
+
     def _pretraining(self, spec: PretrainingSpec) -> Run | Checkpoint:
         job = spec.settings
         if not spec.budget:
@@ -198,7 +205,8 @@ class RunBuilder:
             evaluator, held_out = held_out, None
         else:
             learner = tuning.run.learner
-            evaluator = self._evaluator(learner, source, store(spec.split), spec.max_examples)
+            scored = store(spec.split), spec.max_examples, store("train")
+            evaluator = self._evaluator(learner, source, *scored)
         modules = job.catalog.modules or () if evaluator.own_metrics else ()
         return ReadoutRun(tuning, evaluator, held_out, user_code.fingerprints(modules=modules))
 

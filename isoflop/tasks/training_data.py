@@ -1,7 +1,6 @@
 """Tasks, mixtures of them and streams, as the rows of a text-to-text run."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,14 +16,13 @@ from isoflop.errors import UserError
 from isoflop.models import TransformerConfig
 from isoflop.objectives import Denoising
 from isoflop.objectives.downstream.text_to_text import TextToText
+from isoflop.tasks import data_caveats
 from isoflop.tasks.catalog import Catalog, Member
 from isoflop.tasks.kinds import Kind, kind_named
 from isoflop.tasks.kinds.generation import GenerationKind
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.sources import Source, open_store, streams
 from isoflop.training import user_code
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,31 +193,11 @@ def text_run(
 
 def learnable(rows: ExampleRows, store: TokenStore, held_out: np.ndarray | None) -> ExampleRows:
     """Returns the rows to train on, and warns of examples that are truncated or left out."""
-    warn_of_cuts(rows, store)
-    if lost := np.count_nonzero(rows.unlearnable):
-        why = (
-            "their text is not the right answer"
-            if isinstance(rows, TextRows)
-            else "no span of tokens in one window gives their answer"
-        )
-        say_once(
-            f"{store.about['name']}: {lost:,} of {len(store):,} examples are not trained on, as "
-            f"{why}."
-        )
+    for cut in data_caveats.of_cuts(rows, store):
+        cut.warn(data_caveats.CUT_ADVICE)
+    for lost in data_caveats.of_unlearnable(rows, store):
+        lost.warn()
     left = rows.only(~rows.unlearnable if held_out is None else ~(rows.unlearnable | held_out))
     if not len(left):
         raise UserError(f"{store.about['name']} has no example left to train on.")
     return left
-
-
-def warn_of_cuts(rows: ExampleRows, store: TokenStore) -> None:
-    if cut := np.count_nonzero(rows.tokens_cut):
-        say_once(
-            f"{store.about['name']} ({store.about['split']}): {cut:,} of "
-            f"{len(np.unique(rows.example_ids)):,} examples are cut short. TASK_FEATURE_LENGTHS "
-            "sets the length, or in a study FINETUNE_FEATURE_LENGTHS."
-        )
-
-
-def say_once(warning: str) -> None:
-    logger.warning("%s", warning, extra={"once": True})

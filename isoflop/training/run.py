@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -12,7 +13,8 @@ import jax
 import numpy as np
 
 from isoflop import settings
-from isoflop.data.batching import Rows, training_batches
+from isoflop.caveats import Caveat, distinct
+from isoflop.data.batching import Rows, most_repeats, training_batches
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.objectives.learner import Learner, Params
@@ -25,6 +27,15 @@ from isoflop.training.duration import Duration
 from isoflop.training.length_buckets import widths_for
 from isoflop.training.optimizers import Optimizer
 from isoflop.training.schedules import Schedule
+
+logger = logging.getLogger(__name__)
+
+_MANY_REPEATS = 4
+_BUDGET_TOLERANCE = 0.02
+_ADVICE = {
+    "repeated_text": "It may learn it by heart. Add text, or lower the budget.",
+    "missed_budget": "Its steps are coarse. Lower BATCH_SIZE.",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,6 +81,8 @@ class Run:
         group_size: the most rows in a length bucket's microbatch. None turns bucketing off.
         alike: about how many runs use the same compiled step, and so share its compile time.
         validation_loss: measures weights on held-out data, for `training.eval_period`.
+        own_caveats: what its job knows that a reader of its scores must know. No key has them.
+        is_pretraining: so that going over the same rows many times is a caveat.
     """
 
     learner: Learner
@@ -81,6 +94,8 @@ class Run:
     group_size: int | None = None
     alike: int = 1
     validation_loss: Callable[[Params], float] | None = None
+    own_caveats: tuple[Caveat, ...] = ()
+    is_pretraining: bool = False
 
     @functools.cached_property
     def batch_shape(self) -> flops.BatchShape:
@@ -153,6 +168,24 @@ class Run:
     def epochs(self) -> float:
         """How many passes the run makes over its rows. NaN for a stream, which has no end."""
         return self.steps * self.training.batch_size / (len(self.rows) or math.nan)
+
+    @functools.cached_property
+    def caveats(self) -> tuple[Caveat, ...]:
+        """Those of the first weights, and then its own. Its checkpoints carry them."""
+        found, budget = list(self.own_caveats), self.training.duration.flops
+        repeats = most_repeats(self.rows, self.steps * self.training.batch_size)
+        if self.is_pretraining and repeats > _MANY_REPEATS:
+            text = f"Pretraining sees the same text {repeats:,.1f} times."
+            found.append(Caveat("repeated_text", text))
+        if budget and abs(miss := self.total_flops / budget - 1) > _BUDGET_TOLERANCE:
+            found.append(Caveat("missed_budget", f"Training misses its budget by {miss:+.0%}."))
+        return distinct(self.start.caveats if self.start else (), found)
+
+    def warn_of_length(self, name: str) -> None:
+        """Logs, under the run's `name`, that it repeats its text or misses its budget."""
+        for caveat in self.caveats:
+            if caveat.kind in _ADVICE and not (self.start and caveat in self.start.caveats):
+                logger.warning("%s: %s %s", name, caveat.text, _ADVICE[caveat.kind])
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:

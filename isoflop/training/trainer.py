@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from isoflop import caveats
 from isoflop.data.batching import HostBatch, Stream, prefetch, training_batches
 from isoflop.errors import DivergedError, Stopped
 from isoflop.objectives.base import Batch
@@ -200,6 +201,7 @@ class _StepTracker:
             "run": self._run.key,
             "total_steps": self._run.steps,
             "provenance": self._run.provenance,
+            "caveats": caveats.to_json(self._run.caveats),
             "tokens": self._tokens,
             "unlogged": self._means.sums,
         }

@@ -1,14 +1,15 @@
 """`evaluate`: scores a checkpoint on tasks, or on held-out text."""
 
+import contextlib
 import dataclasses
 import json
-import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 from etils import epath
 
 from isoflop import storage
+from isoflop.caveats import Caveat, distinct, from_json, to_json
 from isoflop.data.store import TokenStore
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
@@ -23,17 +24,15 @@ from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner
 from isoflop.settings import Settings
 from isoflop.storage import PathLike
-from isoflop.tasks import training_data
+from isoflop.tasks import data_caveats, training_data
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.kinds import kind_named
-from isoflop.tasks.sources import Source, open_store
+from isoflop.tasks.sources import Source, open_store, streams
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
 from isoflop.workflows import jobs, options
 from isoflop.workflows.load import Model
 from isoflop.workflows.options import DataOptions, Names
-
-logger = logging.getLogger(__name__)
 
 Figures = dict[str, Any]
 
@@ -134,7 +133,17 @@ def _prepare(
     if store.is_corpus:
         return checkpoint, store, None
     learner = dataclasses.replace(learner, objective=_objective(job, checkpoint, learner, store))
-    return checkpoint, store, Evaluator.of(learner, source, store, job.max_examples)
+    trained_on = _training_set(checkpoint, source)
+    return checkpoint, store, Evaluator.of(learner, source, store, job.max_examples, trained_on)
+
+
+def _training_set(checkpoint: Checkpoint, source: Source) -> TokenStore | None:
+    """Returns the task's training set, if it has one and the model learned any task here."""
+    learned = "tokens" in checkpoint.about.get("provenance", {}).get("data", {})
+    if learned and isinstance(checkpoint.learner().objective, DownstreamObjective):
+        with contextlib.suppress(UserError):  # Scoring needs no training set.
+            return None if streams(source) else open_store(source, "train", checkpoint.vocabulary)
+    return None
 
 
 def _objective(
@@ -176,8 +185,7 @@ def _on_task(
     job: jobs.Evaluation, checkpoint: Checkpoint, evaluator: Evaluator, output: epath.Path | None
 ) -> Figures:
     name = evaluator.store.about["name"]
-    if Checkpoint.best_in(storage.path_of(job.checkpoint)).get(name, {}).get("split") == job.split:
-        logger.warning("%s: the checkpoint was chosen on this split, which flatters it.", name)
+    found = distinct(checkpoint.caveats, evaluator.caveats, _of_choice(checkpoint, evaluator))
     params = jobs.params_of(checkpoint, evaluator.learner, evaluator.rows)
     answers = evaluator.predict(params, checkpoint.vocabulary, job.batch_size)
     if output:
@@ -188,7 +196,21 @@ def _on_task(
         **evaluator.values(answers),
         "loss": answers.loss,
         **partial,
+        **_listed(found),
     }
+
+
+def _of_choice(checkpoint: Checkpoint, evaluator: Evaluator) -> Iterator[Caveat]:
+    name, split = (evaluator.store.about[key] for key in ("name", "split"))
+    best = checkpoint.choices.get(name, {})
+    if (best.get("step"), best.get("split")) == (checkpoint.step, split):
+        text = f"{name}: the checkpoint was chosen on this split, which flatters it."
+        (caveat := Caveat("chosen_on_split", text)).warn()
+        yield caveat
+
+
+def _listed(found: Sequence[Caveat]) -> Figures:
+    return {"caveats": to_json(found)} if found else {}
 
 
 def _on_text(job: jobs.Evaluation, checkpoint: Checkpoint, store: TokenStore) -> Figures:
@@ -196,19 +218,21 @@ def _on_text(job: jobs.Evaluation, checkpoint: Checkpoint, store: TokenStore) ->
     count = min(len(rows), job.max_examples or len(rows))
     params = jobs.params_of(checkpoint, learner, rows)
     figures = scoring.held_out_figures(learner, params, rows, job.batch_size, count)
-    return {"examples": count} | figures
+    found = distinct(checkpoint.caveats, data_caveats.of_reading(store))
+    return {"examples": count} | figures | _listed(found)
 
 
 def _averages(scores: dict[str, Figures]) -> dict[str, Figures]:
     averages: dict[str, Figures] = {}
     scored = {(task, metric) for task, figures in scores.items() for metric in figures}
     for name, weights in complete_averages(scored).items():
-        tasks = [scores[task] for task in {task for task, _ in weights}]
+        tasks = [scores[task] for task in dict.fromkeys(task for task, _ in weights)]
         averages[name] = {
             "examples": sum(figures["examples"] for figures in tasks),
             "score": sum(
                 weight * scores[task][metric] for (task, metric), weight in weights.items()
             ),
             **({"partial": True} if any("partial" in figures for figures in tasks) else {}),
+            **_listed(distinct(*(from_json(figures.get("caveats", ())) for figures in tasks))),
         }
     return averages

@@ -77,7 +77,7 @@ def plan_training(job: jobs.TrainingJob) -> Tuning:
     with preparation.shared_in(folder):
         if isinstance(job, jobs.Pretraining):
             plan = Tuning(job.plan(*job.open_corpus()), choosers={})
-            jobs.warn_of_repeats("This run", plan.run)
+            plan.run.warn_of_length("This run")
         else:
             assert isinstance(job, jobs.FineTuning)
             plan = _plan_finetuning(job)

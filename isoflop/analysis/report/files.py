@@ -29,7 +29,12 @@ class Report:
     def __repr__(self) -> str:
         found = self.analysis
         paragraphs = [
-            *(found.findings, found.caveats, [*found.verdicts, *found.warnings]),
+            *(
+                found.findings,
+                found.caveats,
+                found.caveat_notes,
+                [*found.verdicts, *found.warnings],
+            ),
             [f"Wrote {' and '.join(map(str, self.files))}."],
         ]
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)

@@ -16,19 +16,24 @@ _LATEX = {
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """`notes` go below it, and explain the marks in its cells."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
 
     def without_empty_columns(self) -> "Table":
         kept = [n for n in range(len(self.columns)) if any(row[n] for row in self.rows)]
         columns, *rows = ([row[n] for n in kept] for row in (self.columns, *self.rows))
-        return Table(self.title, columns, rows)
+        return Table(self.title, columns, rows, self.notes)
 
     def markdown(self) -> str:
         head, *body = (" | ".join(map(_markdown, row)) for row in (self.columns, *self.rows))
         lines = [head, " | ".join(["---"] * len(self.columns)), *body]
-        return f"## {_markdown(self.title)}\n\n" + "".join(f"| {line} |\n" for line in lines)
+        table = "".join(f"| {line} |\n" for line in lines)
+        notes = "".join(f"\n{_markdown(note)}\n" for note in self.notes)
+        return f"## {_markdown(self.title)}\n\n{table}{notes}"
 
     def latex(self) -> str:
         """Returns a `table` environment, which needs the package booktabs."""
@@ -40,6 +45,7 @@ class Table:
             rf"\begin{{tabular}}{{{'l' * len(self.columns)}}}",
             *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
             r"\end{tabular}",
+            *(rf"\par{{\raggedright\footnotesize {_latex(note)}\par}}" for note in self.notes),
             r"\end{table}",
         ]
         return "\n".join(lines) + "\n"

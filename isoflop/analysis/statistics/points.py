@@ -13,6 +13,7 @@ from isoflop.analysis.statistics import uncertainty
 from isoflop.analysis.statistics.estimates import Estimate, weighted_sum
 from isoflop.analysis.statistics.uncertainty import Evidence, Row, grouped
 from isoflop.analysis.terms import BASELINE
+from isoflop.caveats import Caveat, distinct, from_cell
 from isoflop.errors import UserError
 from isoflop.metrics.averages import Score, complete_averages
 
@@ -33,6 +34,7 @@ class Point:
         diverged: the number of seeds that did.
         partial: the examples are not all of the official split.
         evidence: what is known of the error from the finite validation set.
+        caveats: those of any of its rows.
     """
 
     arm: str
@@ -51,6 +53,7 @@ class Point:
     diverged: int
     partial: bool
     evidence: Evidence
+    caveats: tuple[Caveat, ...]
 
     @property
     def seeds(self) -> int:
@@ -166,6 +169,7 @@ def _point(rows: Sequence[Row], lineage: str) -> Point:
         diverged=sum(any(math.isnan(row["value"]) for row in its) for its in by_seed.values()),
         partial=any(row["partial"] for row in rows),
         evidence=uncertainty.evidence([r for r in rows if not math.isnan(r["value"])] or rows),
+        caveats=distinct(*map(from_cell, dict.fromkeys(row["caveats"] for row in rows))),
     )
 
 
@@ -185,4 +189,5 @@ def _averaged(
                 held_out=float(np.dot(shares, [part.held_out for part in parts])),
                 diverged=max(part.diverged for part in parts),
                 partial=any(part.partial for part in parts),
+                caveats=distinct(*(part.caveats for part in parts)),
             )

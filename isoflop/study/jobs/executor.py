@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 
+from isoflop import caveats
 from isoflop.analysis.statistics import resamples
 from isoflop.errors import DivergedError, FailedError
 from isoflop.evaluation.evaluator import Evaluator
@@ -104,6 +105,8 @@ class JobExecutor:
             scores = _scores(readout.evaluator, answers)
             for metric, value in evaluators[1].values(held_out[0]).items() if held_out else ():
                 scores.get(metric, {})["held_out"] = value
+            for columns in scores.values():
+                columns["caveats"] = caveats.to_json(self.builder.caveats(job.spec))
             self.folder.write_scores(job.output, "ok", scores)
             (folder / checkpoints.FOLDER_NAME).rmtree(missing_ok=True)
             return next(f"{metric} {score['value']:.1f}" for metric, score in scores.items())

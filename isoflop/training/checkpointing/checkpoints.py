@@ -16,6 +16,7 @@ from etils import epath
 from flax import traverse_util
 
 from isoflop import settings, storage
+from isoflop.caveats import Caveat, from_json
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import AccessError, DamagedError, FailedError, UserError, is_the_machines
 from isoflop.models import TransformerConfig
@@ -97,6 +98,21 @@ class Checkpoint:
     @property
     def identity(self) -> dict[str, Any]:
         return {"run": self.about["run"], "step": self.step}
+
+    @functools.cached_property
+    def caveats(self) -> tuple[Caveat, ...]:
+        """What its run knew and, unless it was chosen as the best, that the run had steps to go."""
+        known, total = from_json(self.about.get("caveats", ())), self.about.get("total_steps", 0)
+        if self.step >= total or any(best["step"] == self.step for best in self.choices.values()):
+            return known
+        text = f"The checkpoint is at step {self.step:,} of {total:,}."
+        return *known, Caveat("unfinished_checkpoint", text)
+
+    @property
+    def choices(self) -> dict[str, dict[str, Any]]:
+        """Its run's best.json."""
+        parent = self.folder.parent
+        return self.best_in(parent.parent) if parent.name == FOLDER_NAME else {}
 
     @property
     def model(self) -> TransformerConfig:

@@ -4,9 +4,9 @@ from isoflop.workflows.jobs.base import TrainingJob, params_of, vocabulary_of, w
 from isoflop.workflows.jobs.evaluation import Evaluation
 from isoflop.workflows.jobs.finetuning import FineTuning
 from isoflop.workflows.jobs.inference import Inference
-from isoflop.workflows.jobs.pretraining import Corpora, Pretraining, warn_of_repeats
+from isoflop.workflows.jobs.pretraining import Corpora, Pretraining
 
 __all__ = [
     "Corpora", "Evaluation", "FineTuning", "Inference", "Pretraining", "TrainingJob", "params_of",
-    "vocabulary_of", "warn_of_repeats", "windows_as_trained",
+    "vocabulary_of", "windows_as_trained",
 ]  # fmt: skip

@@ -174,6 +174,7 @@ class FineTuning(base.TrainingJob):
         run = Run(
             learner=learner, training=self.training, rows=rows, vocabulary=vocabulary,
             provenance=provenance, group_size=self.group_size,
+            own_caveats=evaluator.training_caveats(learner, (part.store for part in tasks)),
         )  # fmt: skip
         choosers = {
             part.name: self._chooser(learner, part, vocabulary, held)

@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
-from isoflop.data.batching import HostBatch, Mixture, Rows, most_repeats
+from isoflop.data.batching import HostBatch, Mixture, Rows
 from isoflop.data.rows.annotated_windows import blank_batch, corpus_rows
 from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
@@ -24,10 +23,6 @@ from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.run import Run
 from isoflop.workflows.jobs import validation
 from isoflop.workflows.jobs.base import TrainingJob, vocabulary_of
-
-logger = logging.getLogger(__name__)
-
-_MANY_REPEATS = 4
 
 Corpora = Sequence[tuple[TokenStore, float]]  # Each with its weight.
 
@@ -152,6 +147,7 @@ class Pretraining(TrainingJob):
                 **({"initial_checkpoint": self.start.identity} if self.start else {}),
             },
             start=self.start,
+            is_pretraining=True,
         )
         return validation.with_validation(run, self._sources)
 
@@ -183,13 +179,3 @@ class Pretraining(TrainingJob):
             )
         columns = self.objective.columns
         return corpus_rows(tokens, vocabulary, self.window, columns, self.join_documents, wanted)
-
-
-def warn_of_repeats(name: str, pretraining: Run) -> None:
-    drawn = pretraining.steps * pretraining.training.batch_size
-    if (repeats := most_repeats(pretraining.rows, drawn)) > _MANY_REPEATS:
-        logger.warning(
-            "%s sees the same text %s times, and may learn it by heart. Add text, or lower the "
-            "budget.",
-            name, f"{repeats:,.1f}",
-        )  # fmt: skip

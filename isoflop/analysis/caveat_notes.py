@@ -1,0 +1,62 @@
+"""Tells the caveats of many points together: a mark beside each score, and a note for each kind."""
+
+import string
+from collections.abc import Sequence
+
+from isoflop.analysis.statistics.points import Point
+from isoflop.analysis.terms import flops_text
+from isoflop.caveats import Caveat
+
+_MOST_SENTENCES = 6
+
+
+class CaveatNotes:
+    """Gives each kind of caveat that `points` have a letter."""
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        self._points = points
+        self._kinds: dict[str, dict[Caveat, list[Point]]] = {}
+        for point in points:
+            for caveat in point.caveats:
+                self._kinds.setdefault(caveat.label, {}).setdefault(caveat, []).append(point)
+        letters = string.ascii_lowercase
+        self._letters = {
+            label: letters[n % len(letters)] * (1 + n // len(letters))
+            for n, label in enumerate(self._kinds)
+        }
+
+    def marks(self, labels: Sequence[str]) -> str:
+        """Returns, for example, " [a, c]"."""
+        letters = [letter for label, letter in self._letters.items() if label in labels]
+        return f" [{', '.join(letters)}]" if letters else ""
+
+    def notes(self) -> list[str]:
+        """Returns a note for each kind, with its sentences and the results that each is about."""
+        notes = []
+        for label, by_caveat in self._kinds.items():
+            told = [self._whose(its) + caveat.text for caveat, its in by_caveat.items()]
+            if len(told) > _MOST_SENTENCES:
+                told[_MOST_SENTENCES:] = [f"results.csv has {len(told) - _MOST_SENTENCES} more."]
+            notes.append(f"[{self._letters[label]}] {label.capitalize()}. {' '.join(told)}")
+        return notes
+
+    def _whose(self, its: Sequence[Point]) -> str:
+        """Names the arms, and budgets if need be, unless all results on those tasks have it."""
+        tasks = {point.task for point in its}
+        others = [point for point in self._points if point.task in tasks and point not in its]
+        spared = {point.arm for point in others}
+        names = dict.fromkeys(
+            point.arm
+            + f" at {flops_text(point.budget)}" * (point.arm in spared and point.budget > 0)
+            for point in its
+        )
+        return f"For {', '.join(names)}: " if others else ""
+
+
+def labels_of(point: Point) -> list[str]:
+    return list(dict.fromkeys(caveat.label for caveat in point.caveats))
+
+
+def shared_labels(points: Sequence[Point]) -> list[str]:
+    """Returns the kinds that all these points have."""
+    return [label for label in labels_of(points[0]) if all(label in labels_of(p) for p in points)]

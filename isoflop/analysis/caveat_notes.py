@@ -46,9 +46,8 @@ class CaveatNotes:
         others = [point for point in self._points if point.task in tasks and point not in its]
         spared = {point.arm for point in others}
         names = dict.fromkeys(
-            point.arm
-            + f" at {flops_text(point.budget)}" * (point.arm in spared and point.budget > 0)
-            for point in its
+            f"{p.arm} at {flops_text(p.budget)}" if p.arm in spared and p.budget else p.arm
+            for p in its
         )
         return f"For {', '.join(names)}: " if others else ""
 

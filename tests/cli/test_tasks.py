@@ -69,6 +69,7 @@ def assert_scored(name, figures, folder):
     """The task has its paper's metrics, and they follow from the predictions that were written."""
     lines = list(map(json.loads, (folder / f"{name}.predictions.jsonl").open()))
     targets, guesses = ([line[key] for line in lines] for key in ("target", "prediction"))
+    figures = {key: value for key, value in figures.items() if key != "caveats"}
     assert list(figures) == ["examples", *METRICS.get(name, ["accuracy"]), "loss", "partial"]
     assert figures["examples"] == len(lines) == EXAMPLES.get(name, 9)
     assert all(map(math.isfinite, figures.values()))

@@ -169,7 +169,7 @@ def test_a_study_varies_mixes_and_cuts_its_corpus(
     cut = runs["cut"]
     assert len(cut.rows) == math.ceil(48 / cut.batch_shape["tokens"].shape[1])
     warnings = re.findall(
-        r"Warning: (\w+) at \S+ sees the same text (\S+)", capsys.readouterr().err
+        r"Warning: (\w+) at \S+ Pretraining sees the same text (\S+)", capsys.readouterr().err
     )
     assert {arm for arm, _ in warnings} == {"cut"}
     assert float(warnings[-1][1]) == pytest.approx(cut.steps * 8 / len(cut.rows), abs=0.05)

@@ -7,11 +7,13 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.data.dataset import Dataset
+from isoflop.data.readers.text_files import UTF_8
 
 
 class FileDataset(Dataset):
     # Raise this with any change that makes the same files give other examples.
     revision = 1
+    encoding = UTF_8  # Set it to the catalog's, if `read` uses that.
 
     @abc.abstractmethod
     def files(self, split: str) -> Sequence[epath.Path]:
@@ -21,4 +23,5 @@ class FileDataset(Dataset):
         files = self.files(split)
         contents = storage.for_each_path(lambda file: (file.name, storage.digest(file)), files)
         name = settings.stored_name(type(self))
-        return settings.fingerprint([name, self.revision, split, contents])
+        encoding = [] if self.encoding == UTF_8 else [self.encoding]
+        return settings.fingerprint([name, self.revision, split, contents, *encoding])

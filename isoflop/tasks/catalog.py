@@ -11,6 +11,7 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.data.dataset import Dataset
+from isoflop.data.readers import data_folders, hub, text_files
 from isoflop.data.tokenizers.vocabulary_training import (
     BYTE_VOCABULARY_SIZE,
     VocabularyKind,
@@ -56,6 +57,7 @@ class Catalog(Settings):
             those that are found when `cache_dirs` is set.
         cache_dirs: where seqio looks for cached Tasks.
         tfds_data_dir: TFDS's folder, for built-in data sets and for every TfdsDataSource.
+        encoding: of the user's own text files. Built-in data sets are always UTF-8.
         columns: what to make of a task that is a folder of tables.
         columns_by_folder: the same for single folders, by their paths.
         corrections: settings that only an extension's data sets read.
@@ -78,8 +80,10 @@ class Catalog(Settings):
     use_cached: bool | None = None
     cache_dirs: tuple[str, ...] = ()
     tfds_data_dir: str | None = None
+    encoding: str = text_files.UTF_8
 
     def check(self) -> None:
+        object.__setattr__(self, "encoding", text_files.checked_encoding(self.encoding))
         self.unset_if_default("corrections")
         # Whatever a model's file says, as FLOP counts must see.
         if self.vocabulary_kind == "bytes":
@@ -89,7 +93,7 @@ class Catalog(Settings):
         """Returns the task with this name or at this path. `lengths` go to a seqio Task."""
         if source := self._named(name, lengths):
             return source
-        if (folder := storage.path_of(name)).is_dir():
+        if data_folders.is_folder(folder := hub.path_of(name)):
             return self._folder_task(folder)
         if folder.exists():
             raise UserError(
@@ -213,7 +217,7 @@ class Catalog(Settings):
     def _columns_of(self, folder: epath.Path) -> Columns:
         own = {}
         for name, columns in (self.columns_by_folder or {}).items():
-            if not (named := storage.path_of(name)).is_dir():
+            if not data_folders.is_folder(named := hub.path_of(name)):
                 raise UserError(f"Catalog.columns_by_folder names {name!r}, which is no folder.")
             own[named.resolve()] = columns
         return own.get(folder.resolve(), self.columns)
@@ -256,4 +260,4 @@ class Catalog(Settings):
             if self.data_dir:  # A bucket that cannot be read says so now, before any work.
                 storage.path_of(self.data_dir).exists()
             return BUILT_IN[name].from_catalog(self)
-        return Prepared.at(name)
+        return None if hub.is_name(name) else Prepared.at(name)

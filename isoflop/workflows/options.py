@@ -55,6 +55,7 @@ class DataOptions(TypedDict, total=False):
     use_cached: bool | None
     cache_dirs: Sequence[PathLike]
     tfds_data_dir: PathLike | None
+    encoding: str
     columns: Columns
     columns_by_folder: Mapping[str, Columns] | None
     corrections: Settings | None

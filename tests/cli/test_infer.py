@@ -57,8 +57,8 @@ def test_every_way_in_gives_the_same_lines_in_the_same_order(
     assert len({line["log_probability"] for line in lines}) == 4
     assert infer(model, "\n".join(TEXTS[::-1]), SHORT) == close(lines[::-1])
     for saved in (
-        text.replace("\n", "\r\n").encode("utf-16"),
-        gzip.compress(text.encode("cp1252")),
+        text.replace("\n", "\r\n").encode("utf-8-sig"),
+        gzip.compress(text.encode()),
     ):
         assert infer(model, saved, SHORT) == lines
 

@@ -133,12 +133,9 @@ def test_each_fault_is_named_with_its_record(read):
             ("records skipped as raw responses, not WET text", 1, "record 4 (http://a.example/4)"),
         ],
     )
-    assert read(b'{"text": "a"}\n{"text": \n{"text": "caf\xe9"}\n', "a.jsonl") == (
-        ["a", "café"],
-        [
-            ("lines skipped as not JSON", 1, "2"),
-            ("lines that are not UTF-8, read as Windows-1252", 1, "3"),
-        ],
+    assert read(b'{"text": "a"}\n{"text": \n', "a.jsonl") == (
+        ["a"],
+        [("lines skipped as not JSON", 1, "2")],
     )
     assert read(bytes(range(256)), "a.txt")[1][0][0] == "files skipped"
 

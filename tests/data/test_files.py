@@ -1,5 +1,6 @@
 import gzip
 import json
+import lzma
 import os
 
 import pandas as pd
@@ -24,9 +25,7 @@ SAVED_AS = pytest.mark.parametrize(
         pytest.param(lambda text: text.encode("utf-8-sig"), id="byte-order mark"),
         pytest.param(lambda text: text.replace("\n", "\r\n").encode(), id="CRLF"),
         pytest.param(lambda text: text.replace("\n", "\r").encode(), id="CR"),
-        pytest.param(lambda text: text.encode("utf-16"), id="UTF-16"),
-        pytest.param(lambda text: text.encode("utf-16-be"), id="UTF-16 unmarked"),
-        pytest.param(lambda text: text.encode("cp1252"), id="Windows-1252"),
+        pytest.param(lambda text: lzma.compress(text.encode()), id="xz"),
         pytest.param(lambda text: text.rstrip().encode(), id="no final newline"),
         pytest.param(lambda text: f"\n{text}\n\n".encode(), id="blank lines"),
         pytest.param(lambda text: gzip.compress(text.encode()), id="gzip"),

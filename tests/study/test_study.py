@@ -86,7 +86,9 @@ def test_exactly_the_jobs_whose_config_changed_are_rerun(isoflop, study, change,
 
 def test_changed_data_is_rerun_and_resaved_data_is_not(isoflop, study, corpus, data_dir, tmp_path):
     resaved = tmp_path / "resaved.jsonl"
-    resaved.write_bytes((corpus / "text.jsonl").read_text().replace("\n", "\r\n").encode("utf-16"))
+    resaved.write_bytes(
+        (corpus / "text.jsonl").read_text().replace("\n", "\r\n").encode("utf-8-sig")
+    )
     assert to_run(isoflop(*study, f"--gin.CORPUS={resaved}", "--dry_run").out) == (0, 0)
     other = made_up.write_corpus(tmp_path / "other", seed=5)
     assert to_run(isoflop(*study, f"--gin.CORPUS={other}", "--dry_run").out) == (16, 16)

@@ -16,9 +16,14 @@ from isoflop.errors import UserError
 
 WET_SUFFIXES = {".wet", ".warc"}
 
+_HEAD_BYTES = 4096
+
 
 def read_documents(
-    file: epath.Path, warnings: ReadWarnings, max_record_bytes: int
+    file: epath.Path,
+    warnings: ReadWarnings,
+    max_record_bytes: int,
+    encoding: str = text_files.UTF_8,
 ) -> Iterator[Document]:
     """Yields the file's documents, and counts what is skipped in `warnings`.
 
@@ -27,7 +32,7 @@ def read_documents(
     """
     segments = gzip_recovery.segments(file)
     first = next(segments)
-    head, segments = bytes(first.peek(text_files.HEAD_BYTES)), itertools.chain([first], segments)
+    head, segments = bytes(first.peek(_HEAD_BYTES)), itertools.chain([first], segments)
     if not head and not first.truncated:
         warnings.add("files skipped as empty", file)
     if documents.suffix(file) in WET_SUFFIXES or head.lstrip(codecs.BOM_UTF8).startswith(b"WARC/1"):
@@ -36,9 +41,7 @@ def read_documents(
             yield from reader.documents(segment)
         return
     try:
-        lines = _lines(
-            segments, file, text_files.encoding_of(head, file), warnings, max_record_bytes
-        )
+        lines = _lines(segments, file, encoding, warnings, max_record_bytes)
         yield from documents.from_lines(lines, file, warnings)
     except UserError as error:  # One file that is no corpus must not end a job of thousands.
         warnings.add("files skipped", file, str(error).removeprefix(str(file)).lstrip(":"))
@@ -53,17 +56,18 @@ def _lines(
 ) -> Iterator[tuple[int, str]]:
     number = 1
     for segment in segments:
-        errors = "surrogateescape" if encoding == "utf-8" else "replace"
-        text = io.TextIOWrapper(io.BufferedReader(segment), encoding, errors)
         try:
+            text = text_files.open_text(io.BufferedReader(segment), file, encoding)
             while line := text.readline(limit + 1):
                 if len(line) <= limit or line.endswith("\n"):
-                    yield number, text_files.repair_line(line, file, number, warnings)
+                    yield number, line.rstrip("\n").lstrip("\ufeff")
                 else:
                     while line and not line.endswith("\n"):
                         line = text.readline(limit)
                     warnings.add(f"lines skipped as over {limit:,} characters", file, number)
                 number += 1
+        except UnicodeError as error:
+            raise text_files.undecodable(error, file, number, encoding) from None
         except gzip_recovery.TruncatedError:
             warnings.add("places where the gzip data is cut short or damaged", file, number)
             yield number, ""  # What follows is no part of the document before.

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.data.readers import c4_format
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers.text_files import COMPRESSIONS, ReadWarnings
 from isoflop.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -18,6 +20,7 @@ _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 SUFFIXES = frozenset({*_JSON_SUFFIXES, ".txt", ".text", ".md", ""})
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".parquet"})
 _MAX_DOCUMENT_CHARACTERS = 2**20
+_SHARD = re.compile(r"-\d+(-of-\d+)?$")
 
 Lines = Iterable[tuple[int, str]]
 
@@ -29,7 +32,12 @@ class Document(NamedTuple):
 
 
 def suffix(file: epath.Path) -> str:
-    return epath.Path(file.name.lower().removesuffix(".gz")).suffix
+    """The suffix that tells a file's format, in lower case: ".jsonl" for a.JSONL.zst.
+
+    TFDS's shards have their number after it, as in a.tfrecord-00000-of-00002.
+    """
+    name, last = os.path.splitext(file.name.lower())
+    return _SHARD.sub("", os.path.splitext(name)[1] if last in COMPRESSIONS else last)
 
 
 def find_files(

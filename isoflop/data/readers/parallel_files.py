@@ -17,19 +17,22 @@ _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos);")
 
 
 def read_pairs(
-    source: epath.Path, target: epath.Path, warnings: ReadWarnings
+    source: epath.Path, target: epath.Path, warnings: ReadWarnings, encoding: str | None = None
 ) -> Iterator[tuple[str, str]]:
-    for number, (first, second) in enumerate(read_together([source, target], warnings), start=1):
+    pairs = read_together([source, target], warnings, encoding)
+    for number, (first, second) in enumerate(pairs, start=1):
         if first and second:
             yield first, second
         elif first or second:
             warnings.add("pairs skipped for an empty side", source, number)
 
 
-def read_together(files: Sequence[epath.Path], warnings: ReadWarnings) -> Iterator[tuple[str, ...]]:
+def read_together(
+    files: Sequence[epath.Path], warnings: ReadWarnings, encoding: str | None = None
+) -> Iterator[tuple[str, ...]]:
     """Yields line n of every file as a tuple. Raises UserError if their lengths differ."""
     counts = [0] * len(files)
-    for lines in itertools.zip_longest(*(_lines(file, warnings) for file in files)):
+    for lines in itertools.zip_longest(*(_lines(file, encoding) for file in files)):
         counts = [count + (line is not None) for count, line in zip(counts, lines, strict=True)]
         if None not in lines:
             yield lines
@@ -41,9 +44,10 @@ def read_together(files: Sequence[epath.Path], warnings: ReadWarnings) -> Iterat
             )
 
 
-def _lines(file: epath.Path, warnings: ReadWarnings) -> Iterator[str]:
+def _lines(file: epath.Path, encoding: str | None) -> Iterator[str]:
     """Without the blank lines at the end. Only a line feed ends a line, if the file has any."""
-    lines = (line.strip() for _, line in text_files.read_lines(file, warnings, keep_returns=True))
+    numbered = text_files.read_lines(file, keep_returns=True, encoding=encoding)
+    lines = (line.strip() for _, line in numbered)
     if ".sgm" in file.name:
         for found in filter(None, map(_SEGMENT.search, lines)):
             yield _ENTITY.sub(lambda entity: html.unescape(entity[0]), found[1]).strip()

@@ -1,214 +1,149 @@
-"""Reads CSV, TSV, JSON Lines and Parquet as rows of text, however they were saved.
+"""The columns and rows of a table, in any format.
 
-Python's csv module and pyarrow do the parsing. The header and the dialect are found here. Set to
-skip broken rows, CleverCSV 0.8, DuckDB 2.0 and pyarrow 25 all accept an unclosed or ambiguous
-quotation mark, and the last two can then merge rows silently.
+table = Table(file, encoding, known=["text", "label"])
+table.columns                                   # ("id", "Text", "label")
+for number, (text, label) in table.rows(["text", "label"], warnings): ...
 """
 
-import csv
-import dataclasses
+import contextlib
+import functools
 import itertools
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
-from isoflop.data.readers import documents, text_files
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers import arrow_files, documents, json_files, tf_examples
+from isoflop.data.readers.delimited import Delimited, normal
+from isoflop.data.readers.text_files import UTF_8, ReadWarnings, undecodable
 from isoflop.errors import UserError
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
-MAX_FILE_BYTES = 2**34
+__all__ = ["MAX_FILE_BYTES", "SUFFIXES", "Table", "as_text", "normal"]
 
-_DELIMITERS = ",\t;|"
-_LINES_BEFORE_HEADER = 20
+DELIMITED = (".csv", ".tsv")
+JSON = (".jsonl", ".ndjson", ".json")
+SUFFIXES = (*DELIMITED, *JSON, *arrow_files.SUFFIXES, *tf_examples.SUFFIXES)
+MAX_FILE_BYTES = 2**34  # For CSV and TSV, which are read more than once.
 
-# Given a table's column names, says which to read, or None if they are no header.
-Chooser = Callable[[Sequence[str]], Sequence[str] | None]
-Rows = Iterator[tuple[int, list[str | None]]]
+_RECORDS_FOR_COLUMNS = 100
 
-
-class _NoHeaderError(ValueError):
-    """Its arguments are the names that the table has."""
+Rows = Iterator[tuple[int, list[Any]]]
 
 
-def normal(name: object) -> str:
-    """A column's name in lower-case letters and digits: "Sentence 1" becomes "sentence1"."""
-    return "".join(filter(str.isalnum, str(name).casefold()))
+class Table:
+    """CSV, TSV, JSON, JSON Lines, Parquet, Arrow, ArrayRecord or TFRecord, compressed or not.
+
+    In CSV and TSV the separator and the header are found. Empty rows, a title above the header
+    and a header that is repeated where files were joined are passed over.
+
+    Args:
+        file: its suffix gives the format. Any other suffix than SUFFIXES means JSON Lines.
+        encoding: the user's ENCODING, for the formats that are text.
+        known: names that the columns may have. They help to tell a header from a title.
+    """
+
+    def __init__(
+        self, file: epath.Path, encoding: str = UTF_8, known: Collection[str] = ()
+    ) -> None:
+        self.file, self._encoding, self._known = file, encoding, known
+        self._suffix = documents.suffix(file)
+
+    @functools.cached_property
+    def columns(self) -> tuple[str, ...]:
+        """The names as they are written. In JSON they are the keys of the first 100 objects."""
+        if self._suffix in DELIMITED:
+            return tuple(name.strip() for name in self._delimited.header if name.strip())
+        if self._suffix in arrow_files.SUFFIXES:
+            return tuple(arrow_files.schema_of(self.file).names)
+        names: dict[str, None] = {}
+        with contextlib.closing(self._records(ReadWarnings())) as records:
+            for _, record in itertools.islice(records, _RECORDS_FOR_COLUMNS):
+                seen = set(map(normal, names))
+                names |= dict.fromkeys(key for key in record if normal(key) not in seen)
+        return tuple(names)
+
+    def rows(self, columns: Sequence[str], warnings: ReadWarnings) -> Rows:
+        """Yields each row's line or number, from 1, and its cells in `columns`.
+
+        Columns are matched by their `normal` names. A cell of CSV or TSV is a stripped string.
+        Any other is as stored: a string, number, bool, list or dict, or None if it is absent, as
+        it is in a column that the table lacks. `as_text` evens these out. Rows that cannot be
+        read are counted in `warnings`.
+        """
+        wanted = list(map(normal, columns))
+        for name in wanted:
+            if len(same := [column for column in self.columns if normal(column) == name]) > 1:
+                raise UserError(
+                    f"{self.file} has two columns called {name}: {' and '.join(same)}. Rename one."
+                )
+        if self._suffix in DELIMITED:
+            yield from self._delimited.rows(wanted, warnings)
+            return
+        written = {normal(column): column for column in self.columns}
+        keys = [written.get(name, name) for name in wanted]
+        for number, record in self._records(warnings, keys):
+            try:
+                cells = [record[key] for key in keys]
+            except KeyError:
+                by_name = {normal(key): value for key, value in record.items()}
+                cells = [by_name.get(name) for name in wanted]
+            if self._suffix not in JSON:
+                try:
+                    cells = [self._decoded(cell) for cell in cells]
+                except UnicodeError as error:
+                    raise undecodable(error, self.file, number, self._encoding, True) from None
+            yield number, cells
+
+    @functools.cached_property
+    def _delimited(self) -> Delimited:
+        if (size := self.file.stat().length) > MAX_FILE_BYTES:
+            raise UserError(
+                f"{self.file} has {size / 2**30:.0f} GiB, and the limit is "
+                f"{MAX_FILE_BYTES // 2**30}. Split it: numbered files, such as train-1.csv and "
+                "train-2.csv, are read in turn."
+            )
+        return Delimited.find(self.file, self._encoding, self._known, self._suffix == ".tsv")
+
+    def _records(self, warnings: ReadWarnings, keys: Sequence[str] = ()) -> json_files.Records:
+        if self._suffix in arrow_files.SUFFIXES:
+            return arrow_files.records(self.file, keys)
+        if self._suffix in tf_examples.SUFFIXES:
+            return tf_examples.records(self.file)
+        return json_files.records(self.file, self._encoding, warnings)
+
+    def _decoded(self, cell: Any) -> Any:
+        if isinstance(cell, list):
+            return list(map(self._decoded, cell))
+        if not isinstance(cell, bytes):
+            return cell
+        # TensorFlow has no other way to store a string, and writes UTF-8.
+        return cell.decode(UTF_8 if self._suffix in tf_examples.SUFFIXES else self._encoding)
+
+
+def as_text(cell: Any) -> str | None:
+    """A cell as stripped text, or None if it is absent. Raises ValueError for a list or a dict."""
+    if cell is None or cell != cell:  # A missing number is NaN.
+        return None
+    if isinstance(cell, list | dict):
+        raise ValueError("a list or an object where text belongs")
+    text = str(cell)
+    # JSON can spell half of a surrogate pair, which UTF-8 cannot.
+    return (text if text.isascii() else text.encode(errors="replace").decode()).strip()
 
 
 def read_table(
     file: epath.Path,
-    choose: Chooser,
+    choose: Callable[[Sequence[str]], Sequence[str] | None],
     warnings: ReadWarnings,
     advice: Callable[[Sequence[str]], str],
 ) -> Rows:
-    """Yields each row's line number and its chosen cells, stripped. An absent cell is None.
-
-    Args:
-        file: a table, whose suffix gives its format.
-        choose: takes the normalised column names, and returns those to read, or None.
-        warnings: counts the rows that are skipped.
-        advice: takes the column names, and returns what to tell the user if `choose` gave None.
-    """
-    if (size := file.stat().length) > MAX_FILE_BYTES:
-        raise UserError(
-            f"{file} has {size / 2**30:.0f} GiB, and the limit is {MAX_FILE_BYTES // 2**30}. Split "
-            "it: numbered files, such as train-1.csv and train-2.csv, are read in turn."
-        )
-    suffix = documents.suffix(file)
-    read = {".parquet": _parquet, ".csv": _delimited, ".tsv": _delimited}.get(suffix, _json_lines)
-    try:
-        yield from read(file, choose, warnings)
-    except _NoHeaderError as error:
-        names = [str(name) for name in error.args if str(name).strip()]
-        listed = ", ".join(name[:40] for name in names[:12]) or "(none)"
-        raise UserError(f"{file} has the columns {listed}. {advice(names)}") from None
-
-
-def _chosen_columns(file: epath.Path, names: Sequence[object], choose: Chooser) -> Sequence[str]:
-    header = list(map(normal, names))
-    if (columns := choose(header)) is None:
-        raise _NoHeaderError(*names)
-    for column in columns:
-        if header.count(column) > 1:
-            raise UserError(f"{file} has two columns called {column}. Rename one.")
-    return columns
-
-
-def _as_text(value: Any) -> str | None:
-    if value is None or value != value:  # A missing number is NaN.
-        return None
-    if isinstance(value, list | dict):
-        raise ValueError
-    return str(value).encode(errors="replace").decode().strip()
-
-
-def _record_rows(file: epath.Path, numbered: Any, choose: Chooser, warnings: ReadWarnings) -> Rows:
-    columns = None
-    for number, record in numbered:
-        columns = columns or _chosen_columns(file, list(record), choose)
-        cells = {normal(key): value for key, value in record.items()}
+    """Yields the columns that `choose` picks by their normal names, as text."""
+    table = Table(file)
+    if (columns := choose(list(map(normal, table.columns)))) is None:
+        listed = ", ".join(name[:40] for name in table.columns[:12]) or "(none)"
+        raise UserError(f"{file} has the columns {listed}. {advice(table.columns)}")
+    for number, cells in table.rows(columns, warnings):
         try:
-            yield number, [_as_text(cells.get(column)) for column in columns]
-        except ValueError:
-            warnings.add("rows skipped for a list or an object where text belongs", file, number)
-
-
-def _json_lines(file: epath.Path, choose: Chooser, warnings: ReadWarnings) -> Rows:
-    def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, line in text_files.read_lines(file, warnings):
-            try:
-                record = json.loads(line, strict=False)
-            except (ValueError, RecursionError):
-                record = None
-            if isinstance(record, dict):
-                yield number, record
-            elif number == 1 and line.lstrip().startswith("["):
-                raise UserError(
-                    f"{file} is one JSON array. Save it as JSON Lines: one object a line."
-                )
-            elif line.strip():
-                warnings.add("lines skipped as not a JSON object", file, number)
-
-    return _record_rows(file, records(), choose, warnings)
-
-
-def _parquet(file: epath.Path, choose: Chooser, warnings: ReadWarnings) -> Rows:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with file.open("rb") as stored:
-            batches = pyarrow.parquet.ParquetFile(stored).iter_batches()
-            records = (record for batch in batches for record in batch.to_pylist())
-            yield from _record_rows(file, enumerate(records, start=1), choose, warnings)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{file} is not Parquet, or is cut short: {error}") from error
-
-
-@dataclasses.dataclass(frozen=True)
-class _Dialect:
-    file: epath.Path
-    header_line: int
-    delimiter: str
-    width: int
-    places: list[int]
-
-    def rows(self, quoted: bool, warnings: ReadWarnings) -> Iterator[tuple[int, list[str]]]:
-        numbered = itertools.islice(
-            text_files.read_lines(self.file, warnings), self.header_line, None
-        )
-        csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_LINE_CHARACTERS))
-        reader = csv.reader(
-            (f"{line}\n" for _, line in numbered),
-            delimiter=self.delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
-        number = self.header_line + 1
-        try:
-            for cells in reader:
-                if "".join(cells).strip():
-                    yield number, cells
-                number = self.header_line + reader.line_num + 1
-        except csv.Error as error:
-            raise UserError(
-                f"{self.file}:{number}: a quotation mark is not closed as CSV asks ({error}), so "
-                "rows could run together. Double each mark inside a quoted cell."
-            ) from error
-
-    def fits(self, cells: list[str]) -> bool:
-        return len(cells) >= self.width and not "".join(cells[self.width :]).strip()
-
-
-def _delimited(file: epath.Path, choose: Chooser, warnings: ReadWarnings) -> Rows:
-    dialect = _find_dialect(file, choose)
-    for number, cells in dialect.rows(
-        dialect.delimiter != "\t" or _tabs_are_quoted(dialect), warnings
-    ):
-        if dialect.fits(cells):
-            yield number, [cells[place].strip() for place in dialect.places]
-        else:
-            warnings.add(f"rows skipped for not having {dialect.width} columns", file, number)
-
-
-def _find_dialect(file: epath.Path, choose: Chooser) -> _Dialect:
-    """The header is the first line that some delimiter splits into known names."""
-    first: list[str] = []
-    delimiters = ("\t" if documents.suffix(file) == ".tsv" else "") + _DELIMITERS  # Ties go first.
-    for number, line in itertools.islice(
-        text_files.read_lines(file, ReadWarnings()), _LINES_BEFORE_HEADER
-    ):
-        splits = [next(csv.reader([line[:10_000]], delimiter=d), []) for d in delimiters]
-        for delimiter, names in sorted(
-            zip(delimiters, splits, strict=True), key=lambda s: -len(s[1])
-        ):
-            header = list(map(normal, names))
-            if choose(header) is not None:
-                places = [header.index(column) for column in _chosen_columns(file, names, choose)]
-                width = max(place for place, name in enumerate(header) if name) + 1
-                return _Dialect(file, number, delimiter, width, places)
-            first = first if len(first) > 1 else max(first, names, key=len)
-    raise _NoHeaderError(*first)
-
-
-def _tabs_are_quoted(dialect: _Dialect) -> bool:
-    """Spreadsheets quote a TSV's cells, and most programs do not. The rows must tell which."""
-    plain = [(number, dialect.fits(cells)) for number, cells in dialect.rows(False, ReadWarnings())]
-    try:
-        quoted = [
-            (number, dialect.fits(cells)) for number, cells in dialect.rows(True, ReadWarnings())
-        ]
-    except UserError:
-        return False
-    plain_faults, quoted_faults = (sum(not fits for _, fits in rows) for rows in (plain, quoted))
-    if plain_faults == quoted_faults and len(plain) != len(quoted):
-        line = next(a for (a, _), b in itertools.zip_longest(plain, quoted) if not b or a != b[0])
-        raise UserError(
-            f"{dialect.file}:{line - 1}: a quotation mark may be text, or may join the next line "
-            "to this cell. Save the file as CSV or JSON Lines."
-        )
-    return quoted_faults <= plain_faults
+            yield number, list(map(as_text, cells))
+        except ValueError as error:
+            warnings.add(f"rows skipped for {error}", file, number)

@@ -1,39 +1,31 @@
-"""Reads the lines of text files, however they were saved."""
+"""Opens a file, compressed or not, and reads its lines in one encoding. Nothing is guessed."""
 
 import codecs
-import gzip
+import contextlib
 import io
 import itertools
-import re
-import zlib
+import lzma
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
+import xopen
 from etils import epath
 
-from isoflop.errors import UserError
+from isoflop.errors import FailedError, UserError
 
+UTF_8 = "utf-8"
 GZIP_MARK = b"\x1f\x8b"
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 MAX_LINE_CHARACTERS = 2**27  # SQuAD 2.0's training set is one line of 42 million.
-HEAD_BYTES = 4096  # Enough to tell an encoding by.
 
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
-_WINDOWS_1252 = {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)
-}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_HEAD_BYTES = 4096
 _PLACES_NAMED = 3
 # Words in a cause that make it a caveat of a score, and the caveat's kind. The first found decides.
 _CAVEAT_WORDS = {"unlabelled": "unlabelled", "skipped": "skipped", "stands in": "stand_in"}
 
 
 class ReadWarnings:
-    """What was skipped or repaired while reading: counted by cause, with the first few places.
+    """What was skipped or left out while reading: counted by cause, with the first few places.
 
     A cause's words decide what a score says of it: "skipped" is for rows that cannot be read,
     "unlabelled" for rows left out for having no label, and "stands in" for another split's files.
@@ -68,61 +60,139 @@ class ReadWarnings:
         return totals
 
     def losses(self) -> list[str]:
-        """The messages on what was skipped, as their causes say, and not merely repaired."""
+        """The messages on what was skipped, as their causes say."""
         paired = zip(self.causes, self.messages(), strict=True)
         return [message for cause, message in paired if "skipped" in cause]
 
 
-def read_lines(
-    file: epath.Path,
-    warnings: ReadWarnings,
-    stream: BinaryIO | None = None,
-    keep_returns: bool = False,
-) -> Iterator[tuple[int, str]]:
-    """Numbered lines without their endings, from UTF-8, UTF-16 or Windows-1252, gzipped or not.
+class _Nameless(io.BufferedReader):
+    """Given a name, xopen goes by it, and fails on a .gz that a browser has unzipped."""
 
-    A `stream` is read in place of the file, which then only names it. With `keep_returns`, a
-    stray carriage return does not end a line, unless the file has no other endings.
+    name = None  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def open_bytes(file: epath.Path, stream: BinaryIO | None = None) -> Iterator[io.BufferedReader]:
+    """Opens a file, on a disk or in a bucket, and decompresses it if it is gz, bz2, xz or zst.
+
+    A `stream` is read in place of the file, which then only names it. A file that is missing, cut
+    short or damaged raises UserError.
     """
     try:
-        with stream or file.open("rb") as stored:
-            # xopen and fsspec go by the name, and fail on a .gz that a browser has unzipped.
-            zipped = stored.read(2) == GZIP_MARK
-            stored.seek(0)
-            raw = gzip.GzipFile(fileobj=stored) if zipped else stored
-            encoding = encoding_of(head := raw.read(HEAD_BYTES), file)
-            blocks = itertools.chain([head], iter(lambda: raw.read(2**16), b""))
-            ending = "\n" if keep_returns and any(b"\n" in block for block in blocks) else None
-            raw.seek(0)
-            with io.TextIOWrapper(raw, encoding, "surrogateescape", ending) as text:
-                lines = iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), "")
-                for number, line in enumerate(lines, start=1):
-                    if len(line) > MAX_LINE_CHARACTERS:
-                        raise UserError(
-                            f"{file}:{number} is over {MAX_LINE_CHARACTERS:,} characters long, "
-                            "which is the limit for a line."
-                        )
-                    yield number, repair_line(line, file, number, warnings)
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        with (
+            _Nameless(stream or file.open("rb")) as stored,  # type: ignore[arg-type]
+            xopen.xopen(stored, "rb", threads=0) as plain,
+        ):
+            yield stored if plain is stored else io.BufferedReader(plain)  # type: ignore[arg-type]
+    except (UserError, FailedError):
+        raise
+    except Exception as error:
+        # Each of the decompressors that xopen may pick has an error class of its own.
+        is_theirs = type(error).__name__ in ("error", "IsalError", "ZstdError")
+        if not (is_theirs or isinstance(error, OSError | EOFError | lzma.LZMAError)):
+            raise
         raise UserError(f"{file} cannot be read to its end: {error}") from error
 
 
-def repair_line(line: str, file: epath.Path, number: int, warnings: ReadWarnings) -> str:
-    """Returns the line without its ending, with bytes that were not UTF-8 read as Windows-1252."""
-    if not line.isascii() and _ESCAPED_BYTE.search(line):
-        warnings.add("lines that are not UTF-8, read as Windows-1252", file, number)
-        line = line.translate(_WINDOWS_1252)
-    return line.rstrip("\n").lstrip("\ufeff")
+def is_compressed(opened: io.BufferedReader) -> bool:
+    """Whether `open_bytes` is decompressing this, which makes seeking in it slow."""
+    return not isinstance(opened, _Nameless)
 
 
-def encoding_of(head: bytes, file: epath.Path) -> str:
-    """Guesses a file's encoding from its first bytes. Raises UserError if it is not text."""
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even + odd > len(head) / 1000:
-        raise UserError(f"{file} is not text. Use plain text or JSON Lines, gzipped or not.")
-    return "utf-8"
+def read_lines(
+    file: epath.Path,
+    warnings: ReadWarnings | None = None,
+    stream: BinaryIO | None = None,
+    keep_returns: bool = False,
+    encoding: str | None = None,
+) -> Iterator[tuple[int, str]]:
+    """Yields each line's number, from 1, and its text without the ending or a byte-order mark.
+
+    Args:
+        warnings: unused, since nothing is repaired: bytes that do not decode raise UserError.
+        stream: read in place of the file, which then only names it.
+        keep_returns: a stray carriage return does not end a line, unless the file has no other
+            endings. Not for a `stream`.
+        encoding: the user's ENCODING. None is for files that it does not apply to, such as a
+            published benchmark's, which must be UTF-8.
+    """
+    ending = "\n" if keep_returns and _has_line_feeds(file) else None
+    with open_bytes(file, stream) as opened:
+        yield from decoded_lines(opened, file, encoding, ending)
+
+
+def decoded_lines(
+    opened: io.BufferedReader, file: epath.Path, encoding: str | None, ending: str | None = None
+) -> Iterator[tuple[int, str]]:
+    """`read_lines` for bytes that are open already. `ending` is the `newline` of Python's open."""
+    text, number = open_text(opened, file, encoding, ending), 0
+    try:
+        for number in itertools.count(1):
+            if not (line := text.readline(MAX_LINE_CHARACTERS + 1)):
+                return
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise UserError(
+                    f"{file}:{number} is over {MAX_LINE_CHARACTERS:,} characters long, which is "
+                    "the limit for a line."
+                )
+            # Files that were joined have a mark at the start of each.
+            line = line.rstrip("\n").lstrip("\ufeff")
+            yield number, line
+    except UnicodeError as error:
+        raise undecodable(error, file, number, encoding) from None
+
+
+def open_text(
+    opened: io.BufferedReader, file: epath.Path, encoding: str | None, ending: str | None = None
+) -> io.TextIOWrapper:
+    """The one place where bytes become text. `undecodable` explains the errors of reading it."""
+    name, head = checked_encoding(encoding or UTF_8), opened.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+    # Zero bytes are valid UTF-8, so UTF-16 without its mark, and much else, would pass for it.
+    if not name.startswith(("utf-16", "utf-32")) and head.count(0) > len(head) / 1000:
+        line = head.count(b"\n", 0, head.index(0)) + 1
+        raise UserError(
+            f"{file}:{line} has zero bytes, so it is not text in {name}. It may be UTF-16, or no "
+            f"text at all. {_advice(encoding, 'utf-16')}"
+        )
+    return io.TextIOWrapper(opened, name, "strict", ending)
+
+
+def undecodable(
+    error: UnicodeError, file: epath.Path, line: int, encoding: str | None, exact: bool = False
+) -> UserError:
+    """The error for bytes that did not decode while `line` was read or, if `exact`, in that row."""
+    name, detail = encoding or UTF_8, str(error)
+    if isinstance(error, UnicodeDecodeError):
+        # Text is decoded by the block, so the fault may lie some lines ahead.
+        before = error.object[: error.start].decode(
+            error.encoding.replace("charmap", name), "ignore"
+        )
+        line += 0 if exact else before.count("\n") or before.count("\r")
+        detail = f"the byte 0x{error.object[error.start]:02x}"
+    return UserError(f"{file}:{line} is not {name} ({detail}). {_advice(encoding, 'cp1252')}")
+
+
+def checked_encoding(encoding: str) -> str:
+    """Returns Python's own name for an encoding, so that "UTF8" and "utf-8" share a cache."""
+    try:
+        "".encode(encoding)  # Unlike `lookup`, this refuses codecs such as base64.
+        return codecs.lookup(encoding).name.removesuffix("-sig")
+    except (LookupError, ValueError):
+        raise UserError(
+            f"ENCODING is {encoding!r}, which Python does not know. It knows utf-8, utf-16, "
+            "cp1252, shift_jis, gbk, koi8-r and many more."
+        ) from None
+
+
+def _advice(encoding: str | None, example: str) -> str:
+    if encoding is None:
+        return "Save it as UTF-8: ENCODING does not apply to this file."
+    return (
+        f"Save it as UTF-8, or name its encoding, as in --gin.ENCODING={example} "
+        f"(--encoding={example} for a command without gin)."
+    )
+
+
+def _has_line_feeds(file: epath.Path) -> bool:
+    with open_bytes(file) as opened:
+        return any(b"\n" in block for block in iter(lambda: opened.read(2**16), b""))

@@ -45,7 +45,7 @@ def pairs(dataset, split="train"):
     "content",
     [
         M2.encode(),
-        M2.replace("\n", "\r\n").encode("utf-16"),
+        M2.replace("\n", "\r\n").encode(),
         M2.replace("\n\n", "\n").strip().encode("utf-8-sig"),
         gzip.compress(M2.replace("\n", " \n\n").encode()),
     ],

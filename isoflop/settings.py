@@ -14,7 +14,7 @@ import sys
 import types
 import typing
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar
 
 from isoflop import registry
@@ -167,6 +167,16 @@ def fingerprint(value: Any) -> str:
     """
     canonical = json.dumps(describe(value, defaults=False), sort_keys=True)
     return hashlib.sha256(canonical.encode()).hexdigest()[:16]
+
+
+def classes_in(value: Any) -> Iterator[type]:
+    """Yields the classes of all the dataclasses within `value`, with their bases."""
+    if dataclasses.is_dataclass(value):
+        yield from type(value).__mro__
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from classes_in(item)
 
 
 def flatten(description: Any, prefix: str = "") -> dict[str, Any]:

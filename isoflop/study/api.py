@@ -77,6 +77,7 @@ class StudyOptions(ArmOptions, total=False):
     max_examples: int | None
     parallel_jobs: int
     watts: float | None
+    keep_pretraining: bool
 
 
 _FOR_ALL_ARMS = StudyOptions.__annotations__.keys() - ArmOptions.__annotations__.keys()

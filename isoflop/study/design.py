@@ -8,7 +8,7 @@ from isoflop.analysis.terms import BASELINE, Variable
 from isoflop.errors import UserError
 from isoflop.settings import Settings
 from isoflop.study.fairness import require_alike
-from isoflop.training import user_code
+from isoflop.training import own_code, user_code
 from isoflop.version import __version__
 from isoflop.workflows.jobs import FineTuning, Pretraining, TrainingJob
 
@@ -30,6 +30,7 @@ class SharedSettings(Settings):
             `search_budget` and with `search_seeds`.
         watts: the power of one device.
         parallel_jobs: how many jobs share a CPU at once. Only tiny models gain.
+        keep_pretraining: runs that other code of isoflop pretrained count as today's would.
     """
 
     budgets: tuple[float, ...]
@@ -48,6 +49,7 @@ class SharedSettings(Settings):
     max_examples: int | None = None
     parallel_jobs: int = 1
     over_finetune_seeds: Literal["mean", "median"] = "mean"
+    keep_pretraining: bool = False
 
     def require(self, name: str, holds: bool, expectation: str) -> None:
         if not holds:  # Users know these fields as Study's, in gin and in Python.
@@ -149,9 +151,9 @@ class Design(SharedSettings):
         return len(self.arms) // len(self.arm_names)
 
     def key(self) -> str:
-        """Hashes every setting, also those that change no result, and the user's code as it is."""
+        """Hashes every setting, also those that change no result, and the code as it is."""
         code = user_code.fingerprints(self, modules=self.readout.catalog.modules or ())
-        return settings.fingerprint([repr(self), code, __version__])
+        return settings.fingerprint([repr(self), code, own_code.fingerprints(), __version__])
 
     def check(self) -> None:
         super().check()

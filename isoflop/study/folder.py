@@ -1,13 +1,14 @@
 """A study's folder: where each job's files are, and what the finished jobs found."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from etils import epath
 
-from isoflop import storage
+from isoflop import settings, storage
 from isoflop.analysis import notes, results
 from isoflop.analysis.terms import flops_text
 from isoflop.errors import UserError
@@ -15,7 +16,7 @@ from isoflop.models.config import auto_dtype
 from isoflop.storage import PathLike
 from isoflop.study.grid import GridPoint, Readout
 from isoflop.study.learning_rate_sweep import Sweep, SweepResult
-from isoflop.training import run_folder
+from isoflop.training import own_code, run_folder
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 
 FORMAT_VERSION = 1
@@ -23,22 +24,27 @@ SCORES_NAME = "scores.json"
 RATES_NAME = "rates.json"
 
 _KINDS = ("pretrain", "trunk", "finetune", "search")
+_MIXED = "mixed"  # In place of a CODE.
 
 
 class StudyFolder:
-    """Each job has a subfolder, named as in "pretrain/mlm-1e12-seed0-KEY".
+    """Each job has a subfolder, named as in "pretrain/mlm-1e12-seed0-KEY.CODE".
 
-    Only the key counts. The words before it are for people, and stay if an arm is renamed.
+    KEY hashes the job's settings, its data and the user's code, and CODE isoflop's own. Only these
+    count. The words before them are for people, and stay if an arm is renamed.
+
+    With `keep_pretraining`, a pretraining run counts whatever its CODE.
     """
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = storage.path_of(path)
+    def __init__(self, path: PathLike, keep_pretraining: bool = False) -> None:
+        self.path, self._keep_pretraining = storage.path_of(path), keep_pretraining
         if (self.path / results.FILE_NAME).exists() and not (self.path / notes.FILE_NAME).exists():
             raise UserError(
                 f"{self.path} has a {results.FILE_NAME} that no study here wrote. Choose another "
                 "MODEL_DIR."
             )
         self._names = {_kind_and_key(name): name for name in self.subfolders()}
+        self._runs: dict[tuple[str, str], str] = {}
         self._scores: dict[str, dict[str, Any]] = {}
         self._auto_dtypes: dict[str, str | None] = {}
 
@@ -49,18 +55,25 @@ class StudyFolder:
                 yield from sorted(f"{kind}/{job.name}" for job in (self.path / kind).iterdir())
 
     def pretraining(self, point: GridPoint) -> str:
-        return self._name("pretrain", _label(point), point.key)
+        return self._run_name("pretrain", point, point.key)
 
     def trunk(self, point: GridPoint) -> str:
         assert point.trunk
-        return self._name("trunk", _label(point), point.trunk.config_key)
+        return self._run_name("trunk", point, point.trunk.config_key)
 
     def readout(self, point: GridPoint, readout: Readout) -> str:
         label = f"{_label(point)}-{readout.spec.task[-40:]}-seed{readout.spec.seed}"
-        return self._name("finetune", label, readout.built.key)
+        start = parts_of(self.pretraining(point)).code if point.run else None
+        return self._name("finetune", label, readout.built.key, _code(own_code.of_readout, start))
 
     def sweep(self, sweep: Sweep) -> str:
-        return self._name("search", sweep.points[0].arm[:40], sweep.key)
+        trials = {parts_of(self.readout(p, r)).code for p in sweep.points for r in p.readouts}
+        code = _code(own_code.of_search, *sorted(trials))
+        return self._name("search", sweep.points[0].arm[:40], sweep.key, code)
+
+    def is_kept(self, point: GridPoint) -> bool:
+        """Whether other code than today's did the point's pretraining, or some of it."""
+        return bool(point.run) and parts_of(self.pretraining(point)).code != _code_of(point)
 
     def locate(self, name: str) -> epath.Path:
         """Returns the path of the subfolder that has this name's key."""
@@ -104,14 +117,61 @@ class StudyFolder:
         if begun and here not in begun:
             run_folder.refuse_other_dtype(self.path, begun[0], here)
 
-    def _name(self, kind: str, label: str, key: str) -> str:
+    def _run_name(self, kind: str, point: GridPoint, key: str) -> str:
+        if (kind, key) not in self._runs:
+            self._runs[kind, key] = self._kept(kind, point, key) or self._name(
+                kind, _label(point), key, _code_of(point)
+            )
+        return self._runs[kind, key]
+
+    def _kept(self, kind: str, point: GridPoint, key: str) -> str | None:
+        """Returns the run that has got furthest, by any code, if such runs are to be kept."""
+        if not self._keep_pretraining:
+            return None
+
+        def progress(name: str) -> tuple[int, bool, str]:
+            newest = Checkpoint.newest(self.path / name)
+            return newest.step if newest else -1, parts_of(name).code == _code_of(point), name
+
+        same = [
+            n for n in self._names.values() if (parts_of(n).kind, parts_of(n).key) == (kind, key)
+        ]
+        # A new run may go on from a trunk that was kept, and so must never pass for today's.
+        new = self._name(kind, _label(point), key, _MIXED) if point.trunk and not same else None
+        return max(same, key=progress, default=new)
+
+    def _name(self, kind: str, label: str, key: str, code: str) -> str:
         label = re.sub(r"[^\w.-]+", "_", label).lstrip(".-")
-        return self._names.setdefault((kind, key), f"{kind}/{label}-{key}")
+        return self._names.setdefault((kind, f"{key}.{code}"), f"{kind}/{label}-{key}.{code}")
+
+
+class NameParts(NamedTuple):
+    """Of a job's subfolder. Those of version 0.1.0 have no `code`."""
+
+    kind: str
+    label: str
+    key: str
+    code: str
+
+
+def parts_of(name: str) -> NameParts:
+    kind, _, rest = name.partition("/")
+    label, _, keys = rest.rpartition("-")
+    return NameParts(kind, label, *keys.partition(".")[::2])
 
 
 def _kind_and_key(name: str) -> tuple[str, str]:
-    kind, _, rest = name.partition("/")
-    return kind, rest.rpartition("-")[2]
+    return name.partition("/")[0], name.rpartition("-")[2]
+
+
+@functools.cache
+def _code(modules: Callable[[], Mapping[str, str]], *starts: str | None) -> str:
+    return settings.fingerprint([modules(), starts])[:8]
+
+
+def _code_of(point: GridPoint) -> str:
+    objective = point.run.learner.objective if point.run else None
+    return settings.fingerprint(own_code.of_pretraining(objective))[:8]
 
 
 def _label(point: GridPoint) -> str:

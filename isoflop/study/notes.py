@@ -9,6 +9,7 @@ from isoflop.study.design import Design
 from isoflop.study.fairness import differences
 from isoflop.study.grid import Grid, GridPoint, Rates
 from isoflop.tasks.catalog import Catalog
+from isoflop.training import own_code
 from isoflop.training.run import Run
 
 _FOLLOWS_FROM_OBJECTIVE = ("objective.", "code.", "training.duration.", "data.window")
@@ -61,6 +62,7 @@ def variable_keys(design: Design, first_run: Run) -> dict[str, str]:
         *(readout, design.split, design.num_sizes > 1),
         *(sorted(design.learning_rates), sorted(design.finetune_learning_rates)),
         design.search_budget,
+        own_code.of_readout(),  # So scores of unlike code never share a curve.
     ]
     shared = {
         "corpus": settings.fingerprint(

@@ -21,8 +21,10 @@ from isoflop.study.jobs.job import (
     PretrainingJob,
     ReadoutJob,
     RunOutput,
+    run_folders,
 )
 from isoflop.study.learning_rate_sweep import Sweep, SweepResult, Trial, plan_sweeps
+from isoflop.study.reasons import Reason, in_words, why_they_run
 from isoflop.study.runs import PretrainingSpec, RunBuilder
 from isoflop.tasks import preparation
 from isoflop.training.checkpointing import bucket_checkpoints
@@ -38,6 +40,7 @@ class PlanSummary:
         notes: what else differs between the arms, and what to know of the tasks.
         flops: what it takes to pretrain, to search and to read out, with a trunk counted once.
         pretraining_jobs, readouts: how many are left to run, and how many there are.
+        reasons: why each of those is to run, if the folder has jobs already.
     """
 
     table: Table
@@ -46,6 +49,7 @@ class PlanSummary:
     pretraining_jobs: tuple[int, int]
     readouts: tuple[int, int]
     folder: str | None
+    reasons: Sequence[Reason] = ()
 
     @property
     def text(self) -> str:
@@ -55,9 +59,8 @@ class PlanSummary:
         left = "To run: {} of {} pretraining jobs and {} of {} read-outs".format(
             *self.pretraining_jobs, *self.readouts
         )
-        return "\n".join(
-            [*self.notes, total, left + (f", in {self.folder}." if self.folder else ".")]
-        )
+        left += f", in {self.folder}." if self.folder else "."
+        return "\n".join([*self.notes, total, left, *in_words(self.reasons)])
 
     def __repr__(self) -> str:
         rows = [self.table.columns, *self.table.rows]
@@ -69,10 +72,10 @@ class PlanSummary:
 def plan_study(design: Design, output: PathLike, dry_run: bool = False) -> "Plan":
     """Prepares the study's data, and returns its plan. A dry run leaves `output` alone."""
     if dry_run:
-        return Plan(design, StudyFolder(output), RunBuilder())
+        return Plan(design, StudyFolder(output, design.keep_pretraining), RunBuilder())
     bucket_checkpoints.require_writable(storage.path_of(output))
     with preparation.shared_in(storage.path_of(output)):
-        return Plan(design, StudyFolder(output), RunBuilder())
+        return Plan(design, StudyFolder(output, design.keep_pretraining), RunBuilder())
 
 
 class Plan:
@@ -194,6 +197,7 @@ class Plan:
                 sum(len(point.readouts) for point in (*known, *awaited)),
             ),
             str(self.folder.path),
+            why_they_run(self.folder, known, awaited, run_folders(self.graph().unfinished())),
         )
 
     def unscored(self, points: Sequence[GridPoint]) -> int:

@@ -79,7 +79,8 @@ def reply_prefix(key: str) -> str:
 class _Worker:
     def __init__(self, design: Design, output: PathLike, jobs_at_once: int) -> None:
         bucket_checkpoints.require_writable(storage.path_of(output))
-        self.folder, self._design, self._builder = StudyFolder(output), design, RunBuilder()
+        self.folder = StudyFolder(output, design.keep_pretraining)
+        self._design, self._builder = design, RunBuilder()
         self._execute = JobExecutor(
             self.folder, self._builder, Meter(jobs_at_once), ProgressTracker()
         )

@@ -12,7 +12,7 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.errors import UserError
-from isoflop.training import logs
+from isoflop.training import logs, own_code
 from isoflop.training.checkpointing import checkpoints
 from isoflop.training.distributed import hosts
 from isoflop.training.run import Run, run_key
@@ -59,12 +59,13 @@ def _record(run: Run) -> dict[str, Any]:
         "devices": [device.device_kind for device in jax.devices()],
         "versions": {"isoflop": __version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "isoflop_code": own_code.fingerprints(),
     }
 
 
 def auto_dtype_of(folder: epath.Path) -> str | None:
     """Returns what the dtype "auto" meant to the folder's run. None if it has no such run."""
-    return _read_record(folder)["auto_dtype"] if (folder / RECORD_NAME).exists() else None
+    return read_record(folder)["auto_dtype"] if (folder / RECORD_NAME).exists() else None
 
 
 def was_begun_by_release(folder: epath.Path) -> bool:
@@ -81,7 +82,8 @@ def refuse_other_dtype(folder: epath.Path, begun: str, here: str) -> NoReturn:
     )
 
 
-def _read_record(folder: epath.Path) -> dict[str, Any]:
+def read_record(folder: epath.Path) -> dict[str, Any]:
+    """Returns what the folder's run.json holds."""
     return _migrated(storage.read_versioned(folder / RECORD_NAME, FORMAT_VERSION))
 
 
@@ -96,7 +98,7 @@ def _migrated(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_changes(folder: epath.Path, run: Run) -> None:
-    record = _read_record(folder)
+    record = read_record(folder)
     if record["key"] != run_key(run.config_key, record["auto_dtype"]):
         changes = "\n".join(_differences(record["config"], settings.describe(run.identity)))
         raise UserError(

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import dataclasses
 import importlib.util
 import pathlib
 import sys
@@ -15,6 +14,7 @@ import jax
 from isoflop import settings
 from isoflop.errors import UserError
 from isoflop.objectives import mixtures
+from isoflop.training import own_code
 from isoflop.training.cost import flops
 from isoflop.training.live_code import Definition
 
@@ -43,7 +43,7 @@ def fingerprints(*values: Any, modules: Sequence[str] = ()) -> dict[str, str]:
     Comments and layout do not count. Of installed packages, only a class's own is followed. Of a
     notebook or a script, only the class and what it refers to count.
     """
-    classes = set(_classes(values))
+    classes = set(settings.classes_in(values))
     roots = {cls.__module__ for cls in classes} - {"__main__"} | set(modules)
     packages = {name.partition(".")[0] for name in roots} - {"isoflop", *sys.stdlib_module_names}
     found: dict[str, str] = {}
@@ -74,7 +74,9 @@ def follow_edits(*values: Any) -> None:
     Raises:
         UserError: if a module's file has changed, and the module was not reloaded.
     """
-    used = list(_classes(values))
+    for name in own_code.edited():
+        raise UserError(f"isoflop.{name} was edited after it was imported. Restart Python.")
+    used = list(settings.classes_in(values))
     classes = {f"__main__.{cls.__qualname__}": cls for cls in used}
     current = fingerprints(*values)
     for cls in used:
@@ -108,15 +110,6 @@ def _fingerprint_of(tree: ast.AST) -> str:
 def is_installed(file: pathlib.Path) -> bool:
     """Whether the file belongs to Python or to a package that pip installed."""
     return any(map(file.is_relative_to, _INSTALLED))
-
-
-def _classes(value: Any) -> Iterator[type]:
-    if dataclasses.is_dataclass(value):
-        yield from type(value).__mro__
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _classes(item)
 
 
 def _source_file(module: str) -> pathlib.Path | None:

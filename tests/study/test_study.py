@@ -14,6 +14,7 @@ from isoflop.config.study import resolve_study
 from isoflop.study.plan import plan_study
 from isoflop.training import user_code
 from tests import made_up, tiny
+from tests.study.plans import to_run
 
 MLM, RTD = "'mlm': ['objectives/mlm.gin']", "'rtd': ['objectives/rtd.gin']"
 
@@ -29,11 +30,6 @@ def finished(corpus, data_dir, tmp_path_factory):
 def study(finished, corpus, data_dir, tmp_path):
     """The flags of the finished study, in a copy of its folder."""
     return tiny.study_flags(corpus, data_dir, shutil.copytree(finished, tmp_path / "out"))
-
-
-def to_run(output):
-    """How many pretraining jobs and read-outs a plan says are left."""
-    return tuple(map(int, re.search(r"To run: (\d+) of .* and (\d+) of", output).groups()))
 
 
 def test_every_arm_budget_and_seed_is_scored_beside_its_baseline(finished):
@@ -127,7 +123,9 @@ def test_the_example_objective_runs_and_an_edit_reruns_its_arm_alone(
     source.write_text(source.read_text() + "\n# Only a comment.\n")
     assert to_run(isoflop(*flags, "--dry_run").out) == (0, 0)
     source.write_text(source.read_text().replace("moved, text.real)", "moved, text.text)"))
-    assert to_run(isoflop(*flags, "--dry_run").out) == (4, 4)
+    plan = " ".join(isoflop(*flags, "--dry_run").out.split())
+    assert to_run(plan) == (4, 4)
+    assert "shuffled_tokens, 4 pretraining jobs: your shuffled_tokens changed." in plan
 
 
 def test_what_the_users_module_imports_is_fingerprinted_too(tmp_path, own_modules):

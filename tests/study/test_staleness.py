@@ -1,0 +1,109 @@
+"""A job reruns when isoflop's own code changes, and the plan says why."""
+
+import functools
+import shutil
+
+import pytest
+
+import isoflop as package
+from isoflop.cli import main as cli
+from isoflop.study import folder
+from isoflop.training import own_code
+from tests import tiny
+from tests.study.plans import to_run
+
+SMALL = ["--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]"]
+
+
+@pytest.fixture(scope="module")
+def finished(corpus, data_dir, tmp_path_factory):
+    output = tmp_path_factory.mktemp("staleness") / "out"
+    assert cli.run([*tiny.study_flags(corpus, data_dir, output), *SMALL]) == 0
+    return output
+
+
+@pytest.fixture
+def study(finished, corpus, data_dir, tmp_path):
+    return [
+        *tiny.study_flags(corpus, data_dir, shutil.copytree(finished, tmp_path / "out")),
+        *SMALL,
+    ]
+
+
+@pytest.fixture
+def edit(monkeypatch):
+    """Has isoflop take a line to be added to one of its modules."""
+    hashes = dict(own_code._hashes())
+    monkeypatch.setattr(own_code, "_hashes", lambda: hashes)
+
+    def add(module):
+        hashes[module] = own_code._hash(own_code._SOURCES[module] + b"RATE = 2\n")
+        monkeypatch.setattr(folder, "_code", functools.cache(folder._code.__wrapped__))
+
+    return add
+
+
+def plan(isoflop, *flags):
+    return " ".join(isoflop(*flags, "--dry_run").out.split())
+
+
+@pytest.mark.parametrize(
+    ("module", "expected"),
+    [
+        ("models.norms", (5, 5)),
+        ("objectives.electra.rtd", (1, 1)),
+        ("objectives.mlm", (2, 2)),  # RTD's generator is a masked language model.
+        ("metrics.labels", (0, 5)),
+    ],
+)
+def test_an_edit_reruns_the_jobs_that_it_can_change(isoflop, study, edit, module, expected):
+    edit(module)
+    text = plan(isoflop, *study)
+    assert to_run(text) == expected
+    assert f"isoflop's own code changed ({module})" in text
+
+
+def test_the_plan_says_why_each_job_runs(isoflop, study):
+    text = plan(isoflop, *study, "--gin.MEAN_SPAN_LENGTH=2", "--gin.BUDGETS=[1e8, 2e8]")
+    assert to_run(text) == (4, 4)
+    assert (
+        "span_corruption, 1 pretraining job: objective.mean_span_length was 3.0 and is 2.0" in text
+    )
+    assert "span_corruption, 1 read-out: its pretraining changed." in text
+    assert "rtd, 1 pretraining job: new. rtd, 1 read-out: new." in text
+    assert "mlm, 1 read-out: what it is scored on changed." in plan(
+        isoflop, *study, "--gin.MAX_EXAMPLES=20"
+    )
+
+
+def test_pretraining_can_be_kept_across_an_edit_but_never_passes_for_new(
+    isoflop, study, edit, tmp_path
+):
+    before = package.load_results(tmp_path / "out")
+    edit("training.trainer")
+    assert to_run(isoflop(*study, "--gin.KEEP_PRETRAINING=True").out) == (0, 5)
+    after = package.load_results(tmp_path / "out")
+    assert list(after["pretrain_run"]) == list(before["pretrain_run"])
+    assert not set(after["finetune_run"]) & set(before["finetune_run"])
+    assert to_run(plan(isoflop, *study)) == (5, 5)
+
+
+@pytest.mark.parametrize(
+    ("source", "counts"),
+    [
+        ('def f(x):\n    """Doubles."""\n    # Why.\n    return (2*x)\n', False),
+        ('def f(x):\n    logger.info("Doubling %s", x)\n    return 2 * x\n', False),
+        ("def f(x):\n    return 3 * x\n", True),
+        ("def f(x):\n    return 2.0 * x\n", True),
+        ("def f(x=1):\n    return 2 * x\n", True),
+        ("def f(x):\n    return 2 + x\n", True),
+    ],
+)
+def test_comments_layout_and_messages_are_no_change(source, counts):
+    plain = own_code._hash(b"def f(x):\n    return 2 * x\n")
+    assert (own_code._hash(source.encode()) != plain) == counts
+
+
+def test_every_listed_module_exists():
+    files = [tiny.ROOT / "isoflop" / name.replace(".", "/") for name in own_code._ROLES]
+    assert not [file for file in files if not (file.is_dir() or file.with_suffix(".py").exists())]

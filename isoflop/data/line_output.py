@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def destination_of(output: str | None, file: str | None) -> epath.Path | None:
-    """The file to write, if one is named. It must not be a folder, nor the input `file`."""
+    """The file to write, if one is named. It must not be the input `file`, or the user's."""
     if not output:
         return None
     path = storage.path_of(output)
@@ -24,6 +24,8 @@ def destination_of(output: str | None, file: str | None) -> epath.Path | None:
         raise UserError(f"{path} is a folder. Name a file to write.")
     if file and path.resolve() == storage.path_of(file).resolve():
         raise UserError(f"{path} is the input too. Choose another --output.")
+    if not _is_special(path):
+        storage.require_own(path.resolve().parent, [path.resolve().name])
     return path
 
 
@@ -32,14 +34,16 @@ def opened(destination: epath.Path | None, otherwise: TextIO) -> Iterator[TextIO
     if destination is None:
         yield otherwise
         return
-    # A pipe or a device is written to, and not replaced.
-    special = os.path.exists(destination) and not os.path.isfile(destination)
-    place = (
-        contextlib.nullcontext(destination) if special else storage.replacing(destination.resolve())
-    )
+    special, file = _is_special(destination), destination.resolve()
+    place = contextlib.nullcontext(destination) if special else storage.publishing(file)
     with place as partial, partial.open("w", encoding="utf-8") as out:
         yield out
     logger.info("Wrote %s.", destination)
+
+
+def _is_special(path: epath.Path) -> bool:
+    """A pipe or a device is written to, and not replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
 
 
 def as_line(record: dict[str, object]) -> str:

@@ -4,6 +4,7 @@ from isoflop.storage.buckets import avoid_metadata_server
 from isoflop.storage.files import (
     PARTIAL_SUFFIX,
     append,
+    as_json,
     check_version,
     copy_file,
     read_versioned,
@@ -25,6 +26,14 @@ from isoflop.storage.folders import (
     remove_atomically,
 )
 from isoflop.storage.locks import require_sole_writer, sole_writer
+from isoflop.storage.outputs import (
+    adopt,
+    is_recorded,
+    publish,
+    publishing,
+    require_absent,
+    require_own,
+)
 from isoflop.storage.paths import (
     PathLike,
     cache_dir,
@@ -41,7 +50,9 @@ __all__ = [
     "PARTIAL_SUFFIX",
     "UNFINISHED_NAME",
     "PathLike",
+    "adopt",
     "append",
+    "as_json",
     "avoid_metadata_server",
     "build_once",
     "cache_dir",
@@ -51,6 +62,7 @@ __all__ = [
     "digest",
     "files_under",
     "for_each_path",
+    "is_recorded",
     "is_remote",
     "is_written",
     "local_copy",
@@ -58,9 +70,13 @@ __all__ = [
     "move_folder",
     "new_folder",
     "path_of",
+    "publish",
+    "publishing",
     "read_versioned",
     "remove_atomically",
     "replacing",
+    "require_absent",
+    "require_own",
     "require_room",
     "require_sole_writer",
     "require_writable",

@@ -110,7 +110,11 @@ def require_writable(path: epath.Path) -> None:
 
 
 def write_json(path: epath.Path, content: Mapping[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+    write_atomically(path, as_json(content))
+
+
+def as_json(content: Mapping[str, Any]) -> str:
+    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
 
 
 def read_versioned(path: epath.Path, newest: int) -> dict[str, Any]:

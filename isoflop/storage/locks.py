@@ -7,6 +7,7 @@ and the one before it stops when it next comes to write.
 
 import contextlib
 import pathlib
+import re
 import uuid
 from collections.abc import Iterator
 
@@ -14,9 +15,11 @@ import filelock
 from etils import epath
 
 from isoflop.errors import FailedError, UserError
+from isoflop.storage import outputs
 from isoflop.storage.paths import is_remote
 
 LOCK_NAME = ".lock"
+_TOKEN = re.compile(rb"([0-9a-f]{32})?")  # On a disk the file is empty.
 
 # This process's locks in buckets, each with what it wrote there.
 _held: dict[epath.Path, bytes] = {}
@@ -27,6 +30,8 @@ def sole_writer(folder: epath.Path) -> Iterator[None]:
     """Creates `folder`, and makes this process its one writer."""
     if folder.is_file():
         raise UserError(f"{folder} is a file. Name a folder to write to.")
+    if (lock := folder / LOCK_NAME).is_dir() or not _TOKEN.fullmatch(_holder(lock) or b""):
+        outputs.refuse([lock])
     folder.mkdir(parents=True, exist_ok=True)
     with (_taken_over if is_remote(folder) else _locked)(folder):
         yield

@@ -11,7 +11,8 @@ import jax
 from etils import epath
 
 from isoflop import settings, storage
-from isoflop.errors import UserError
+from isoflop.data import vocabulary
+from isoflop.errors import DamagedError, UserError
 from isoflop.training import logs, own_code
 from isoflop.training.checkpointing import checkpoints
 from isoflop.training.distributed import hosts
@@ -22,6 +23,10 @@ FORMAT_VERSION = 1
 RECORD_NAME = "run.json"
 GIN_NAME = "config.gin"
 
+_WRITTEN = (
+    checkpoints.FOLDER_NAME, checkpoints.BEST_NAME, logs.METRICS_NAME, GIN_NAME,
+    vocabulary.FILE_NAME, "stream",
+)  # fmt: skip
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
 
 
@@ -33,7 +38,7 @@ def claim(folder: epath.Path, run: Run, gin_text: str | None = None) -> Iterator
         if (folder / RECORD_NAME).exists():
             _refuse_changes(folder, run)
         else:
-            _refuse_to_overwrite(folder)
+            storage.require_absent(folder, _WRITTEN)
             storage.write_json(folder / RECORD_NAME, _record(run))
         run.vocabulary.save(folder)
         if gin_text is not None:
@@ -84,7 +89,10 @@ def refuse_other_dtype(folder: epath.Path, begun: str, here: str) -> NoReturn:
 
 def read_record(folder: epath.Path) -> dict[str, Any]:
     """Returns what the folder's run.json holds."""
-    return _migrated(storage.read_versioned(folder / RECORD_NAME, FORMAT_VERSION))
+    record = storage.read_versioned(folder / RECORD_NAME, FORMAT_VERSION)
+    if not record.keys() >= {"key", "config", "devices"}:
+        raise DamagedError(f"{folder / RECORD_NAME} is damaged or is not isoflop's.")
+    return _migrated(record)
 
 
 def _migrated(record: dict[str, Any]) -> dict[str, Any]:
@@ -114,12 +122,3 @@ def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterato
     for name in old | new:
         if old.get(name) != new.get(name):
             yield f"  {name}: {json.dumps(old.get(name))} → {json.dumps(new.get(name))}"
-
-
-def _refuse_to_overwrite(folder: epath.Path) -> None:
-    for name in (checkpoints.FOLDER_NAME, logs.METRICS_NAME, GIN_NAME, "vocabulary.model"):
-        if (folder / name).exists():
-            raise UserError(
-                f"{folder} is no run folder, and a run would overwrite its {name}. Choose "
-                "another MODEL_DIR."
-            )

@@ -12,6 +12,9 @@ import psutil
 import pytest
 
 from isoflop.cli import main as cli
+from isoflop.objectives import MaskedLanguageModel
+from isoflop.settings import fingerprint
+from isoflop.training import own_code
 from tests import tiny
 from tests.processes import start
 
@@ -155,13 +158,14 @@ def test_a_failed_job_is_listed_after_the_others_are_done(isoflop, study_flags, 
     flags = ["compare", *study_flags(tmp_path)]
     listed = isoflop("launch", "local", "--dry_run", *flags[1:]).out
     key = re.search(r"(?m)^(\w+) mlm at 1e8, seed 0$", listed)[1]
-    (obstacle := tmp_path / f"pretrain/old-{key}/metrics.jsonl").parent.mkdir(parents=True)
+    code = fingerprint(own_code.of_pretraining(MaskedLanguageModel()))[:8]
+    (obstacle := tmp_path / f"pretrain/old-{key}.{code}/metrics.jsonl").parent.mkdir(parents=True)
     obstacle.touch()
     failed = isoflop(*flags, status=1)
     assert "2 of the study's 4 jobs did not finish" in failed.err
-    assert re.search(r"\n  mlm at 1e8, seed 0: .* is no run folder", failed.err)
+    assert re.search(r"\n  mlm at 1e8, seed 0: .* was not written by isoflop", failed.err)
     assert "no_pretraining" in (tmp_path / "results.csv").read_text()
-    assert "is no run folder" in isoflop(*flags, f"--job={key}", status=1).err
+    assert "was not written by isoflop" in isoflop(*flags, f"--job={key}", status=1).err
     assert "has no job" in isoflop(*flags, "--job=0123", status=2).err
     shutil.rmtree(obstacle.parent)
     isoflop(*flags)

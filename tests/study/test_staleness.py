@@ -66,9 +66,7 @@ def test_an_edit_reruns_the_jobs_that_it_can_change(isoflop, study, edit, module
 def test_the_plan_says_why_each_job_runs(isoflop, study):
     text = plan(isoflop, *study, "--gin.MEAN_SPAN_LENGTH=2", "--gin.BUDGETS=[1e8, 2e8]")
     assert to_run(text) == (4, 4)
-    assert (
-        "span_corruption, 1 pretraining job: objective.pattern.mean_length was 3.0 and is 2.0" in text
-    )
+    assert "1 pretraining job: objective.pattern.mean_length was 3.0 and is 2.0." in text
     assert "span_corruption, 1 read-out: its pretraining changed." in text
     assert "rtd, 1 pretraining job: new. rtd, 1 read-out: new." in text
     assert "mlm, 1 read-out: what it is scored on changed." in plan(

@@ -69,4 +69,7 @@ def _mark_unfinished(output: epath.Path, identity: dict[str, Any]) -> None:
             "Delete it, or choose another --output."
         )
     else:
+        # A kill can leave the mark half written, under a hidden name.
+        there = storage.files_under(mark.parent) if mark.parent.is_dir() else [mark.parent]
+        storage.require_absent(output, [str(file.relative_to(output)) for file in there])
         storage.write_json(mark, identity)

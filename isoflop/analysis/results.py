@@ -35,6 +35,7 @@ COSTS = (*COUNTED, "pretrain_hours")
 OPTIONAL: dict[str, Any] = {
     "example_error": math.nan,
     "held_out": math.nan,
+    "held_out_loss": math.nan,
     "model": "",
     "convention": "executed",
     "protocol": "",
@@ -54,7 +55,7 @@ OPTIONAL: dict[str, Any] = {
 }
 # These come from the files beside it, so that it stays readable, and the same on every rerun.
 _BESIDE: dict[str, Any] = {"resamples": "", "pretrain_hours": math.nan, "folder": ""}
-_MAY_BE_EMPTY = {"value", "example_error", "held_out", *COSTS}
+_MAY_BE_EMPTY = {"value", "example_error", "held_out", "held_out_loss", *COSTS}
 _NUMBERS = {*REQUIRED, *_MAY_BE_EMPTY, "format_version"} - {"arm", "task", "metric"}
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")

@@ -198,6 +198,7 @@ class Analysis:
         return fields | {
             "costs": {name: _known(point.costs[name]) for name in COUNTED},
             "held_out": _known(point.held_out),
+            "held_out_loss": _known(point.held_out_loss),
             "score": _interval(point.score),
             "gain": _interval(gain(point, self.points)),
             "caveats": caveats.to_json(point.caveats),

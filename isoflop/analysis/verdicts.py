@@ -127,7 +127,9 @@ def size_verdict(profile: Profile) -> str:
     rivals = " or ".join(point.model for point in profile.rivals)
     return (
         f"{where}: the best size is {best.model}"
+        + f" by held-out loss ({best.held_out_loss:.3f})" * profile.has_losses
         + f", though it does not clearly beat {rivals}" * bool(rivals)
+        + " on the tasks" * (bool(rivals) and profile.has_losses)
         + "."
         + " It is at the edge of those tried." * profile.is_at_edge
     )

@@ -114,3 +114,13 @@ def test_the_best_size_is_chosen_on_held_out_scores():
     analysis = Analysis(sizes(held_out=[50.0, 60.0, 70.0]))
     assert [point.score.mean for point in analysis.frontier] == pytest.approx([55, 68.95])
     assert not any("chosen on the reported ones" in caveat for caveat in analysis.caveats)
+
+
+def test_the_best_size_is_chosen_by_held_out_loss_whatever_the_sizes_score():
+    table = sizes(held_out=[50.0, 60.0, 70.0])
+    table["held_out_loss"] = table["model"].map({"small": 5.1, "medium": 5.4, "large": 5.9})
+    analysis = Analysis(table)
+    assert [(point.model, point.score.mean) for point in analysis.frontier] == [
+        ("small", pytest.approx(64)),
+        ("small", pytest.approx(66)),
+    ]

@@ -110,7 +110,8 @@ def test_a_finished_study_does_not_need_its_trunks(isoflop, study, tmp_path):
 @pytest.mark.slow
 def test_a_trunk_that_diverges_takes_its_branches_with_it(isoflop, study, tmp_path):
     isoflop(*study, "--gin.LEARNING_RATE=1e9")
-    assert list(package.load_results(tmp_path / "out")["status"]) == [*["diverged"] * 4, "ok"]
+    diverged = package.load_results(tmp_path / "out")["status"] == "diverged"
+    assert list(diverged) == [*[True] * 4, False]
 
 
 def in_turns(kind):

@@ -40,7 +40,8 @@ def of_profiles(profiles: Sequence[Profile]) -> Figure | None:
         sizes = [p for one in profiles for p in one.sizes if p.arm == arm]
         canvas.tick_at(axes, [point.costs["parameters"] for point in sizes])
     held_out = all(one.is_held_out for one in profiles)
-    legend["best on held-out examples" if held_out else "best"] = ring
+    how = "by held-out loss" if all(one.has_losses for one in profiles) else "on held-out data"
+    legend[f"best {how}" if held_out else "best"] = ring
     canvas.add_legend(figure, legend, columns=2 * min(len(arms), 3))
     if any(point.diverged for one in profiles for point in one.sizes):
         canvas.add_remark(figure, "A size with a diverged seed has no point.")

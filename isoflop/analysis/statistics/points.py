@@ -31,6 +31,7 @@ class Point:
         costs: the mean of each of results.COSTS, or NaN.
         score: its mean is NaN if any seed diverged.
         held_out: the score on examples held out from the task's training set, or NaN.
+        held_out_loss: the pretrained model's on held-out text, by which sizes are ranked, or NaN.
         diverged: the number of seeds that did.
         partial: the examples are not all of the official split.
         evidence: what is known of the error from the finite validation set.
@@ -48,6 +49,7 @@ class Point:
     costs: Mapping[str, float]
     score: Estimate
     held_out: float
+    held_out_loss: float
     pretrain_seeds: int
     finetune_seeds: int
     diverged: int
@@ -164,6 +166,7 @@ def _point(rows: Sequence[Row], lineage: str) -> Point:
         costs={column: mean(column) for column in COSTS},
         score=uncertainty.estimate(rows, lineage),
         held_out=mean("held_out"),
+        held_out_loss=mean("held_out_loss"),
         pretrain_seeds=len(grouped(rows, "pretrain_seed")),
         finetune_seeds=len(grouped(rows, "finetune_seed")),
         diverged=sum(any(math.isnan(row["value"]) for row in its) for its in by_seed.values()),

@@ -15,17 +15,30 @@ class Profile:
     sizes: Sequence[Point]
 
     @property
+    def has_losses(self) -> bool:
+        """Whether the sizes have a held-out loss to be ranked by."""
+        sound = [point for point in self.sizes if not point.diverged]
+        return bool(sound) and all(math.isfinite(point.held_out_loss) for point in sound)
+
+    @property
     def is_held_out(self) -> bool:
         """Whether the best size can be chosen without the reported scores."""
-        return all(math.isfinite(point.held_out) or point.diverged for point in self.sizes)
+        scored = all(math.isfinite(point.held_out) or point.diverged for point in self.sizes)
+        return self.has_losses or scored
 
     @property
     def best(self) -> Point:
-        """The best size: by held-out score if all have one, and otherwise by the reported score."""
+        """The best size, by the first that all have: held-out loss, held-out score, or the score.
+
+        A score also counts what a size would score untrained, which the loss does not.
+        """
 
         def merit(point: Point) -> float:
-            score = point.held_out if self.is_held_out else point.score.mean
-            return -math.inf if point.diverged else score
+            if point.diverged:
+                return -math.inf
+            if self.has_losses:
+                return -point.held_out_loss
+            return point.held_out if self.is_held_out else point.score.mean
 
         return max(self.sizes, key=merit)
 
@@ -58,7 +71,7 @@ def profiles(points: Sequence[Point]) -> list[Profile]:
 def frontier(points: Sequence[Point]) -> list[Point]:
     """Returns the points of each arm's best size at each budget, and those sizes' baselines.
 
-    The size is chosen once, by the overall score, and used for every task.
+    The size is chosen once, and used for every task.
     """
     # An unfinished study may have one size with every task, or none yet.
     best = {(p.arm, p.budget): p.model for p in (*reversed(points), *overall(points))}

@@ -10,6 +10,7 @@ from etils import epath
 from isoflop import caveats
 from isoflop.analysis.statistics import resamples
 from isoflop.errors import DivergedError, FailedError
+from isoflop.evaluation.collapse import has_collapsed
 from isoflop.evaluation.evaluator import Evaluator
 from isoflop.evaluation.scoring import Answers
 from isoflop.objectives.learner import Params
@@ -107,9 +108,11 @@ class JobExecutor:
                 scores.get(metric, {})["held_out"] = value
             for columns in scores.values():
                 columns["caveats"] = caveats.to_json(self.builder.caveats(job.spec))
-            self.folder.write_scores(job.output, "ok", scores)
+            collapsed = has_collapsed(answers.targets, answers.predictions)
+            self.folder.write_scores(job.output, "collapsed" if collapsed else "ok", scores)
             (folder / checkpoints.FOLDER_NAME).rmtree(missing_ok=True)
-            return next(f"{metric} {score['value']:.1f}" for metric, score in scores.items())
+            line = next(f"{metric} {score['value']:.1f}" for metric, score in scores.items())
+            return line + ", collapsed to one answer" * collapsed
 
         return hosts.on_first(record)
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from isoflop import storage
 from isoflop.analysis.results import PUBLISHED, VARIES, read_results
-from isoflop.analysis.terms import BASELINE, Variable
+from isoflop.analysis.terms import BASELINE, Variable, listed
 from isoflop.errors import UserError, suggest
 
 _POINT = ["task", "metric", "arm", "model", "protocol", "budget"]
@@ -39,7 +39,9 @@ def load_results(*paths: storage.PathLike, variables: Collection[str] = ()) -> p
     keys = [f"{name}_key" for name in variables]
     if "protocol" not in variables:
         _refuse_unlike_dtypes(tables)
-    distinguishing = [*keys, *["protocol", "auto_dtype"] * ("protocol" in variables)]
+        _refuse_unlike_versions(pd.concat(tables))
+    of_protocol = ["protocol", "protocol_version", "auto_dtype"]
+    distinguishing = [*keys, *of_protocol * ("protocol" in variables)]
     if len({frozenset(map(tuple, table[distinguishing].to_numpy())) for table in tables}) > 1:
         tables = list(map(_with_study_name, tables, _names(paths)))
     results = pd.concat(tables, keys=range(len(tables))).assign(**dict.fromkeys(keys, VARIES))
@@ -54,6 +56,13 @@ def load_results(*paths: storage.PathLike, variables: Collection[str] = ()) -> p
 
 def refuse_unlike_rows(results: pd.DataFrame) -> None:
     """Raises a UserError if any rows cannot fairly be averaged or compared with each other."""
+    if VARIES not in set(results["protocol_key"]):
+        _refuse_unlike_versions(results)
+    # Even where the protocol is what is studied, no curve or baseline has both.
+    if results["protocol_version"].nunique() > 1:
+        baseline_model = results["model"].where(results["budget"] == 0, "").to_numpy()
+        for _, its in results.groupby(["arm", baseline_model]):
+            _refuse_unlike_versions(its)
     for name in _VARIABLES:
         if len(set(results[f"{name}_key"]) - {""}) > 1:
             raise UserError(
@@ -77,6 +86,16 @@ def refuse_unlike_rows(results: pd.DataFrame) -> None:
         raise UserError(
             f"{row['arm']} at {row['budget']:g} has two rows for {row['task']} with the same "
             "seeds, which would count twice. Keep one."
+        )
+
+
+def _refuse_unlike_versions(results: pd.DataFrame) -> None:
+    if len(versions := sorted(set(results["protocol_version"]) - {""})) > 1:
+        raise UserError(
+            f"These results are from versions {listed(versions)} of isoflop's protocol, so "
+            "comparing them would not be fair. Run `isoflop compare` on the older study again. "
+            "To see them as separate curves, pass --variables=protocol to `isoflop report`, or "
+            "variables=['protocol'] to load_results."
         )
 
 

@@ -23,6 +23,9 @@ PUBLISHED = "published"
 
 # In the column of keys for a Variable that a study is about.
 VARIES = "varies"
+# Rises when a study's default protocol changes, so that results from either side are not mixed.
+PROTOCOL_VERSION = "2"
+RELEASED_PROTOCOL = "1"
 
 REQUIRED = (
     "arm", "budget", "pretrain_flops", "pretrain_seed", "finetune_seed", "task", "metric", "value",
@@ -34,6 +37,8 @@ COSTS = (*COUNTED, "pretrain_hours")
 # What a file without these columns is taken to mean.
 OPTIONAL: dict[str, Any] = {
     "example_error": math.nan,
+    "trivial_score": math.nan,
+    "ceiling": 100.0,
     "held_out": math.nan,
     "held_out_loss": math.nan,
     "model": "",
@@ -50,12 +55,21 @@ OPTIONAL: dict[str, Any] = {
     "corpus_key": "",
     "vocabulary_key": "",
     "protocol_key": "",
+    "protocol_version": "",
     "auto_dtype": "",
     "format_version": FORMAT_VERSION,
 }
 # These come from the files beside it, so that it stays readable, and the same on every rerun.
 _BESIDE: dict[str, Any] = {"resamples": "", "pretrain_hours": math.nan, "folder": ""}
-_MAY_BE_EMPTY = {"value", "example_error", "held_out", "held_out_loss", *COSTS}
+_MAY_BE_EMPTY = {
+    "value",
+    "example_error",
+    "trivial_score",
+    "ceiling",
+    "held_out",
+    "held_out_loss",
+    *COSTS,
+}
 _NUMBERS = {*REQUIRED, *_MAY_BE_EMPTY, "format_version"} - {"arm", "task", "metric"}
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -86,6 +100,9 @@ def completed(results: pd.DataFrame) -> pd.DataFrame:
     """Returns `results` with every optional column, and its defaults where pd.concat left gaps."""
     if missing := [name for name in REQUIRED if name not in results]:
         raise UserError(f"The results lack the columns {', '.join(missing)}.")
+    if "protocol_version" not in results and "protocol_key" in results:  # Version 0.1.0 wrote it.
+        keyed = results["protocol_key"].fillna("") != ""
+        results = results.assign(protocol_version=keyed.map({True: RELEASED_PROTOCOL, False: ""}))
     defaults = OPTIONAL | _BESIDE
     absent = {name: value for name, value in defaults.items() if name not in results}
     gaps = {n: v for n, v in defaults.items() if n in results and results[n].hasnans}

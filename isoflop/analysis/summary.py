@@ -9,22 +9,28 @@ from typing import Any
 import pandas as pd
 
 from isoflop import caveats
-from isoflop.analysis import ledger, verdicts
+from isoflop.analysis import ledger, task_verdicts, verdicts
 from isoflop.analysis.caveat_notes import CaveatNotes, labels_of, shared_labels
 from isoflop.analysis.ledger import Ledger
 from isoflop.analysis.notes import StudyNotes
 from isoflop.analysis.report.tables import Table
-from isoflop.analysis.results import COUNTED, PUBLISHED
+from isoflop.analysis.results import COUNTED, PUBLISHED, RELEASED_PROTOCOL, completed
 from isoflop.analysis.statistics.estimates import Estimate
 from isoflop.analysis.statistics.multipliers import Multiplier, multipliers
-from isoflop.analysis.statistics.points import MEAN, Point, gain, summarise
+from isoflop.analysis.statistics.points import MEAN, NORMALISED, Point, gain, summarise
 from isoflop.analysis.statistics.profiles import frontier, profiles
 from isoflop.analysis.terms import BASELINE, flops_text
+from isoflop.analysis.verdicts import Comparison
 from isoflop.errors import UserError, suggest
 
 FORMAT_VERSION = 1
 # With more arms, only each one's difference from the reference is put into words.
 _MOST_ARMS_IN_PAIRS = 4
+_RELEASED = (
+    "These results are from isoflop 0.1.0, whose arms did not all get one read-out. It stored no "
+    "caveats or trivial baselines, and did not mark collapsed runs. `isoflop compare` runs the "
+    "study again under today's protocol."
+)
 
 
 class Analysis:
@@ -46,7 +52,10 @@ class Analysis:
         self.points = summarise(results)
         self.profiles, self.frontier = profiles(self.points), frontier(self.points)
         self.tasks = list(dict.fromkeys(point.task for point in self.points))
-        self.overall_task = MEAN if results["task"].nunique() > 1 else self.tasks[0]
+        self._scored = list(dict.fromkeys(results["task"]))  # The tasks, without any averages.
+        self.overall_task = MEAN if len(self._scored) > 1 else self.tasks[0]
+        self.unbeaten = task_verdicts.unbeaten(self.frontier, self._scored)
+        self._knows_trivial = any(not math.isnan(point.trivial) for point in self.points)
         self.arms = list(dict.fromkeys(p.arm for p in self.points if p.arm != BASELINE))
         if reference is not None and reference not in self.arms:
             raise UserError(
@@ -59,22 +68,41 @@ class Analysis:
             *verdicts.caveats(self.points, self.profiles),
             *(notes.notes if notes else ()),
         ]
-        self.warnings = [*verdicts.warnings(self.points), *(notes.warnings if notes else ())]
+        self.warnings = [
+            *[_RELEASED] * (RELEASED_PROTOCOL in set(completed(results)["protocol_version"])),
+            *verdicts.warnings(self.points),
+            *(notes.warnings if notes else ()),
+        ]
         # An average has the caveats of its tasks, which would otherwise be told twice.
-        scored = set(results["task"])
-        self._caveat_notes = CaveatNotes([point for point in self.points if point.task in scored])
+        self._caveat_notes = CaveatNotes([p for p in self.points if p.task in self._scored])
         self.caveat_notes = self._caveat_notes.notes()
         self.spent = ledger.totals(ledgers)
 
     @functools.cached_property
     def multipliers(self) -> dict[str, dict[str, Multiplier]]:
         """By task and arm."""
-        tasks = dict.fromkeys([self.overall_task, *self.tasks])
+        tasks = dict.fromkeys([*self.tasks, self.overall_task])
         return {task: multipliers(self.frontier, task, self.reference) for task in tasks}
 
     @functools.cached_property
-    def comparisons(self) -> list[verdicts.Comparison]:
+    def comparisons(self) -> list[Comparison]:
         return list(verdicts.comparisons(self.frontier))
+
+    @functools.cached_property
+    def verdict(self) -> list[str]:
+        """A paragraph on each task, and then on each benchmark's average and on their mean."""
+        paragraphs = []
+        for task in self.tasks:
+            is_overall = task == self.overall_task
+            savings = task_verdicts.savings_sentence(self.reference, self.multipliers[task])
+            subject = task_verdicts.mean_subject(self.points) if task == MEAN else ""
+            said = task_verdicts.task_verdict(
+                self.frontier, task, subject, savings * (not is_overall)
+            )
+            if said:
+                more = [*self._on_the_mean() * (task == MEAN), *self.verdicts] if is_overall else []
+                paragraphs.append(" ".join([said, *more]))
+        return paragraphs
 
     @property
     def verdicts(self) -> list[str]:
@@ -91,12 +119,25 @@ class Analysis:
     @property
     def findings(self) -> list[str]:
         """A sentence for each comparison of two arms, and for each best size."""
-        few = len(self.arms) <= _MOST_ARMS_IN_PAIRS
-        pairs = [
-            c for c in self.comparisons if few or self.reference in (c.ahead.arm, c.behind.arm)
-        ]
-        pairs.sort(key=lambda pair: pair.ahead.task != self.overall_task)
+        # Results without trivial baselines keep the order that their summary.json has had.
+        pairs = sorted(self._told, key=lambda c: (c.ahead.task == MEAN) == self._knows_trivial)
         return [*map(str, pairs), *map(verdicts.size_verdict, self.profiles)]
+
+    @property
+    def _told(self) -> list[Comparison]:
+        few = len(self.arms) <= _MOST_ARMS_IN_PAIRS
+        return [c for c in self.comparisons if few or self.reference in (c.ahead.arm, c.behind.arm)]
+
+    def _on_the_mean(self) -> list[str]:
+        disagreements = task_verdicts.disagreements(self._told, self._scored)
+        return [*task_verdicts.unbeaten_sentences(self.unbeaten), *disagreements]
+
+    def _mean_notes(self) -> list[str]:
+        """For below a table that has the mean of the tasks."""
+        if MEAN not in self.tasks:
+            return []
+        meaning = f'"{MEAN.capitalize()}" is {task_verdicts.mean_subject(self.points)}.'
+        return [" ".join([meaning, *task_verdicts.unbeaten_sentences(self.unbeaten)])]
 
     def task_tables(self) -> Iterator[Table]:
         columns = (
@@ -117,6 +158,8 @@ class Analysis:
                 for p in mine
             ]  # fmt: skip
             title = f"{verdicts.task_title(mine[0])}: {mine[0].metric}"
+            if not (task == MEAN or math.isnan(mine[0].trivial)):
+                title += f", with a trivial baseline of {mine[0].trivial:.1f}"
             yield Table(title, columns, rows).without_empty_columns()
 
     def score_table(self) -> Table:
@@ -138,9 +181,14 @@ class Analysis:
              *(cell(its[task]) if task in its else "" for task in titles))
             for its in models.values()
         ]  # fmt: skip
+        if self._knows_trivial:
+            trivial = {point.task: _known(point.trivial) for point in self.points}.values()
+            cells = ("" if score is None else f"{score:.1f}" for score in trivial)
+            rows.append(("trivial baseline", "", "", "", *cells))
         columns = ("arm", "model", "read-out", "FLOPs", *titles.values())
         title = "Scores, with 95% intervals"
-        return Table(title, columns, rows, self.caveat_notes).without_empty_columns()
+        notes = [*self._mean_notes(), *self.caveat_notes]
+        return Table(title, columns, rows, notes).without_empty_columns()
 
     def multiplier_table(self) -> Table:
         rows = [
@@ -149,7 +197,9 @@ class Analysis:
             if by_arm
         ]
         title = f"How many times an arm's FLOPs {self.reference} takes to reach its score"
-        return Table(title, ("task", *self.multipliers[self.overall_task]), rows)
+        return Table(
+            title, ("task", *self.multipliers[self.overall_task]), rows, self._mean_notes()
+        )
 
     def ledger_table(self) -> Table:
         rows = [
@@ -185,7 +235,11 @@ class Analysis:
             "points": list(map(self._as_json, self.points)),
             "differences": differences,
             "best_sizes": best_sizes,
-            "findings": [*self.verdicts, *self.findings],
+            "normalised": any(point.metric == NORMALISED for point in self.points),
+            "unbeaten_tasks": self.unbeaten,
+            "verdict": self.verdict,
+            "findings": [*(self.verdict if self._knows_trivial else self.verdicts), *self.findings],
+            "warnings": self.warnings,
             "caveats": self.caveats,
         }
 
@@ -198,6 +252,7 @@ class Analysis:
         return fields | {
             "costs": {name: _known(point.costs[name]) for name in COUNTED},
             "held_out": _known(point.held_out),
+            "trivial": _known(point.trivial),
             "held_out_loss": _known(point.held_out_loss),
             "score": _interval(point.score),
             "gain": _interval(gain(point, self.points)),

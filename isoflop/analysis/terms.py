@@ -1,5 +1,6 @@
 """Names that a study's plan and its report share. It imports neither pandas nor SciPy."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 BASELINE = "no_pretraining"
@@ -14,3 +15,9 @@ def flops_text(flops: float) -> str:
         return "0"
     mantissa, exponent = f"{flops:.2e}".split("e")
     return f"{float(mantissa):g}e{int(exponent)}"
+
+
+def listed(items: Iterable[str], word: str = "and") -> str:
+    """Returns "a", "a and b" or "a, b and c"."""
+    *most, last = [*items] or [""]
+    return f"{', '.join(most)} {word} {last}" if most else last

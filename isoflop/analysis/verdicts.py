@@ -17,7 +17,8 @@ from isoflop.analysis.statistics.points import (
     in_fractions,
 )
 from isoflop.analysis.statistics.profiles import Profile
-from isoflop.analysis.terms import BASELINE, flops_text
+from isoflop.analysis.terms import BASELINE, flops_text, listed
+from isoflop.metrics.averages import AVERAGES
 
 # BERT-Small, the smallest model in the papers, took over a hundred times as much.
 _TOY_SCALE_BELOW = 1e16
@@ -53,6 +54,9 @@ class Comparison:
             verdict = f"{first} leads {second} by {estimate_text(self.lead)}, but on one seed."
         else:
             verdict = f"{first} beats {second} by {estimate_text(self.lead)}."
+        for point in (self.ahead, self.behind):
+            if point.collapsed:
+                verdict += f" {point.collapsed} of {point.arm}'s {point.runs} runs collapsed."
         return f"{self.ahead.task}{where}: {verdict}"
 
 
@@ -81,7 +85,8 @@ def estimate_text(estimate: Estimate, sign: str = "") -> str:
 def score_text(point: Point) -> str:
     if point.diverged:
         return f"diverged ({point.diverged} of {point.seeds})"
-    return estimate_text(point.score)
+    collapsed = f" ({point.collapsed} of {point.runs} collapsed)" * bool(point.collapsed)
+    return estimate_text(point.score) + collapsed
 
 
 def gain_text(difference: Estimate | None) -> str:
@@ -155,6 +160,8 @@ def caveats(points: Sequence[Point], profiles: Sequence[Profile] = ()) -> Iterat
     yield from (text for evidence, text in _WITHOUT_PREDICTIONS.items() if evidence in known)
     if any(point.diverged for point in points):
         yield "A point with a diverged seed has no mean, and is no part of a multiplier."
+    if any(point.collapsed for point in points):
+        yield "A collapsed run predicts one answer for every example. Its score counts in the mean."
     if any(baseline_of(point, points) is None for point in points):
         yield f"Some arms have no {BASELINE} rows, so nothing shows that their pretraining helped."
     if not all(profile.is_held_out for profile in profiles):
@@ -167,8 +174,21 @@ def caveats(points: Sequence[Point], profiles: Sequence[Profile] = ()) -> Iterat
 
 
 def warnings(points: Sequence[Point]) -> Iterator[str]:
-    """Yields a sentence for each task or arm whose scores seem to be fractions, not percentages."""
-    for point in in_fractions(points) if any(point.task == MEAN for point in points) else ():
+    """Yields sentences on scores that seem to be fractions, and on tasks that cannot be scaled."""
+    tasks = {point.task: point for point in points if point.task not in (MEAN, *AVERAGES)}
+    has_mean = any(point.task == MEAN for point in points)
+    unknown = [task for task, point in tasks.items() if math.isnan(point.trivial)]
+    if has_mean and len(unknown) == len(tasks):
+        yield (
+            f"These results have no trivial baselines, so the {MEAN} is of raw scores, and the "
+            "task with the widest range decides it. Quote the tasks, or add the column "
+            "trivial_score."
+        )
+    elif has_mean and unknown:
+        yield f"No trivial baseline is known for {listed(unknown)}. The {MEAN} takes it as 0."
+    for task in (task for task, point in tasks.items() if not point.has_headroom):
+        yield f"One answer is right for all of {task}, so it is no part of any {MEAN}."
+    for point in in_fractions(points) if has_mean else ():
         yield (
             f"Every score on {point.task} is at most 1, so it hardly counts in the {MEAN}. If its "
             f"{point.metric} is a fraction, multiply it by 100."

@@ -45,6 +45,7 @@ def _rows(plan: Plan, point: GridPoint) -> Iterator[dict[str, Any]]:
         "over_finetune_seeds": plan.design.over_finetune_seeds,
         "pretrain_run": folder.pretraining(point) if point.run else "",
         "arm_key": point.arm_key,
+        "protocol_version": results.PROTOCOL_VERSION,
         **{f"{variable}_key": key for variable, key in plan.variable_keys.items()},
         **_other_costs(point),
     }

@@ -11,13 +11,15 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from isoflop.analysis import published, verdicts
+from isoflop.analysis import published, task_verdicts, verdicts
+from isoflop.analysis.caveat_notes import labels_of
 from isoflop.analysis.figures import canvas
 from isoflop.analysis.results import PUBLISHED
 from isoflop.analysis.statistics.points import MEAN, Point, curves, summarise
 from isoflop.analysis.statistics.profiles import frontier
 from isoflop.analysis.terms import BASELINE
 from isoflop.errors import UserError, suggest
+from isoflop.metrics.averages import AVERAGES
 
 # For each x axis, its column and its title.
 _AXES = {
@@ -89,6 +91,9 @@ def chart(points: Sequence[Point], x: str = "flops", tasks: Sequence[str] | None
         for point in beaten if x != "parameters" else ():
             axes.plot(_place(point, x), point.score.mean, **styles[point.arm], ms=3, alpha=0.3)
 
+        legend |= _draw_collapsed([mark for mark in marks if mark.axes is axes])
+        legend |= _draw_trivial(axes, mine[0].trivial)
+
         ticks = [m.point.budget if x == "flops" else m.x for m in marks if m.axes is axes]
         ticks = ticks if x in ("flops", "parameters") else []
         if published.matches_electras(mine, _convention(mine, x)):
@@ -99,7 +104,7 @@ def chart(points: Sequence[Point], x: str = "flops", tasks: Sequence[str] | None
         axes.set_ylabel(canvas.literal(mine[0].metric))
 
     canvas.add_legend(figure, legend)
-    canvas.add_remark(figure, _remark(points, x))
+    canvas.add_remark(figure, _remark(points, x, list(by_task)))
     return Chart(figure, marks)
 
 
@@ -168,6 +173,23 @@ def _draw_baseline(axes: Axes, point: Point, dashes: Any) -> object:
     return band, axes.axhline(mean, color="0.35", linestyle=dashes, linewidth=1)
 
 
+def _draw_collapsed(marks: Sequence[Mark]) -> dict[str, object]:
+    rings = [
+        axes.plot(x, point.score.mean, "ok", ms=10, mfc="none", mew=0.8)[0]
+        for axes, x, point in marks
+        if point.collapsed and not point.diverged
+    ]
+    return {"some runs collapsed": rings[0]} if rings else {}
+
+
+def _draw_trivial(axes: Axes, score: float) -> dict[str, object]:
+    """Far below the curves it is left out, since it would flatten them."""
+    low, high = axes.dataLim.intervaly
+    if not score > low - (high - low) / 2:
+        return {}
+    return {"trivial baseline": axes.axhline(score, color="#8B1A1A", linewidth=0.7)}
+
+
 def _draw_published(axes: Axes) -> object:
     for name, scores in published.ELECTRA_TABLE_1.items():
         (line,) = axes.plot(*np.transpose(scores), "o:", color="0.3", mfc="white", ms=4, lw=0.8)
@@ -185,8 +207,15 @@ def _label(curve: Sequence[Point], points: Sequence[Point]) -> str:
     return f"{name} ({', '.join(filter(None, details))})" if any(details) else name
 
 
-def _remark(points: Sequence[Point], x: str) -> str:
+def _remark(points: Sequence[Point], x: str, tasks: Sequence[str]) -> str:
     remarks = ["Toy scale."] * bool(verdicts.toy_scale(points)) + ["Bands are 95% intervals."]
     if absent := dict.fromkeys(p.arm for p in points if p.budget and math.isnan(_place(p, x))):
         remarks.append(f"Not measured on this axis: {', '.join(absent)}.")
+    if MEAN in tasks:
+        scored = dict.fromkeys(p.task for p in points if p.task not in (MEAN, *AVERAGES))
+        remarks += task_verdicts.unbeaten_sentences(
+            task_verdicts.unbeaten(frontier(points), scored)
+        )
+    if labels := dict.fromkeys(label for p in points if p.task in tasks for label in labels_of(p)):
+        remarks.append(f"Caveats: {', '.join(labels)}.")
     return " ".join(remarks)

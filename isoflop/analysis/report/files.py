@@ -29,12 +29,9 @@ class Report:
     def __repr__(self) -> str:
         found = self.analysis
         paragraphs = [
-            *(
-                found.findings,
-                found.caveats,
-                found.caveat_notes,
-                [*found.verdicts, *found.warnings],
-            ),
+            *(found.findings, found.caveats, found.caveat_notes),
+            *([paragraph] for paragraph in found.verdict),
+            found.warnings,
             [f"Wrote {' and '.join(map(str, self.files))}."],
         ]
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)

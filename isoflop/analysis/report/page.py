@@ -14,7 +14,6 @@ from isoflop import storage
 from isoflop.analysis import verdicts
 from isoflop.analysis.figures import canvas, curves
 from isoflop.analysis.figures.scores import Chart, chart
-from isoflop.analysis.statistics.points import MEAN
 from isoflop.analysis.summary import Analysis
 from isoflop.analysis.terms import flops_text
 
@@ -23,7 +22,7 @@ NAME = "report.html"
 
 def render(analysis: Analysis, results: pd.DataFrame, x: str, profiles: Figure | None) -> str:
     """Returns the text of report.html, with `x` on the main figure's x axis."""
-    main = chart(analysis.points, x, sorted(analysis.tasks, key=lambda task: task != MEAN))
+    main = chart(analysis.points, x, analysis.tasks)
     template = importlib.resources.files(__package__).joinpath(NAME).read_text("utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         analysis=analysis,

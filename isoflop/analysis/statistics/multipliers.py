@@ -69,10 +69,14 @@ class _Curve:
         self._pooling = together / together.sum(axis=1, keepdims=True)
         self.is_flat = len(points) > 1 and together.all()
 
-        self.is_at_baseline = False
-        if (baseline := baseline_of(points[-1], study)) and not baseline.diverged:
-            lead = estimates.weighted_sum([*self.scores, baseline.score], [*self._pooling[-1], -1])
-            self.is_at_baseline = lead.mean <= np.nan_to_num(lead.margin) + TINY
+        floors = {"the trivial baseline": estimates.Estimate(points[-1].trivial, {}, {})}
+        if baseline := baseline_of(points[-1], study):
+            floors["no pretraining"] = baseline.score
+        self.stuck = ""  # Why it has no height to compare. A floor that is NaN gives no reason.
+        for name, floor in floors.items():
+            lead = estimates.weighted_sum([*self.scores, floor], [*self._pooling[-1], -1])
+            if lead.mean <= np.nan_to_num(lead.margin) + TINY:
+                self.stuck = f"{self.arm} is not clearly above {name}"
 
     def mean_over(self, places: Float[np.ndarray, "shifts n"]) -> Float[np.ndarray, "shifts k"]:
         """Returns each point's weight in the curve's mean height over each row of `places`."""
@@ -83,8 +87,8 @@ class _Curve:
 def _multiplier(arm: _Curve, reference: _Curve) -> Multiplier:
     if arm.convention != reference.convention:
         return Multiplier(why="their FLOPs are not counted alike")
-    if arm.is_at_baseline:
-        return Multiplier(why=f"{arm.arm} is not clearly above no pretraining")
+    if arm.stuck:
+        return Multiplier(why=arm.stuck)
 
     mine, theirs = arm.places, reference.places
     shifts = np.linspace(theirs[0] - mine[-1], theirs[-1] - mine[0], _SHIFTS)
@@ -103,8 +107,8 @@ def _multiplier(arm: _Curve, reference: _Curve) -> Multiplier:
     high = _last_above_zero(-(gap + margin)[::-1], -shifts[::-1], -centre)
     least, most = None if low is None else math.exp(low), None if high is None else math.exp(-high)
 
-    if reference.is_at_baseline:
-        return Multiplier(None, least, None, f"{reference.arm} is not clearly above no pretraining")
+    if reference.stuck:
+        return Multiplier(None, least, None, reference.stuck)
     if not meet:
         return Multiplier(None, least, most, "the curves reach no score in common")
     if reference.is_flat:

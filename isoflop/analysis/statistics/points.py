@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import pandas as pd
 from isoflop.analysis.merging import refuse_unlike_rows
 from isoflop.analysis.results import COSTS, completed
 from isoflop.analysis.statistics import uncertainty
-from isoflop.analysis.statistics.estimates import Estimate, weighted_sum
+from isoflop.analysis.statistics.estimates import TINY, Estimate, weighted_sum
 from isoflop.analysis.statistics.uncertainty import Evidence, Row, grouped
 from isoflop.analysis.terms import BASELINE
 from isoflop.caveats import Caveat, distinct, from_cell
@@ -18,6 +19,7 @@ from isoflop.errors import UserError
 from isoflop.metrics.averages import Score, complete_averages
 
 MEAN = "mean of tasks"
+NORMALISED = "normalised score"  # The metric of that mean, where trivial baselines are known.
 _MODEL = ("arm", "model", "protocol", "budget")
 # Scores that come with no error of their own, as those copied from elsewhere do.
 _BARE: tuple[Evidence, ...] = ("guessed", "none")
@@ -32,7 +34,10 @@ class Point:
         score: its mean is NaN if any seed diverged.
         held_out: the score on examples held out from the task's training set, or NaN.
         held_out_loss: the pretrained model's on held-out text, by which sizes are ranked, or NaN.
+        trivial, ceiling: what the task gives a model that ignores its input, or NaN; and a
+            perfect one.
         diverged: the number of seeds that did.
+        collapsed: how many of its `runs` predict one answer throughout. Their scores count.
         partial: the examples are not all of the official split.
         evidence: what is known of the error from the finite validation set.
         caveats: those of any of its rows.
@@ -50,9 +55,13 @@ class Point:
     score: Estimate
     held_out: float
     held_out_loss: float
+    trivial: float
+    ceiling: float
     pretrain_seeds: int
     finetune_seeds: int
     diverged: int
+    runs: int
+    collapsed: int
     partial: bool
     evidence: Evidence
     caveats: tuple[Caveat, ...]
@@ -62,27 +71,44 @@ class Point:
         """How many independent scores there are."""
         return self.pretrain_seeds if self.pretrain_seeds > 1 else self.finetune_seeds
 
+    @property
+    def beats_trivial(self) -> bool:
+        """Whether its whole interval is above the trivial baseline."""
+        return self.score.mean - self.trivial > np.nan_to_num(self.score.margin) + TINY
+
+    @property
+    def has_headroom(self) -> bool:
+        """False if ignoring the input is already perfect, as where all examples have one label."""
+        return not self.trivial > self.ceiling - TINY
+
+
+_Scores = Mapping[Score, Mapping[tuple, Point]]  # Each score's points, by their model.
+
 
 def summarise(results: pd.DataFrame) -> list[Point]:
     """Returns the points of a results table.
 
     A task has points for its primary metric, which is the first listed. After those come the
-    averages of any benchmarks that are complete, and the mean of the tasks.
+    averages of any benchmarks that are complete, and the mean of the tasks. That mean is of
+    normalised scores, unless the results have no trivial baselines.
     """
     results = completed(results)
     refuse_unlike_rows(results)
     rows: list[Row] = results.to_dict("records")  # type: ignore[assignment]
     lineages = _lineages(rows)
     scores: dict[Score, dict[tuple, Point]] = {}
-    for (task, metric, *model), its in grouped(rows, "task", "metric", *_MODEL).items():
-        scores.setdefault((task, metric), {})[tuple(model)] = _point(its, lineages[its[0]["arm"]])
+    for score, scored in grouped(rows, "task", "metric").items():
+        # One scale for all arms, which rows copied in from elsewhere take too.
+        scale = {
+            "trivial": _largest(scored, "trivial_score"),
+            "ceiling": _largest(scored, "ceiling"),
+        }
+        for model, its in grouped(scored, *_MODEL).items():
+            scores.setdefault(score, {})[model] = _point(its, lineages[its[0]["arm"]], scale)
 
     primary: dict[str, Score] = {}
     for score in scores:
         primary.setdefault(score[0], score)
-    averages = complete_averages(set(scores))
-    if len(primary) > 1:
-        averages[MEAN] = dict.fromkeys(primary.values(), 1 / len(primary))
     points = [point for score in primary.values() for point in scores[score].values()]
     for point in in_fractions(points):
         if point.evidence == "guessed":  # Its interval would be ten times too wide, or more.
@@ -90,7 +116,11 @@ def summarise(results: pd.DataFrame) -> list[Point]:
                 f"Every accuracy on {point.task} is at most 1, and scores count from 0 to 100. "
                 "Multiply them by 100 or, if they are that low, add the column example_error."
             )
-    return points + [p for average in averages.items() for p in _averaged(scores, *average)]
+    for name, weights in complete_averages(set(scores)).items():
+        points += _averaged(scores, name, weights)
+    if len(primary) > 1:
+        points += _mean_of_tasks({score: scores[score] for score in primary.values()})
+    return points
 
 
 def in_fractions(points: Sequence[Point]) -> Iterator[Point]:
@@ -155,7 +185,11 @@ def _lineages(rows: Sequence[Row]) -> dict[str, str]:
     return lineages
 
 
-def _point(rows: Sequence[Row], lineage: str) -> Point:
+def _largest(rows: Sequence[Row], column: str) -> float:
+    return max((row[column] for row in rows if not math.isnan(row[column])), default=math.nan)
+
+
+def _point(rows: Sequence[Row], lineage: str, scale: Mapping[str, Any]) -> Point:
     def mean(column: str) -> float:
         return math.fsum(row[column] for row in rows) / len(rows)
 
@@ -167,30 +201,61 @@ def _point(rows: Sequence[Row], lineage: str) -> Point:
         score=uncertainty.estimate(rows, lineage),
         held_out=mean("held_out"),
         held_out_loss=mean("held_out_loss"),
+        **scale,
         pretrain_seeds=len(grouped(rows, "pretrain_seed")),
         finetune_seeds=len(grouped(rows, "finetune_seed")),
         diverged=sum(any(math.isnan(row["value"]) for row in its) for its in by_seed.values()),
+        runs=len(rows),
+        collapsed=sum(row["status"] == "collapsed" for row in rows),
         partial=any(row["partial"] for row in rows),
         evidence=uncertainty.evidence([r for r in rows if not math.isnan(r["value"])] or rows),
         caveats=distinct(*map(from_cell, dict.fromkeys(row["caveats"] for row in rows))),
     )
 
 
+def _mean_of_tasks(scores: _Scores) -> Iterator[Point]:
+    """Yields each model's mean of these scores. A task without headroom has no scale, or part."""
+    normalises = any(not math.isnan(p.trivial) for its in scores.values() for p in its.values())
+    if normalises:
+        scores = {
+            score: {model: _normalised(point) for model, point in its.items()}
+            for score, its in scores.items()
+            if all(point.has_headroom for point in its.values())
+        }
+    if scores:
+        weights = dict.fromkeys(scores, 1 / len(scores))
+        yield from _averaged(scores, MEAN, weights, NORMALISED if normalises else "score")
+
+
+def _normalised(point: Point) -> Point:
+    """Rescales a point so that its trivial baseline, or else 0, is 0 and its ceiling 100."""
+    floor = float(np.nan_to_num(point.trivial))
+    factor = 100 / (point.ceiling - floor)
+    score = weighted_sum([point.score, Estimate(floor, {}, {})], [factor, -factor])
+    held_out = (point.held_out - floor) * factor
+    return dataclasses.replace(point, score=score, held_out=held_out, trivial=0.0, ceiling=100.0)
+
+
 def _averaged(
-    scores: Mapping[Score, Mapping[tuple, Point]], name: str, weights: Mapping[Score, float]
+    scores: _Scores, name: str, weights: Mapping[Score, float], metric: str = "score"
 ) -> Iterator[Point]:
     """Yields the weighted average of some scores as a point, for each model that has them all."""
     shares = list(weights.values())
     for model in scores[next(iter(weights))]:
         if all(model in scores[score] for score in weights):
             parts = [scores[score][model] for score in weights]
+            by_task = {part.task: part for part in parts}.values()
             yield dataclasses.replace(
                 min(parts, key=lambda part: part.seeds),
                 task=name,
-                metric="score",
+                metric=metric,
                 score=weighted_sum([part.score for part in parts], shares),
                 held_out=float(np.dot(shares, [part.held_out for part in parts])),
+                trivial=float(np.dot(shares, [part.trivial for part in parts])),
+                ceiling=float(np.average([part.ceiling for part in parts], weights=shares)),
                 diverged=max(part.diverged for part in parts),
+                runs=sum(part.runs for part in by_task),
+                collapsed=sum(part.collapsed for part in by_task),
                 partial=any(part.partial for part in parts),
                 caveats=distinct(*(part.caveats for part in parts)),
             )

@@ -26,7 +26,7 @@ class Caveat:
     @property
     def label(self) -> str:
         """The kind, as tables show it."""
-        return self.kind.replace("_", " ")
+        return self.kind.replace("stand_in", "stand-in").replace("_", " ")
 
     def warn(self, advice: str = "") -> None:
         """Logs it, once however many jobs share it."""

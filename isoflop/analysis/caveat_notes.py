@@ -52,8 +52,8 @@ class CaveatNotes:
         return f"For {', '.join(names)}: " if others else ""
 
 
-def labels_of(point: Point) -> list[str]:
-    return list(dict.fromkeys(caveat.label for caveat in point.caveats))
+def labels_of(point: Point, but: Sequence[str] = ()) -> list[str]:
+    return list(dict.fromkeys(c.label for c in point.caveats if c.label not in but))
 
 
 def shared_labels(points: Sequence[Point]) -> list[str]:

@@ -152,15 +152,17 @@ class Analysis:
         )
         for task in self.tasks:
             mine = [point for point in self.points if point.task == task]
+            shared = shared_labels(mine)
             rows = [
                 (*self._name(p), str(p.seeds), verdicts.score_text(p),
-                 verdicts.gain_text(gain(p, mine)), ", ".join(labels_of(p)))
+                 verdicts.gain_text(gain(p, mine)), ", ".join(labels_of(p, but=shared)))
                 for p in mine
             ]  # fmt: skip
             title = f"{verdicts.task_title(mine[0])}: {mine[0].metric}"
             if not (task == MEAN or math.isnan(mine[0].trivial)):
                 title += f", with a trivial baseline of {mine[0].trivial:.1f}"
-            yield Table(title, columns, rows).without_empty_columns()
+            notes = [f"Caveats of every row: {', '.join(shared)}."] * bool(shared)
+            yield Table(title, columns, rows, notes).without_empty_columns()
 
     def score_table(self) -> Table:
         """All tasks side by side, as a paper has them."""
@@ -168,8 +170,7 @@ class Analysis:
         shared = {t: shared_labels([p for p in self.points if p.task == t]) for t in self.tasks}
 
         def cell(point: Point) -> str:
-            own = [label for label in labels_of(point) if label not in shared[point.task]]
-            return verdicts.score_text(point) + marks(own)
+            return verdicts.score_text(point) + marks(labels_of(point, but=shared[point.task]))
 
         titles, models = {}, dict[tuple, dict[str, Point]]()
         for point in self.points:

@@ -16,4 +16,6 @@ def show(written: Report) -> None:
     for table in (*analysis.task_tables(), analysis.ledger_table(), analysis.multiplier_table()):
         if table.rows:
             terminal.print_table(table.title, table.columns, table.rows)
+            for note in table.notes:
+                terminal.say(note)
     terminal.say(f"\n{written}")

@@ -93,16 +93,12 @@ class Analysis:
         """A paragraph on each task, and then on each benchmark's average and on their mean."""
         paragraphs = []
         for task in self.tasks:
-            is_overall = task == self.overall_task
-            savings = task_verdicts.savings_sentence(self.reference, self.multipliers[task])
-            subject = task_verdicts.mean_subject(self.points) if task == MEAN else ""
-            said = task_verdicts.task_verdict(
-                self.frontier, task, subject, savings * (not is_overall)
-            )
-            if said:
-                more = [*self._on_the_mean() * (task == MEAN), *self.verdicts] if is_overall else []
-                paragraphs.append(" ".join([said, *more]))
-        return paragraphs
+            if task == self.overall_task:
+                more = [*self._on_the_mean(), *self.verdicts]
+            else:
+                more = task_verdicts.savings_sentences(self.reference, self.multipliers[task])
+            paragraphs.append(task_verdicts.task_verdict(self.frontier, task, more))
+        return list(filter(None, paragraphs))
 
     @property
     def verdicts(self) -> list[str]:
@@ -129,6 +125,8 @@ class Analysis:
         return [c for c in self.comparisons if few or self.reference in (c.ahead.arm, c.behind.arm)]
 
     def _on_the_mean(self) -> list[str]:
+        if self.overall_task != MEAN:
+            return []
         disagreements = task_verdicts.disagreements(self._told, self._scored)
         return [*task_verdicts.unbeaten_sentences(self.unbeaten), *disagreements]
 

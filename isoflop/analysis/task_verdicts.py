@@ -20,19 +20,17 @@ def unbeaten(points: Sequence[Point], tasks: Iterable[str]) -> list[str]:
     return [task for task in tasks if task in {p.task for p in scored} - beaten]
 
 
-def task_verdict(
-    points: Sequence[Point], task: str, subject: str = "", savings: str = ""
-) -> str | None:
+def task_verdict(points: Sequence[Point], task: str, more: Sequence[str] = ()) -> str | None:
     """Says which arm is best on a task, at the largest budget that all have.
 
     Args:
         points: one for each arm, budget and task, and their baselines.
-        subject: what to call the task, if not by its name and metric.
-        savings: a sentence on the task's multipliers.
+        more: sentences on its multipliers and the like, which go before its caveats.
     """
     if not (rivals := _rivals(points, task)):
         return None
-    subject = subject or f"{task_title(rivals[0])}, by {rivals[0].metric}"
+    subject = f"{task_title(rivals[0])}, by {rivals[0].metric}"
+    subject = mean_subject(points) if task == MEAN else subject
     one_budget = len({point.budget for point in rivals}) == 1
     where = f"On {subject}" + f", at {flops_text(rivals[0].budget)} FLOPs" * one_budget
 
@@ -52,19 +50,19 @@ def task_verdict(
         sentences = [
             f"{where}, " + _ranking(best, {name(p): p for p in ranked}),
             *_against_baselines(best, name(best), points),
-            savings,
         ]
+    sentences += more
     sentences += [f"A seed of {name(point)} diverged." for point in rivals if point.diverged]
     sentences += collapses([p for its in curves(points, task).values() for p in its])
     if labels := dict.fromkeys(label for point in rivals for label in labels_of(point)):
         sentences.append(f"Caveats: {', '.join(labels)}.")
-    return " ".join(filter(None, sentences))
+    return " ".join(sentences)
 
 
-def savings_sentence(reference: str, multipliers: Mapping[str, Multiplier]) -> str:
+def savings_sentences(reference: str, multipliers: Mapping[str, Multiplier]) -> list[str]:
     known = {arm: multiplier_text(one) for arm, one in multipliers.items()}
     told = [f"{text} for {arm}" for arm, text in known.items() if text != "unknown"]
-    return f"The compute multiplier over {reference} is {listed(told)}." if told else ""
+    return [f"The compute multiplier over {reference} is {listed(told)}."] * bool(told)
 
 
 def collapses(points: Sequence[Point]) -> Iterator[str]:
@@ -72,9 +70,9 @@ def collapses(points: Sequence[Point]) -> Iterator[str]:
     counts = []
     for arm in dict.fromkeys(point.arm for point in points if point.collapsed):
         its = [point for point in points if point.arm == arm]
-        counts.append(f"{sum(p.collapsed for p in its)} of {sum(p.runs for p in its)} of {arm}")
+        counts.append(f"{sum(p.collapsed for p in its)} of {arm}'s {sum(p.runs for p in its)}")
     if counts:
-        yield f"Runs that collapsed to one answer count at their scores: {listed(counts)}."
+        yield f"{listed(counts)} runs collapsed to one answer, and count at their scores."
 
 
 def mean_subject(points: Sequence[Point]) -> str:

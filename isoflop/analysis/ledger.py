@@ -49,7 +49,9 @@ class Ledger:
         try:
             return cls([Entry(**e) for e in saved["entries"]], saved["history"], saved["watts"])
         except (KeyError, TypeError) as error:
-            raise UserError(f"{file} is damaged ({error!r}). `isoflop compare` mends it.") from None
+            raise UserError(
+                f"{file} is damaged ({error!r}). Delete it, and `compare` mends it."
+            ) from None
 
     def write(self, folder: epath.Path) -> None:
         head = {"format_version": FORMAT_VERSION, "totals": totals([self])}

@@ -9,6 +9,7 @@ from isoflop import storage
 
 FORMAT_VERSION = 1
 FILE_NAME = "study.json"
+UNFINISHED = "This study is unfinished"  # How that warning starts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,10 @@ class StudyNotes:
             return list(dict.fromkeys(line for record in records for line in record.get(name, ())))
 
         return cls(joined("notes"), joined("warnings"))
+
+    @property
+    def is_unfinished(self) -> bool:
+        return any(warning.startswith(UNFINISHED) for warning in self.warnings)
 
     def write(self, folder: epath.Path) -> None:
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

@@ -11,13 +11,14 @@ import pandas as pd
 from etils import epath
 
 from isoflop import storage
-from isoflop.analysis.ledger import Ledger
+from isoflop.analysis import ledger, notes
 from isoflop.analysis.terms import BASELINE
 from isoflop.errors import UserError
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.csv"
 RESAMPLES_NAME = "resamples.json"
+STUDY_FILES = (notes.FILE_NAME, ledger.FILE_NAME, RESAMPLES_NAME, FILE_NAME)
 # The convention of FLOPs that were not counted here.
 PUBLISHED = "published"
 
@@ -91,7 +92,7 @@ def read_results(path: storage.PathLike) -> pd.DataFrame:
         by_job = storage.read_versioned(beside, FORMAT_VERSION).get("resamples", {})
         scores = zip(results["finetune_run"], results["metric"], results["resamples"], strict=True)
         results["resamples"] = [by_job.get(job, {}).get(name, own) for job, name, own in scores]
-    if history := Ledger.read(file.parent).history:
+    if history := ledger.Ledger.read(file.parent).history:
         results["pretrain_hours"] = results["pretrain_run"].map(history).astype(float)
     return results
 

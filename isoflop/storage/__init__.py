@@ -33,6 +33,7 @@ from isoflop.storage.outputs import (
     publishing,
     require_absent,
     require_own,
+    withdraw,
 )
 from isoflop.storage.paths import (
     PathLike,
@@ -81,6 +82,7 @@ __all__ = [
     "require_sole_writer",
     "require_writable",
     "sole_writer",
+    "withdraw",
     "write_atomically",
     "write_json",
 ]

@@ -14,6 +14,7 @@ from etils import epath
 
 from isoflop.errors import UserError
 from isoflop.storage import files
+from isoflop.storage.paths import is_remote
 
 RECORDS_NAME = ".isoflop"
 
@@ -60,10 +61,21 @@ def publish(folder: epath.Path, contents: Mapping[str, str | bytes | None]) -> N
         with _recording(folder / name, hashlib.sha256(content).hexdigest()):
             if name not in same:
                 files.write_atomically(folder / name, content)
-    for file in (folder / name for name in contents if name not in new):
-        if _recorded(file) and _is_replaceable(file):
+    if gone := contents.keys() - new.keys():
+        withdraw(folder, gone)
+
+
+def withdraw(folder: epath.Path, names: Iterable[str]) -> None:
+    """Deletes those of these files that are isoflop's, and a folder that this leaves empty."""
+    records = folder / RECORDS_NAME
+    recorded = {record.name for record in records.iterdir()} if records.is_dir() else set()
+    for file in (folder / name for name in names if name in recorded):
+        if _is_replaceable(file):
             file.unlink(missing_ok=True)
             _record_of(file).unlink()
+    for emptied in (records, folder) if recorded and not is_remote(folder) else ():
+        if not any(emptied.iterdir()):
+            emptied.rmdir()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """A study's folder: where each job's files are, and what the finished jobs found."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -10,8 +11,9 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.analysis import notes, results
+from isoflop.analysis.report import files
 from isoflop.analysis.terms import flops_text
-from isoflop.errors import UserError
+from isoflop.errors import DamagedError
 from isoflop.models.config import auto_dtype
 from isoflop.storage import PathLike
 from isoflop.study.grid import GridPoint, Readout
@@ -22,8 +24,12 @@ from isoflop.training.checkpointing.checkpoints import Checkpoint
 FORMAT_VERSION = 1
 SCORES_NAME = "scores.json"
 RATES_NAME = "rates.json"
+IN_PROGRESS_NAME = "in_progress"
+EARLIER_NAME = "earlier"
 
 _KINDS = ("pretrain", "trunk", "finetune", "search")
+_FOLDERS = (*_KINDS, "jobs", "slurm", IN_PROGRESS_NAME, EARLIER_NAME)
+_JOB = re.compile(r".*-[0-9a-f]{16}(\.\w+)?")
 _MIXED = "mixed"  # In place of a CODE.
 
 
@@ -38,11 +44,6 @@ class StudyFolder:
 
     def __init__(self, path: PathLike, keep_pretraining: bool = False) -> None:
         self.path, self._keep_pretraining = storage.path_of(path), keep_pretraining
-        if (self.path / results.FILE_NAME).exists() and not (self.path / notes.FILE_NAME).exists():
-            raise UserError(
-                f"{self.path} has a {results.FILE_NAME} that no study here wrote. Choose another "
-                "MODEL_DIR."
-            )
         self._names = {_kind_and_key(name): name for name in self.subfolders()}
         self._runs: dict[tuple[str, str], str] = {}
         self._scores: dict[str, dict[str, Any]] = {}
@@ -52,7 +53,20 @@ class StudyFolder:
         """Yields the name of each job's that exists, those of earlier configs too."""
         for kind in _KINDS:
             if (self.path / kind).is_dir():
-                yield from sorted(f"{kind}/{job.name}" for job in (self.path / kind).iterdir())
+                names = (job.name for job in (self.path / kind).iterdir())
+                yield from sorted(f"{kind}/{name}" for name in names if _JOB.fullmatch(name))
+
+    def claim(self, has_sizes: bool) -> None:
+        """Refuses, before any job has run, a folder in which the user's files are in the way."""
+        if (file := self.path / notes.FILE_NAME).is_file() and not storage.is_recorded(file):
+            with contextlib.suppress(DamagedError):  # Version 0.1.0 wrote it, or else the user.
+                if "warnings" in storage.read_versioned(file, notes.FORMAT_VERSION):
+                    storage.adopt(self.path, results.STUDY_FILES)
+        files.adopt_released(self.path)
+        folders = [name for name in _FOLDERS if (self.path / name).is_file()]
+        storage.require_own(
+            self.path, [*results.STUDY_FILES, *files.names(profiles=has_sizes), *folders]
+        )
 
     def pretraining(self, point: GridPoint) -> str:
         return self._run_name("pretrain", point, point.key)

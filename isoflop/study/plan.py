@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
-from isoflop import settings, storage
+from isoflop import settings
 from isoflop.analysis.report.tables import Table
 from isoflop.analysis.terms import flops_text
 from isoflop.storage import PathLike
@@ -28,6 +28,7 @@ from isoflop.study.reasons import Reason, in_words, why_they_run
 from isoflop.study.runs import PretrainingSpec, RunBuilder
 from isoflop.tasks import preparation
 from isoflop.training.checkpointing import bucket_checkpoints
+from isoflop.training.distributed import hosts
 from isoflop.training.run import Run
 
 
@@ -71,11 +72,13 @@ class PlanSummary:
 
 def plan_study(design: Design, output: PathLike, dry_run: bool = False) -> "Plan":
     """Prepares the study's data, and returns its plan. A dry run leaves `output` alone."""
+    folder = StudyFolder(output, design.keep_pretraining)
     if dry_run:
-        return Plan(design, StudyFolder(output, design.keep_pretraining), RunBuilder())
-    bucket_checkpoints.require_writable(storage.path_of(output))
-    with preparation.shared_in(storage.path_of(output)):
-        return Plan(design, StudyFolder(output, design.keep_pretraining), RunBuilder())
+        return Plan(design, folder, RunBuilder())
+    bucket_checkpoints.require_writable(folder.path)
+    hosts.on_first(lambda: folder.claim(has_sizes=design.num_sizes > 1))
+    with preparation.shared_in(folder.path):
+        return Plan(design, folder, RunBuilder())
 
 
 class Plan:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
+from etils import epath
 
 from isoflop import caveats
 from isoflop.analysis import results
 from isoflop.analysis.ledger import Entry, Ledger, Stage
-from isoflop.analysis.notes import StudyNotes
+from isoflop.analysis.notes import UNFINISHED, StudyNotes
 from isoflop.errors import UserError
 from isoflop.study.grid import GridPoint, along_trunks
 from isoflop.study.jobs import cost
@@ -20,17 +21,17 @@ from isoflop.training.cost import conventions
 _COLUMNS = [*results.REQUIRED, *results.OPTIONAL, "resamples"]
 
 
-def write_results(plan: Plan) -> pd.DataFrame:
-    """Writes and returns results.csv, which has the plan's finished read-outs and no others."""
+def write_results(plan: Plan, place: epath.Path) -> pd.DataFrame:
+    """Writes the results of the plan's finished read-outs into `place`, and returns them."""
     folder, points = plan.folder, plan.points()
     arms = list(dict.fromkeys(r.arm for point in plan.outline for r in point.readouts))
     rows = [row for point in points for row in _rows(plan, point)]
     rows.sort(key=lambda row: (arms.index(row["arm"]), row["budget"]))
     dtypes = folder.auto_dtypes(run_folders(plan.graph()))
     table = pd.DataFrame(rows, columns=_COLUMNS).assign(auto_dtype=" and ".join(dtypes))
-    _notes(plan, dtypes).write(folder.path)
-    _ledger(plan).write(folder.path)
-    results.write_results(folder.path, table)
+    _notes(plan, dtypes).write(place)
+    _ledger(plan).write(place)
+    results.write_results(place, table)
     return table
 
 
@@ -93,9 +94,7 @@ def _notes(plan: Plan, auto_dtypes: list[str]) -> StudyNotes:
     left = plan.unscored(plan.points()) + sum(len(p.readouts) for p in plan.awaited_points())
     if left:
         planned = sum(len(point.readouts) for point in plan.outline)
-        warnings.append(
-            f"This study is unfinished: {left} of {planned} read-outs are still to run."
-        )
+        warnings.append(f"{UNFINISHED}: {left} of {planned} read-outs are still to run.")
     if len(auto_dtypes) > 1:  # They began at the same moment, or under version 0.1.0.
         warnings.append(
             "Some of this study's jobs ran in float32 on a CPU, and others in bfloat16 on an "

@@ -11,14 +11,14 @@ from typing import Protocol
 import jax
 
 from isoflop import storage
-from isoflop.analysis.report.files import Report, report
+from isoflop.analysis.report.files import Report
 from isoflop.errors import FailedError
 from isoflop.study.jobs.cost import Meter
 from isoflop.study.jobs.executor import JobExecutor
 from isoflop.study.jobs.graph import JobGraph, run_in_order
 from isoflop.study.jobs.job import Job, run_folders
 from isoflop.study.plan import Plan
-from isoflop.study.results import write_results
+from isoflop.study.publishing import publish_progress, publish_report
 from isoflop.study.worker import store_jobs
 from isoflop.training.distributed import hosts, stopping
 from isoflop.workflows.progress import ProgressCallback, ProgressTracker
@@ -123,8 +123,8 @@ def _run_both_steps(
     def update_results() -> None:
         """After every job, but less often in a bucket, where reading each job's folder is slow."""
         nonlocal next_update
-        if (started := time.monotonic()) >= next_update:
-            write_results(plan)
+        if total and (started := time.monotonic()) >= next_update:
+            publish_progress(plan)
             if storage.is_remote(plan.folder.path):
                 next_update = started + (time.monotonic() - started) / _SHARE_FOR_UPDATES
 
@@ -157,8 +157,7 @@ def _conclude(plan: Plan) -> StudyOutcome:
 
     def write() -> None:
         nonlocal written
-        if len(write_results(plan)):
-            written = report(plan.folder.path)
+        written = publish_report(plan)
 
     hosts.on_first(write)
     return StudyOutcome(written, plan.graph().failures())

@@ -106,7 +106,7 @@ def embed(
             raise prompt.refuse('an input to embed is one string, and has no "embedding" yet.')
     vectors = model.embed([str(prompt.texts) for prompt in prompts], **options)
     if destination and destination.suffix.lower() == ".npy":
-        with storage.replacing(destination) as partial, partial.open("wb") as stored:
+        with storage.publishing(destination.resolve()) as partial, partial.open("wb") as stored:
             np.save(stored, vectors)
         logger.info("Wrote %s, of shape %s.", destination, vectors.shape)
         return
@@ -186,7 +186,7 @@ def write_submission(job: Inference, folder: epath.Path, special_tokens: bool = 
             ]
         ids = [prompt.record["id"] for prompt in prompts]
         name, content, mended = submissions.submission(dataset, ids, guesses)
-        storage.write_atomically(folder / name, content)
+        storage.publish(folder, {name: content})
         logger.info("Wrote %s: the %s split's %d examples.", folder / name, job.split, len(ids))
         for message in warnings.messages() + [
             f"{mended} answers were no label, and became the first"

@@ -262,7 +262,7 @@ def test_two_studies_rows_are_not_averaged(isoflop, finished, tmp_path):
 def test_someone_elses_results_are_not_overwritten(isoflop, corpus, data_dir, tmp_path):
     (tmp_path / "results.csv").write_text("mine")
     assert (
-        "no study here wrote"
+        "results.csv was not written by isoflop"
         in isoflop(*tiny.study_flags(corpus, data_dir, tmp_path), status=2).err
     )
 

@@ -22,7 +22,7 @@ from isoflop.errors import UserError, suggest
 from isoflop.metrics.averages import AVERAGES
 
 # For each x axis, its column and its title.
-_AXES = {
+AXES = {
     "flops": ("pretrain_flops", "Pretraining FLOPs"),
     "electra": ("flops_electra", "Pretraining FLOPs"),
     "6nd": ("flops_6nd", "Pretraining FLOPs"),
@@ -100,7 +100,7 @@ def chart(points: Sequence[Point], x: str = "flops", tasks: Sequence[str] | None
             legend[published.ELECTRA_SOURCE], ticks = _draw_published(axes), []
         canvas.tick_at(axes, ticks)
         unit = f" ({convention})" if (convention := _convention(mine, x, marks)) else ""
-        axes.set_xlabel(canvas.literal(_AXES[x][1] + unit))
+        axes.set_xlabel(canvas.literal(AXES[x][1] + unit))
         axes.set_ylabel(canvas.literal(mine[0].metric))
 
     canvas.add_legend(figure, legend)
@@ -120,12 +120,12 @@ def _chosen(points: Sequence[Point], tasks: Sequence[str] | None) -> Sequence[st
 
 def _checked(points: Sequence[Point], x: str) -> str:
     arms = [point for point in points if point.arm != BASELINE]
-    if x not in _AXES and any(point.convention == x for point in arms):
+    if x not in AXES and any(point.convention == x for point in arms):
         return "flops"
-    if x not in _AXES:
-        raise UserError(f"The x axis is one of {', '.join(_AXES)}, not {x!r}.{suggest(x, _AXES)}")
+    if x not in AXES:
+        raise UserError(f"The x axis is one of {', '.join(AXES)}, not {x!r}.{suggest(x, AXES)}")
     if arms and not any(_place(point, x) > 0 for point in arms):
-        where = "in a ledger.json beside them" if x == "hours" else f"in the column {_AXES[x][0]}"
+        where = "in a ledger.json beside them" if x == "hours" else f"in the column {AXES[x][0]}"
         raise UserError(
             f"These results have nothing to put on an axis of {x}: it would be {where}."
         )
@@ -134,7 +134,7 @@ def _checked(points: Sequence[Point], x: str) -> str:
 
 def _place(point: Point, x: str) -> float:
     as_given = ("flops", point.convention, *("electra", "6nd") * (point.convention == PUBLISHED))
-    return point.flops if x in as_given else point.costs[_AXES[x][0]]
+    return point.flops if x in as_given else point.costs[AXES[x][0]]
 
 
 def _convention(points: Sequence[Point], x: str, marks: Sequence[Mark] = ()) -> str:

@@ -1,22 +1,24 @@
 """Writes a study's figures, tables, summary and page."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
 
-import pandas as pd
 from etils import epath
 
 from isoflop import storage
 from isoflop.analysis.figures import canvas, curves
-from isoflop.analysis.figures.scores import chart
+from isoflop.analysis.figures.scores import AXES, chart
 from isoflop.analysis.ledger import Ledger
 from isoflop.analysis.merging import load_results
 from isoflop.analysis.notes import StudyNotes
 from isoflop.analysis.report import page
-from isoflop.analysis.summary import Analysis
-from isoflop.errors import UserError
+from isoflop.analysis.summary import FORMAT_VERSION, Analysis
+from isoflop.errors import DamagedError, UserError
 from isoflop.storage import PathLike
+
+_SUMMARY_NAME = "summary.json"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -35,6 +37,15 @@ class Report:
             [f"Wrote {' and '.join(map(str, self.files))}."],
         ]
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawn:
+    """A report that is not written yet. In `contents`, None stands for a file that it lacks."""
+
+    analysis: Analysis
+    contents: dict[str, str | bytes | None]
+    to_look_at: list[str]
 
 
 def report(
@@ -60,37 +71,69 @@ def report(
         raise UserError("A report on several studies needs a folder of its own. Pass --output.")
     if watts is not None and not 0 < watts < math.inf:
         raise UserError(f"--watts must be above 0, not {watts}.")
-    results = load_results(folder, *more, variables=variables)
-    paths = map(storage.path_of, (folder, *more))
-    folders = list(dict.fromkeys(path if path.is_dir() else path.parent for path in paths))
+    place = storage.path_of(output) if output else _folder_of(folder)
+    adopt_released(place)
+    storage.require_own(place, names([x]))
+    made = draw(folder, *more, reference=reference, x=x, variables=variables, watts=watts)
+    storage.publish(place, made.contents)
+    return Report(made.analysis, [place / name for name in made.to_look_at])
+
+
+def draw(
+    *studies: PathLike,
+    reference: str | None = None,
+    x: str = "flops",
+    variables: Sequence[str] = (),
+    watts: float | None = None,
+    jobs_in: epath.Path | None = None,
+) -> Drawn:
+    """Returns the report's files, and writes none. `jobs_in` is the study's folder."""
+    results = load_results(*studies, variables=variables)
+    results = results.assign(folder=str(jobs_in)) if jobs_in else results
+    folders = list(dict.fromkeys(map(_folder_of, studies)))
     ledgers = [Ledger.read(one) for one in folders]
     ledgers = [dataclasses.replace(one, watts=watts or one.watts) for one in ledgers]
     analysis = Analysis(results, reference, StudyNotes.read(folders), ledgers)
-    return Report(
-        analysis, write_report(storage.path_of(output or folders[0]), analysis, results, x)
-    )
-
-
-def write_report(
-    folder: epath.Path, analysis: Analysis, results: pd.DataFrame, x: str = "flops"
-) -> list[epath.Path]:
-    """Writes the report's files into `folder`. Returns the paths of the PNGs and report.html."""
     profiles = curves.of_profiles(analysis.profiles)
     figures = {f"score_vs_{x}": chart(analysis.points, x).figure, "profiles": profiles}
+    contents: dict[str, str | bytes | None] = {}
     for name, figure in figures.items():
         if figure:
             canvas.fix_layout(figure)
-        for kind in canvas.KINDS:
-            if figure:
-                storage.write_atomically(folder / f"{name}.{kind}", canvas.rendered(figure, kind))
-            else:  # An earlier config's would be taken for this one's.
-                (folder / f"{name}.{kind}").unlink(missing_ok=True)
+        # An earlier config's figure would be taken for this one's.
+        contents |= {
+            f"{name}.{k}": canvas.rendered(figure, k) if figure else None for k in canvas.KINDS
+        }
 
     tables = [analysis.multiplier_table(), analysis.score_table(), analysis.ledger_table()]
     tables = [table for table in tables if table.rows]
-    storage.write_atomically(folder / "tables.md", "\n".join(t.markdown() for t in tables))
-    storage.write_atomically(folder / "tables.tex", "\n".join(t.latex() for t in tables))
-    storage.write_json(folder / "summary.json", analysis.summary())
-    storage.write_atomically(folder / page.NAME, page.render(analysis, results, x, profiles))
-    pictures = [folder / f"{name}.png" for name, figure in figures.items() if figure]
-    return [*pictures, folder / page.NAME]
+    contents["tables.md"] = "\n".join(table.markdown() for table in tables)
+    contents["tables.tex"] = "\n".join(table.latex() for table in tables)
+    contents[_SUMMARY_NAME] = storage.as_json(analysis.summary())
+    contents[page.NAME] = page.render(analysis, results, x, profiles)
+    pictures = [f"{name}.png" for name, figure in figures.items() if figure]
+    return Drawn(analysis, contents, [*pictures, page.NAME])
+
+
+def names(axes: Sequence[str] = ("flops",), profiles: bool = False) -> list[str]:
+    """Returns the names of the files of a report with these x axes, and perhaps `profiles`."""
+    figures = [f"score_vs_{x}" for x in axes] + ["profiles"] * profiles
+    drawn = [f"{figure}.{kind}" for figure in figures for kind in canvas.KINDS]
+    return [*drawn, "tables.md", "tables.tex", _SUMMARY_NAME, page.NAME]
+
+
+def every_name() -> list[str]:
+    return names(list(AXES), profiles=True)
+
+
+def adopt_released(folder: epath.Path) -> None:
+    """Takes over a report that version 0.1.0 wrote, which is known by its summary.json."""
+    if (file := folder / _SUMMARY_NAME).is_file() and not storage.is_recorded(file):
+        with contextlib.suppress(DamagedError, KeyError):
+            sizes = storage.read_versioned(file, FORMAT_VERSION)["best_sizes"]
+            storage.adopt(folder, names(list(AXES), profiles=bool(sizes)))
+
+
+def _folder_of(study: PathLike) -> epath.Path:
+    path = storage.path_of(study)
+    return path if path.is_dir() else path.parent

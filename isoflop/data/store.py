@@ -4,6 +4,7 @@ A record maps field names to sequences of integers. Each shard holds, for each f
 sequences end to end (`00000.tokens.npy`) and where each starts (`00000.tokens.offsets.npy`).
 """
 
+import bisect
 import dataclasses
 import functools
 import hashlib
@@ -123,6 +124,33 @@ class Field:
             part = self._values[shard].mapped()[start : start + len(out) - filled]
             out[filled : filled + len(part)] = part
             shard, start, filled = shard + 1, 0, filled + len(part)
+
+    def read_separated(self, start: int, out: Int[np.ndarray, " length"], separator: int) -> None:
+        """Like `read`, from the stream that has `separator` before each record and at its end."""
+        first_place = self._first_value + self._first_record
+        shard = int(first_place.searchsorted(start, side="right")) - 1
+        out[:] = separator
+        while len(out) and shard < len(self._values):
+            offsets, here = self._offsets[shard].mapped()[:-1], int(start - first_place[shard])
+            count = min(len(out), int(first_place[shard + 1]) - start)
+            passed = bisect.bisect_left(
+                range(len(offsets)), here, key=lambda n, its=offsets: its.item(n) + n
+            )
+            coming = offsets[passed:][:count].astype(np.int64)
+            marks = coming + np.arange(len(coming)) + passed - here
+            is_value = np.ones(count, bool)
+            is_value[marks[marks < count]] = False
+            out[:count][is_value] = self._values[shard].mapped()[here - passed :][: is_value.sum()]
+            shard, start, out = shard + 1, start + count, out[count:]
+
+    def boundaries_until(self, position: int) -> int:
+        """How many records start at or before `position` of the stream. Its end counts as one."""
+        if position >= self.total:
+            return len(self) + 1
+        shard = int(self._first_value.searchsorted(position, side="right")) - 1
+        within = position - self._first_value[shard]
+        started = self._offsets[shard].mapped().searchsorted(within, side="right")
+        return int(self._first_record[shard] + started)
 
     def unsharded(self) -> Iterator[Int[np.ndarray, " size"]]:
         """Yields, in pieces, the values and then the offsets as a single shard would hold them."""

@@ -78,11 +78,12 @@ class Objective(Settings, abc.ABC):
         stacks: the values of `TransformerConfig.stacks` that it can train.
         because: why it cannot train the others, for the error message.
         continues_text: its models take a prompt as the start of a text, with no EOS after it.
+            If None, that is found out from what `loss` gives the model.
     """
 
     stacks: ClassVar[tuple[Stacks, ...]] = ("encoder", "decoder", "encoder_decoder")
     because: ClassVar[str] = ""
-    continues_text: ClassVar[bool] = False
+    continues_text: ClassVar[bool | None] = False
 
     @abc.abstractmethod
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
@@ -154,8 +155,11 @@ class PretrainingObjective(Objective):
     """Base class of objectives that learn from raw text.
 
     A batch has `tokens`, of shape [batch, window], and `length`, the number of real tokens in each
-    row. The text has no [CLS] or [SEP] yet. docs/objectives.md has a whole example.
+    row. The text has no [CLS] or [SEP] yet. For a language model, an EOS stands between documents.
+    docs/objectives.md has a whole example.
     """
+
+    continues_text: ClassVar[bool | None] = None
 
     @property
     def columns(self) -> frozenset[str]:

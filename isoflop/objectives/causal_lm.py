@@ -13,8 +13,8 @@ from isoflop.objectives.losses import accuracy, check_loss_settings, cross_entro
 class CausalLanguageModel(PretrainingObjective):
     """Trains a decoder-only model to predict each token from those before it.
 
-        inputs   the  cook   salted the
-        targets  cook salted the    soup
+        inputs   [EOS] the  cook   salted the  soup  [EOS] tides
+        targets  the   cook salted the    soup [EOS] tides follow
 
     Attributes:
         z_loss, label_smoothing: as in `cross_entropy`.

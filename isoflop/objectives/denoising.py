@@ -62,6 +62,7 @@ class Denoising(PretrainingObjective):
 
     stacks = ("encoder_decoder", "decoder")
     because = "its targets must be written by a decoder"
+    continues_text = False
     metric_prefix: ClassVar[str] = "denoising"
 
     noise_density: float = 0.15

@@ -9,12 +9,20 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from isoflop.errors import UserError
 from isoflop.models import KeyStream, Transformer, TransformerConfig
-from isoflop.objectives.base import Batch, Objective, Outcome, Params, PretrainingObjective
+from isoflop.objectives.base import (
+    Batch,
+    Objective,
+    Outcome,
+    Params,
+    PretrainingObjective,
+    real_positions,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +51,7 @@ class CompositeObjective(PretrainingObjective):
         """Returns how many of the first `step` of `steps` steps each objective gets."""
 
     @property
-    def continues_text(self) -> bool:  # type: ignore[override]
+    def continues_text(self) -> bool | None:  # type: ignore[override]
         return self.objectives[-1].continues_text
 
     @property
@@ -154,6 +162,14 @@ class _Component(Objective):
     inner: Objective
     number: int
 
+    @property
+    def continues_text(self) -> bool | None:  # type: ignore[override]
+        return self.inner.continues_text
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return self.whole.columns
+
     def require_fit(self, model: TransformerConfig) -> None:
         self.inner.require_fit(model)
 
@@ -163,6 +179,9 @@ class _Component(Objective):
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         window = self._window(batch["tokens"].shape[1])
+        beside_language_model = any(o.continues_text is not False for o in self.whole.components())
+        if self.continues_text is False and beside_language_model and not model.config.has_encoder:
+            batch = _without(model.ids.eos, batch)  # To this objective, EOS ends a sequence.
         cut = {k: v[:, :window] if v.ndim > 1 else v.clip(max=window) for k, v in batch.items()}
         outcome = self.inner.loss(model, cut, random)
 
@@ -188,6 +207,16 @@ class _Component(Objective):
 def input_length_for(objective: PretrainingObjective, width: int) -> int:
     """Inverts `window`, which is at least half of its argument."""
     return bisect.bisect_left(range(2 * width + 8), width, lo=4, key=objective.window)
+
+
+def _without(token: int, batch: Batch) -> Batch:
+    """Returns the batch with that token taken out of each row, and the rest moved up."""
+    tokens, length = batch["tokens"], batch["length"]
+    gone = (tokens == token) & real_positions(length, tokens.shape[1])
+    order = jnp.argsort(gone, axis=1, stable=True)
+    own = [name for name in ("tokens", "word_starts", "sentence_starts") if name in batch]
+    moved = {name: jnp.take_along_axis(batch[name], order, axis=1) for name in own}
+    return {**batch, **moved, "length": length - gone.sum(axis=1)}
 
 
 def _prefix(number: int) -> str:

@@ -11,6 +11,8 @@ from isoflop.objectives.losses import cross_entropy
 class NoPretraining(PretrainingObjective):
     """Trains for no steps. Its loss only touches the whole backbone, so that all is initialised."""
 
+    continues_text = False
+
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
         tokens, length = batch["tokens"], batch["length"]
         real = real_positions(length, tokens.shape[1])

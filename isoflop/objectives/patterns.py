@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Key
 
 from isoflop.objectives import positions
-from isoflop.settings import Settings
+from isoflop.settings import Settings, revised
 
 Row = Bool[Array, " length"]
 
@@ -84,7 +84,7 @@ class Independent(Pattern):
 
 @dataclasses.dataclass(frozen=True)
 class Spans(Pattern):
-    """Chooses random spans of tokens, as T5 does.
+    """Chooses random spans of tokens, as many and as long as T5 does.
 
     Attributes:
         mean_length: the spans' mean length, in tokens.
@@ -92,7 +92,7 @@ class Spans(Pattern):
     """
 
     mean_length: float = 3.0
-    anywhere: bool = False
+    anywhere: bool = revised(True, released=False)
 
     def check(self) -> None:
         self.require("mean_length", self.mean_length >= 1, "at least 1")

@@ -79,12 +79,12 @@ def spans(
     real: Bool[Array, " length"],
     density: float,
     mean_span_length: float,
-    anywhere: bool = False,
+    anywhere: bool = True,
 ) -> Bool[Array, " length"]:
     """Returns a mask of random spans among the leading `real` tokens. No two spans touch.
 
-    As in T5's code, a row starts clean and ends in a span, so a row with one span always has it
-    at the end. `anywhere` rotates the row by a random amount that splits no span.
+    In T5's code a row starts clean and ends in a span, so a row with one span always has it at
+    the end. `anywhere` rotates such a row by a random amount that splits no span.
     """
     width, length = len(real), real.sum()
     counts = span_counts(np.arange(width + 1), density, mean_span_length)

@@ -11,10 +11,13 @@ class SpanCorruption(Denoising):
     """Cuts spans out of the text, and has a decoder write them.
 
     text     the cook salted the soup and served it cold
-    inputs   the cook <0> soup and served <1> [EOS]
-    targets  <0> salted the <1> it cold [EOS]
+    inputs   the cook <0> soup <1> it cold [EOS]
+    targets  <0> salted the <1> and served [EOS]
     """
 
     metric_prefix = "span"
 
     pattern: Pattern = Spans()
+
+
+T5S_SPAN_CORRUPTION = SpanCorruption(pattern=Spans(anywhere=False))

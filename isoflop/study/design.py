@@ -14,7 +14,15 @@ from isoflop.workflows.jobs import FineTuning, Pretraining, TrainingJob
 
 T = TypeVar("T", bound=TrainingJob)
 
-_CORPUS_FIELDS = ("corpus", "corpus_tokens", "task", "mixing", "join_documents")
+_CORPUS_FIELDS = (
+    "corpus",
+    "corpus_tokens",
+    "task",
+    "mixing",
+    "join_documents",
+    "separate_documents",
+    "every_script",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -202,8 +202,8 @@ class Model:
     def _framed(self, tokens: Sequence[int]) -> list[int]:
         """With the special tokens that the model saw around text in training."""
         framing = framing_of(self.config, self.vocabulary.ids)
-        if self.objective.continues_text:
-            return [*framing.opening, *tokens] or [self.vocabulary.ids.eos]
+        if how := self.checkpoint.continuation:
+            return [*how.opening, *tokens] or [self.vocabulary.ids.eos]
         return [*framing.opening, *tokens, framing.closing]
 
     def _room(self, max_length: int) -> int:

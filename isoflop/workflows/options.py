@@ -110,6 +110,8 @@ class PretrainingOptions(TrainingOptions, total=False):
     task: Names | None
     corpus_tokens: int | None
     join_documents: bool
+    separate_documents: bool
+    every_script: bool
     vocabulary_corpus: Names | None
 
 

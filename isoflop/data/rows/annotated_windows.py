@@ -6,7 +6,8 @@ other_document   such a row from elsewhere too, in columns whose names start wit
 drawn_tokens     tokens drawn by their frequency in the corpus.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -31,10 +32,33 @@ def corpus_rows(
     columns: Collection[str],
     join_documents: bool = True,
     max_tokens: int | None = None,
+    separate_documents: bool = False,
+    every_script: bool = True,
 ) -> Rows:
+    """Returns a corpus's rows. `separate_documents` puts an EOS before and after each document."""
     joined = join_documents and not _by_sentence(columns)
-    windows = Windows(documents, width, joined, max_tokens)
-    return AnnotatedWindows(windows, vocabulary, columns) if columns else windows
+    separator = vocabulary.ids.eos if separate_documents else None
+    windows = Windows(documents, width, joined, max_tokens, separator)
+    return AnnotatedWindows(windows, vocabulary, columns, every_script) if columns else windows
+
+
+def rows_as_recorded(
+    documents: Field,
+    vocabulary: Vocabulary,
+    columns: Collection[str],
+    record: Mapping[str, Any],
+    max_tokens: int | None = None,
+) -> Rows:
+    """Returns `corpus_rows`, cut as a run's `record` of its data says."""
+    return corpus_rows(
+        documents, vocabulary, record["window"], columns, record.get("join_documents", True),
+        max_tokens, record.get("separate_documents", False), record.get("every_script", False),
+    )  # fmt: skip
+
+
+def has_boundaries(columns: Collection[str]) -> bool:
+    """Whether rows with these columns depend on where words or sentences start."""
+    return "word_starts" in columns or _by_sentence(columns)
 
 
 def blank_batch(rows: int, width: int, columns: Collection[str]) -> HostBatch:
@@ -52,9 +76,11 @@ def blank_batch(rows: int, width: int, columns: Collection[str]) -> HostBatch:
 
 
 class AnnotatedWindows:
-    def __init__(self, windows: Windows, vocabulary: Vocabulary, columns: Collection[str]) -> None:
+    def __init__(
+        self, windows: Windows, vocabulary: Vocabulary, columns: Collection[str], every_script: bool
+    ) -> None:
         self._windows, self._columns = windows, columns
-        self._boundaries = boundaries_of(vocabulary)
+        self._boundaries = boundaries_of(vocabulary, every_script)
         if "other_document" in columns and len(windows.rows_of_document(0)) == len(windows):
             raise UserError(
                 "Next-sentence prediction takes segments from other documents, and this text is "

@@ -20,6 +20,7 @@ from isoflop.caveats import Caveat, from_json
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import AccessError, DamagedError, FailedError, UserError, is_the_machines
 from isoflop.models import TransformerConfig
+from isoflop.objectives.continuation import Continuation, continuation_of
 from isoflop.objectives.downstream.head import LABEL_HEAD
 from isoflop.objectives.learner import BACKBONE, Learner, Params, filter_params
 from isoflop.training.checkpointing import bucket_checkpoints, checksums
@@ -124,6 +125,15 @@ class Checkpoint:
 
     def learner(self) -> Learner:
         return Learner(self.model, self.vocabulary.ids, settings.rebuild(self.about["objective"]))
+
+    @functools.cached_property
+    def continuation(self) -> Continuation | None:
+        """How it was trained to continue text, or None if it reads inputs that end with EOS."""
+        data = self.about["provenance"].get("data", {})
+        found = continuation_of(self.learner(), data.get("window", 0))
+        if found and data.get("separate_documents"):
+            return found._replace(start=(self.vocabulary.ids.eos,))
+        return found
 
     def restore_state(self, shapes: State, placement: Placement) -> State:
         """Reads the weights and the optimiser's state, onto any mesh and any number of hosts."""

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from isoflop.data.batching import Rows
-from isoflop.data.rows.annotated_windows import corpus_rows
+from isoflop.data.rows.annotated_windows import rows_as_recorded
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError, suggest
@@ -93,7 +93,4 @@ def windows_as_trained(checkpoint: Checkpoint, store: TokenStore) -> Rows:
     if "window" not in cut or isinstance(objective, NoPretraining):
         raise UserError(f"{checkpoint.folder} has no pretraining head to read text with.")
     assert isinstance(objective, PretrainingObjective)
-    return corpus_rows(
-        store["tokens"], checkpoint.vocabulary, cut["window"], objective.columns,
-        cut["join_documents"],
-    )  # fmt: skip
+    return rows_as_recorded(store["tokens"], checkpoint.vocabulary, objective.columns, cut)

@@ -115,8 +115,7 @@ def answerer_for(job: Inference, task: str | None, score: bool, special: bool) -
 
 
 def _input_format(checkpoint: Checkpoint) -> object:
-    continues = checkpoint.learner().objective.continues_text
-    return checkpoint.vocabulary.fingerprint, checkpoint.model.reads_cls, continues
+    return checkpoint.vocabulary.fingerprint, checkpoint.model.reads_cls, checkpoint.continuation
 
 
 class _Labeller(Answerer):
@@ -186,9 +185,11 @@ class _Decoder(Answerer):
             self.vocabulary.ids,
             job.batch_size,
         )
-        self.continues = self.learner.objective.continues_text
         framing = framing_of(checkpoints[0].model, self.vocabulary.ids)
-        self.opening, self.closing = list(framing.opening), [framing.closing] * (not self.continues)
+        self.opening, self.closing = list(framing.opening), [framing.closing]
+        self.continues, self.start = checkpoints[0].continuation is not None, list[int]()
+        if how := checkpoints[0].continuation:
+            self.opening, self.start, self.closing = list(how.opening), list(how.start), []
 
     def check(self, prompt: Prompt) -> None:
         if not isinstance(prompt.texts, str):
@@ -206,7 +207,7 @@ class _Decoder(Answerer):
                 f"Targets of {longest_target} tokens leave the model no position for its inputs. "
                 "Shorten them, or lower 'targets' in TASK_FEATURE_LENGTHS."
             )
-        kept = [tokens[-room:] if self.continues else tokens[:room] for tokens in whole]
+        kept = [(self.start + t)[-room:] if self.continues else t[:room] for t in whole]
         cuts: list[Result] = [{"tokens_cut": len(t) - room} if t[room:] else {} for t in whole]
         return [
             (self.opening + tokens + self.closing) or [self.vocabulary.ids.eos] for tokens in kept
@@ -232,8 +233,9 @@ class _Writer(_Decoder):
     def _text(self, before: list[int], tokens: list[int]) -> str:
         """A continuation keeps the space that parts it from its prompt."""
         decode = self.vocabulary.decode
-        if self.continues and before != [self.vocabulary.ids.eos]:
-            return decode(before + tokens).removeprefix(decode(before))
+        prompt = [t for t in before[len(self.opening) :] if t != self.vocabulary.ids.eos]
+        if self.continues and prompt:
+            return decode(prompt + tokens).removeprefix(decode(prompt))
         return decode(tokens)
 
 

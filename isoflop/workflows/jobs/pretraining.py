@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from isoflop.data.batching import HostBatch, Mixture, Rows
-from isoflop.data.rows.annotated_windows import blank_batch, corpus_rows
+from isoflop.data.rows.annotated_windows import blank_batch, has_boundaries, rows_as_recorded
 from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.models import TransformerConfig
 from isoflop.objectives import Denoising, Objective, PretrainingObjective
+from isoflop.objectives.continuation import reads_documents
 from isoflop.objectives.learner import Learner
+from isoflop.settings import revised
 from isoflop.tasks import training_data
 from isoflop.tasks.catalog import CorpusNames
 from isoflop.tasks.sources import Source, open_store
@@ -37,6 +39,8 @@ class Pretraining(TrainingJob):
         corpus_tokens: use only the first so many. A mixture's corpora share them by weight.
         join_documents: let rows run on from one document into the next, unless the objective
             reads whole sentences.
+        separate_documents: a language model gets an EOS before and after each document.
+        every_script: find words and sentences in scripts without spaces too.
         vocabulary_corpus: what the vocabulary is trained on, if not on the corpus.
     """
 
@@ -45,6 +49,8 @@ class Pretraining(TrainingJob):
     corpus: CorpusNames | None = None
     corpus_tokens: int | None = None
     join_documents: bool = True
+    separate_documents: bool = revised(True, released=False)
+    every_script: bool = revised(True, released=False)
     vocabulary_corpus: CorpusNames | None = None
     dropout_rate: float = 0.0
 
@@ -159,17 +165,23 @@ class Pretraining(TrainingJob):
     def _corpus_rows(self, corpora: Corpora, vocabulary: Vocabulary) -> tuple[Rows, dict[str, Any]]:
         total = sum(weight for _, weight in corpora)
         shares = [weight / total for _, weight in corpora]
-        windows = [self._windows(store, vocabulary, weight / total) for store, weight in corpora]
         data: dict[str, Any] = {
             "tokens": "+".join(store.fingerprint for store, _ in corpora),
             "window": self.window,
             "join_documents": self.join_documents,
         }
+        if self.separate_documents and reads_documents(self.learner(vocabulary.ids), self.window):
+            data["separate_documents"] = True
+        if self.every_script and has_boundaries(self.objective.columns):
+            data["every_script"] = True
+        windows = [self._windows(store, vocabulary, part / total, data) for store, part in corpora]
         data |= {"shares": shares} if len(corpora) > 1 else {}
         data |= {"corpus_tokens": self.corpus_tokens} if self.corpus_tokens else {}
         return Mixture(windows, shares) if len(corpora) > 1 else windows[0], data
 
-    def _windows(self, store: TokenStore, vocabulary: Vocabulary, share: float) -> Rows:
+    def _windows(
+        self, store: TokenStore, vocabulary: Vocabulary, share: float, record: dict[str, Any]
+    ) -> Rows:
         tokens = store["tokens"]
         wanted = self.corpus_tokens and max(1, round(share * self.corpus_tokens))
         if wanted and wanted > tokens.total:
@@ -177,5 +189,4 @@ class Pretraining(TrainingJob):
                 f"CORPUS_TOKENS asks for {wanted:,} tokens of a corpus that has {tokens.total:,}. "
                 "Lower it."
             )
-        columns = self.objective.columns
-        return corpus_rows(tokens, vocabulary, self.window, columns, self.join_documents, wanted)
+        return rows_as_recorded(tokens, vocabulary, self.objective.columns, record, wanted)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from isoflop.data.batching import Rows
-from isoflop.data.rows.annotated_windows import corpus_rows
+from isoflop.data.rows.annotated_windows import rows_as_recorded
 from isoflop.data.store import TokenStore
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
@@ -61,7 +61,4 @@ def _learner_and_rows(run: Run, store: TokenStore) -> tuple[Learner, Rows]:
         rows = objective.rows(store, learner.model, learner.ids)
         return learner, rows.only(~rows.unlearnable)
     assert isinstance(objective, PretrainingObjective)
-    join = cut.get("join_documents", True)
-    return learner, corpus_rows(
-        store["tokens"], run.vocabulary, cut["window"], objective.columns, join
-    )
+    return learner, rows_as_recorded(store["tokens"], run.vocabulary, objective.columns, cut)

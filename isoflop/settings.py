@@ -159,6 +159,15 @@ def rebuild(description: Any) -> Any:
     return cls(**_released_values(cls) | fields)
 
 
+def is_defined(description: Any) -> bool:
+    """Whether every class in a description is imported or registered, as `rebuild` needs."""
+    try:
+        rebuild(description)
+    except UserError:
+        return False
+    return True
+
+
 def fingerprint(value: Any) -> str:
     """Returns a hash, in 16 hex digits, of anything that `describe` takes.
 

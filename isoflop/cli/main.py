@@ -25,6 +25,8 @@ _MODULES = {
     "import": "interop.import_",
     "export": "interop.export",
 }
+# Their gin flags serve only to import the code behind a checkpoint.
+_ONLY_IMPORTING = ("embed", "fill", "export")
 _OUTPUTS = ("output", "submission")
 
 
@@ -59,6 +61,8 @@ def run(argv: Sequence[str]) -> int:
         for name in _OUTPUTS:
             if arguments.get(name):
                 storage.require_writable(storage.path_of(arguments[name]))
+        if command in _ONLY_IMPORTING and (flags := arguments.pop("flags")) != GinFlags():
+            importlib.import_module("isoflop.config.data").import_modules(flags)
         if command not in registry.COMMANDS:
             module = importlib.import_module(f"isoflop.cli.{_MODULES.get(command, command)}")
             module.run(**arguments)
@@ -128,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
         "--special_tokens", action="store_true", help="read <extra_id_0> and the like as tokens"
     )
 
-    embed = add("embed", "Give a vector for each line of text.", gin=False)
+    embed = add("embed", "Give a vector for each line of text.")
     embed.add_argument("file", nargs="?", help="lines or JSON Lines; by default standard input")
     embed.add_argument("--checkpoint", required=True, help="a run folder or an imported model")
     embed.add_argument("--output", help="JSON Lines, or a .npy file; by default standard output")
@@ -137,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     embed.add_argument("--max_length", type=positive, default=512, help="tokens (default: 512)")
     embed.add_argument("--batch_size", type=positive, default=64)
 
-    fill = add("fill", "Show the likeliest tokens for each [MASK] in a text.", gin=False)
+    fill = add("fill", "Show the likeliest tokens for each [MASK] in a text.")
     fill.add_argument("texts", nargs="+", metavar="TEXT", help='as in "The [MASK] sat down."')
     fill.add_argument("--checkpoint", required=True, help="a run folder or an imported model")
     fill.add_argument("--top_k", type=positive, default=5, help="how many tokens (default: 5)")
@@ -150,7 +154,7 @@ def _parser() -> argparse.ArgumentParser:
     import_.add_argument("--vocabulary", help="a SentencePiece model, if the source has none")
     import_.add_argument("--revision", help="a branch, tag or commit on Hugging Face")
 
-    export = add("export", "Write a checkpoint for Transformers or T5X.", gin=False)
+    export = add("export", "Write a checkpoint for Transformers or T5X.")
     export.add_argument("checkpoint", help="a MODEL_DIR, or one step's folder")
     export.add_argument("--format", choices=("transformers", "t5x"), default="transformers")
     export.add_argument("--output", required=True, help="the folder to write")

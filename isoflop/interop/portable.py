@@ -14,7 +14,12 @@ from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.models import TransformerConfig
-from isoflop.objectives import Objective, PretrainingObjective
+from isoflop.objectives import (
+    CausalLanguageModel,
+    MaskedLanguageModel,
+    Objective,
+    PretrainingObjective,
+)
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
 from isoflop.tasks.kinds.multiple_choice import MultipleChoice
@@ -41,7 +46,7 @@ class Portable:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, backbone_only: bool = False) -> "Portable":
-        objective = NoPretraining() if backbone_only else checkpoint.learner().objective
+        objective = NoPretraining() if backbone_only else _objective_to_export(checkpoint)
         return cls(checkpoint.model, checkpoint.vocabulary, objective, checkpoint.all_params())
 
     @property
@@ -69,6 +74,20 @@ class Portable:
         with Saver(folder, learner, self.vocabulary, Retention(last_step=0)) as saver:
             saver.save(0, {"params": self.params}, about)
         self.vocabulary.save(folder)
+
+
+def _objective_to_export(checkpoint: Checkpoint) -> Objective:
+    """Heads are exported by their names, so a built-in objective can stand in for a user's.
+
+    The user's class need not be imported, unless only it can tell how the model reads text.
+    """
+    data = checkpoint.about["provenance"].get("data", {})
+    if "window" in data and not settings.is_defined(checkpoint.about["objective"]):
+        if data.get("separate_documents"):
+            return CausalLanguageModel()
+        if not checkpoint.model.has_decoder and "pair_head" not in checkpoint.shapes:
+            return MaskedLanguageModel()
+    return CausalLanguageModel() if checkpoint.continuation else checkpoint.learner().objective
 
 
 def shapes_under(objective: Objective, model: TransformerConfig, ids: TokenIds) -> Params:

@@ -13,8 +13,8 @@ from isoflop.interop import portable, t5x_files
 from isoflop.interop.portable import Portable
 from isoflop.interop.tensor_names import Naming, Tensor, within
 from isoflop.models import TransformerConfig
-from isoflop.objectives import SpanCorruption
 from isoflop.objectives.learner import BACKBONE
+from isoflop.objectives.span_corruption import T5S_SPAN_CORRUPTION
 
 logger = logging.getLogger(__name__)
 
@@ -95,9 +95,9 @@ def read_model(step: epath.Path, vocabulary: Vocabulary | None = None) -> Portab
     )
     vocabulary = vocabulary or _vocabulary(step, rows)
     model = portable.with_rows(model, rows, vocabulary.ids, f"{step}: {_TABLE}")
-    shapes, names = portable.shapes_under(SpanCorruption(), model, vocabulary.ids), naming(gated)
+    shapes, names = portable.shapes_under(T5S_SPAN_CORRUPTION, model, vocabulary.ids), naming(gated)
     _refuse_others(tensors, names.names(shapes))
-    return Portable(model, vocabulary, SpanCorruption(), names.read(tensors, shapes, str(step)))
+    return Portable(model, vocabulary, T5S_SPAN_CORRUPTION, names.read(tensors, shapes, str(step)))
 
 
 def write_model(folder: epath.Path, source: Portable) -> None:

@@ -24,10 +24,10 @@ from isoflop.objectives import (
     MaskedLanguageModel,
     Objective,
     ReplacedTokenDetection,
-    SpanCorruption,
 )
 from isoflop.objectives.learner import BACKBONE, Params
 from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.objectives.span_corruption import T5S_SPAN_CORRUPTION
 from isoflop.tasks.kinds.classification import Classification
 from isoflop.tasks.kinds.multiple_choice import MultipleChoice
 from isoflop.tasks.kinds.regression import Regression
@@ -171,7 +171,7 @@ def _objective(kind: HeadKind, model: TransformerConfig, config: Mapping[str, An
         if len(labels) == 1:
             return Regression(input_length=length)
         return Classification(labels=labels, input_length=length)
-    text = SpanCorruption() if model.has_encoder else CausalLanguageModel()
+    text = T5S_SPAN_CORRUPTION if model.has_encoder else CausalLanguageModel()
     by_kind = {"text": text, "mlm": MaskedLanguageModel(), "rtd": ReplacedTokenDetection()}
     return by_kind.get(kind or "", NoPretraining())
 

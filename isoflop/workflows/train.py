@@ -5,10 +5,12 @@ import logging
 import re
 from typing import Unpack
 
+from etils import epath
+
 from isoflop import storage
 from isoflop.objectives import PretrainingObjective
 from isoflop.objectives.learner import BACKBONE
-from isoflop.settings import as_released
+from isoflop.settings import as_released, is_defined, rebuild
 from isoflop.storage import PathLike
 from isoflop.tasks import preparation
 from isoflop.tasks.training_data import TaskData
@@ -73,7 +75,7 @@ def plan_training(job: jobs.TrainingJob) -> Tuning:
     folder = storage.path_of(job.model_dir)
     bucket_checkpoints.require_writable(folder)
     if hosts.on_first(lambda: run_folder.was_begun_by_release(folder)):
-        job = as_released(job)
+        job = _as_begun(as_released(job), folder)
     with preparation.shared_in(folder):
         if isinstance(job, jobs.Pretraining):
             plan = Tuning(job.plan(*job.open_corpus()), choosers={})
@@ -108,6 +110,17 @@ def untrained_parts(run: Run, start: Checkpoint) -> list[str]:
     shapes = run.learner.shapes(run.batch_shape)
     kept = start.warm_start_shapes(run.learner, shapes)
     return sorted((shapes.keys() - kept.keys()) | (shapes[BACKBONE].keys() - kept[BACKBONE].keys()))
+
+
+def _as_begun(job: jobs.TrainingJob, folder: epath.Path) -> jobs.TrainingJob:
+    """The run may have asked for what has since become a default, which `as_released` undid."""
+    file = folder / run_folder.RECORD_NAME
+    record = hosts.on_first(lambda: storage.read_versioned(file, run_folder.FORMAT_VERSION))
+    stored = record["config"]["objective"]
+    begun = rebuild(stored) if is_defined(stored) else None
+    if isinstance(job, jobs.Pretraining) and begun and as_released(begun) == job.objective:
+        return dataclasses.replace(job, objective=begun)
+    return job
 
 
 def _warn_of_t5x_steps(planned: Run, start: Checkpoint) -> None:

@@ -114,7 +114,7 @@ def test_words_start_at_spaces_and_punctuation(vocabulary):
     words = np.split(tokens, np.flatnonzero(Boundaries(vocabulary).word_starts(tokens))[1:])
     assert [
         vocabulary.decode(word) for word in words
-    ] == "Unheard -of naïve 日本語 , quite so .".split()
+    ] == "Unheard -of naïve 日 本 語 , quite so .".split()
 
 
 def test_drawn_tokens_follow_the_corpus(vocabulary):

@@ -54,6 +54,7 @@ class Boundaries:
         pieces = [_spelt(vocabulary.piece(token)) for token in range(vocabulary.ids.size)]
         self._every_script, self._edges = every_script, np.array(list(map(_Edges.of, pieces)))
         self._is_part = np.array([_PART in piece for piece in pieces])
+        self._is_space = np.array([piece == " " for piece in pieces])  # It belongs to what follows.
         self._spellings = [piece.replace(_PART, _SOME_LETTER) for piece in pieces]
         self._after_space = np.array(
             [text[:1].isspace() or not any(map(str.isalnum, text)) for text in self._spellings]
@@ -75,6 +76,7 @@ class Boundaries:
                 its[first], its[stop - 1, 1] = _inner_edges(text, stop - first > 1)
         opens, closes, clings = np.moveaxis(edges, -1, 0)
         opens[:, 1:] |= closes[:, :-1]
+        opens[:, 1:] &= ~self._is_space[rows[:, :-1]] | self._is_space[rows[:, 1:]]
         return (opens & ~clings).reshape(tokens.shape)
 
     def sentence_starts(self, tokens: Int[np.ndarray, " length"]) -> Int[np.ndarray, " starts"]:

@@ -38,7 +38,7 @@ from isoflop.workflows.jobs import base, validation
 
 logger = logging.getLogger(__name__)
 
-_GREEDY, _T5S_CORRUPTION = Greedy(), SpanCorruption()
+_GREEDY, _SPAN_CORRUPTION = Greedy(), SpanCorruption()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +107,7 @@ class FineTuning(base.TrainingJob):
     candidates: int = 1
     choose_on: str | None = None
     hold_out: held_out.Unit = revised("groups", released="rows")
-    corruption: Denoising = _T5S_CORRUPTION
+    corruption: Denoising = _SPAN_CORRUPTION
     num_tags: int | None = None
     tags_from: tuple[str, ...] | None = None
     tweaks: Settings | None = None

@@ -19,6 +19,8 @@ _PASSING_STATUSES = (
 )  # fmt: skip
 # TensorStore's. Only "not found" and "out of range" say something of the object.
 _FAILED_REQUEST = r"curl_code=|http_response_code='(?!404|416)"
+# With those that turn the direction of writing round, and halves of surrogate pairs.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 # As in pyproject.toml. Messages name these packages and never `isoflop[extra]`, which pip would
 # look for on an index, where isoflop is not.
@@ -86,6 +88,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """Returns a user's text with control characters escaped, so that no terminal acts on them."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def missing_extra(needed: str, extra: str) -> UserError:

@@ -56,6 +56,7 @@ class Declaration(Settings):
         sizes: the official number of examples in each split.
         symmetric: the two texts of a pair may change places.
         rounding: T5's targets round a number to a multiple of this.
+        columns: for a user's tables, the fields of `Columns` that they were read with.
     """
 
     name: str
@@ -68,6 +69,7 @@ class Declaration(Settings):
     sizes: dict[str, int] | None = None
     symmetric: bool = False
     rounding: float | None = None
+    columns: dict[str, Any] | None = None
 
     @property
     def is_corpus(self) -> bool:

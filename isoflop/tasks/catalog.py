@@ -23,10 +23,11 @@ from isoflop.registry import KINDS
 from isoflop.settings import Settings
 from isoflop.tasks import preparation
 from isoflop.tasks.built_in import BUILT_IN, GROUPS
+from isoflop.tasks.columns import Columns
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.seqio import tensorflow_devices
 from isoflop.tasks.sources import Prepared, Source, streams
-from isoflop.tasks.table_folder import Columns, TableFolder
+from isoflop.tasks.table_folder import TableFolder
 from isoflop.tasks.text_corpus import Corpus
 
 # Paths, folders and globs, or one name. A mixture gives each of its corpora a weight.
@@ -154,6 +155,11 @@ class Catalog(Settings):
             )
         return (len(corpus) == 1 and self._named(corpus[0])) or Corpus(corpus)
 
+    def are_tasks(self, names: Sequence[str]) -> bool:
+        """Whether each is a name or a task's folder, as MIXTURE_OR_TASK_NAME takes them."""
+        known = {*BUILT_IN, *GROUPS, *self.user_tasks()}
+        return all(name in known or self._is_task_folder(name) for name in names)
+
     def mixture(
         self, task: str | TaskNames | None, corpus: CorpusNames | None
     ) -> list[tuple[Source, float]]:
@@ -212,7 +218,15 @@ class Catalog(Settings):
         for kind in kinds:
             if kind.folder and (columns.kind == kind.name or kind.folder.is_at(folder)):
                 return kind.folder(folder, self)
-        return TableFolder(folder, columns)
+        return TableFolder(folder, columns, self.encoding)
+
+    def _is_task_folder(self, name: str) -> bool:
+        if not data_folders.is_folder(folder := hub.path_of(name)):
+            return False
+        own_formats = filter(None, (kind_named(kind).folder for kind in KINDS))
+        return any(own.is_at(folder) for own in own_formats) or TableFolder.is_at(
+            folder, self._columns_of(folder), self.encoding
+        )
 
     def _columns_of(self, folder: epath.Path) -> Columns:
         own = {}
@@ -244,7 +258,7 @@ class Catalog(Settings):
         return not built_in
 
     def _corpus_among(self, name: str, names: TaskNames) -> Corpus | None:
-        is_task = name in BUILT_IN or Prepared.at(name) or TableFolder.is_at(storage.path_of(name))
+        is_task = name in BUILT_IN or Prepared.at(name) or self._is_task_folder(name)
         is_text = len(names) > 1 and not is_task and storage.matching(name)
         return Corpus([name]) if is_text and name not in self.user_tasks() else None
 

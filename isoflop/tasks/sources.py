@@ -11,7 +11,7 @@ from isoflop.data.store import MANIFEST_NAME, TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.data.workers import Workers
 from isoflop.errors import UserError
-from isoflop.tasks import preparation
+from isoflop.tasks import columns, preparation
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +70,9 @@ def open_store(
         raise UserError(f"{name} is a corpus, and has no labels to learn.")
     if labelled is False and not store.is_corpus:
         raise UserError(f"{name} is a labelled task, and pretraining needs a corpus.")
+    if (used := store.about.get("columns")) and used.get("text"):
+        reading = columns.in_words(used, store.about["kind"], store.about["labels"])
+        logger.info("%s: %s", name, reading, extra={"once": True})
     for warning in store.about["notes"]:
         logger.warning("%s (%s): %s", name, split, warning, extra={"once": True})
     return store

@@ -3,285 +3,294 @@
 import collections
 import dataclasses
 import functools
-import math
-import re
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from etils import epath
 
 from isoflop import settings
 from isoflop.data.dataset import Declaration, Example
 from isoflop.data.file_dataset import FileDataset
-from isoflop.data.readers import documents, parallel_files, tables
-from isoflop.data.readers.split_files import SPLITS, files_named_for, split_files, stem_of
+from isoflop.data.readers import data_folders, documents, parallel_files, tables
+from isoflop.data.readers.data_folders import DataFolder
+from isoflop.data.readers.split_files import SPLITS, stem_of
 from isoflop.data.readers.tables import normal
-from isoflop.data.readers.text_files import ReadWarnings
-from isoflop.errors import UserError, suggest
-from isoflop.settings import Settings
-from isoflop.tasks.kinds import Kind, kind_named
-from isoflop.tasks.kinds.classification import ClassificationKind
+from isoflop.data.readers.text_files import UTF_8, ReadWarnings
+from isoflop.errors import UserError
+from isoflop.tasks import columns
+from isoflop.tasks.columns import PAIR_FIELDS, ChosenColumns, Columns
+from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.kinds.generation import GenerationKind
-from isoflop.tasks.kinds.regression import RegressionKind
+from isoflop.tasks.labels import WITHHELD, Labels, label_name
+from isoflop.tasks.remembered import Remembered
+from isoflop.tasks.sources import Source
 
-MOST_LABELS = 100
-
-_TEXTS = (
-    ("sentence1", "sentence2"), ("text1", "text2"), ("texta", "textb"), ("text", "textpair"),
-    ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence"), ("inputs",),
-    ("input",), ("text",), ("sentence",), ("source",),
-)  # fmt: skip
-_LABELS = ("label", "labels", "targets", "target", "output", "class", "score")
-_TEXT_LIKE = ("question", "instruction", "context", "passage", "title", "prompt", "query")
-_POSITIVES = ("1", "true", "yes", "positive", "pos")
 _SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"), ("inputs", "targets"))
 _LANGUAGES = {"en": "English", "de": "German", "fr": "French", "ro": "Romanian"}
+_LABELS_COUNTED = 10_000  # Beyond so many that seldom repeat, they are surely no classes.
+_UNLABELLED = "unlabelled rows left out"
 
-
-@dataclasses.dataclass(frozen=True)
-class Columns(Settings):
-    """What to make of a folder of tables. Whatever is None is worked out from the files.
-
-    Attributes:
-        text: one column, or two. For parallel files, the suffix of the source.
-        label: a column, or the suffix of the target.
-        kind: the name of a kind of task.
-        positive: of two labels, the one whose F1 is reported.
-        prefix: T5's inputs start with it.
-        metrics: the first is the primary one.
-    """
-
-    text: tuple[str, ...] | None = None
-    label: str | None = None
-    kind: str | None = None
-    positive: str | None = None
-    prefix: str | None = None
-    metrics: tuple[str, ...] | None = None
-
-    def check(self) -> None:
-        self.require("text", self.text is None or len(self.text) in (1, 2), "one column or two")
-
-    def find(self, header: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
-        """The texts' columns and the label's, of which either may be none."""
-        texts = [tuple(map(normal, self.text))] if self.text else _TEXTS
-        labels = [normal(self.label)] if self.label else _LABELS
-        text = next((names for names in texts if set(names) <= set(header)), ())
-        return text, [name for name in labels if name in header][:1]
-
-    def advice(self, present: Sequence[str]) -> str:
-        """For a table in which `find` found too little."""
-        for name in filter(None, (*(self.text or ()), self.label)):
-            if normal(name) not in map(normal, present):
-                return f"Columns names {name!r}, which is none of them." + (
-                    suggest(name, present) or " Catalog.columns_by_folder gives a folder its own."
-                )
-        return (
-            "Two of them must be called text and label, or inputs and targets. Or name them, to "
-            "each command: --gin.Columns.text=NAME --gin.Columns.label=NAME."
-        )
+# A row's line, its texts, and its label's cell.
+_Row = tuple[int, tuple[str, ...], str | None]
 
 
 class TableFolder(FileDataset):
-    def __init__(self, folder: epath.Path, columns: Columns) -> None:
-        self._folder, self._columns = folder, columns
-        self._given_kind = kind_named(columns.kind) if columns.kind else None
-        present = [split for split in SPLITS if split_files(folder, split)]
+    """`given` is what the user said of it, and `remembered` what a checkpoint knows."""
+
+    revision = 2
+
+    def __init__(
+        self,
+        folder: epath.Path,
+        given: Columns,
+        encoding: str = UTF_8,
+        remembered: Remembered | None = None,
+    ) -> None:
+        self.folder, self.given, self.encoding = DataFolder.at(folder), given, encoding
+        self._remembered = remembered or Remembered()
+        if not _has_splits(self.folder):
+            raise UserError(
+                f"{folder} needs train, and validation, dev or test, as tables such as .csv, "
+                ".jsonl or .parquet, or as parallel files such as train.en and train.de."
+            )
+        present = [split for split in SPLITS if self.folder.stored_split(split)]
         # It is then no split of its own, or one could choose on it and also report it.
         self._test_stands_in = "validation" not in present
-        self.splits = ("train", "validation") if self._test_stands_in else tuple(present)
-        if not self.is_at(folder):
-            raise UserError(
-                f"{folder} needs train, and validation, dev or test, as .csv, .tsv, .jsonl or "
-                ".parquet, or as parallel files such as train.en and train.de."
-            )
+        mismatched = [split for split in self.folder.splits if split.endswith("_mismatched")]
+        self.splits = ("train", "validation") if self._test_stands_in else (*present, *mismatched)
 
     @classmethod
-    def is_at(cls, folder: epath.Path) -> bool:
-        train, *others = (folder.is_dir() and files_named_for(folder, s) for s in SPLITS)
-        return bool(train and any(others) and {*map(documents.suffix, train)} != {".txt"})
+    def is_at(cls, path: epath.Path, given: Columns, encoding: str = UTF_8) -> bool:
+        """Whether a path is a task and not a corpus: it has splits, and more than their text."""
+        if not (data_folders.is_folder(path) and _has_splits(folder := DataFolder.at(path))):
+            return False
+        if not (found := folder.files("train", tables.SUFFIXES)):
+            return len({documents.suffix(file) for file in folder.files("train")}) > 1
+        names = tables.Table(found[0], encoding).columns
+        if given.label and normal(given.label) in map(normal, names):
+            return True
+        return bool(folder.label_names) or columns.suggest_a_task(names)
+
+    def require_split(self, split: str) -> None:
+        if not (split.endswith("_matched") and split in self.folder.splits):
+            super().require_split(split)
+
+    def files(self, split: str) -> Sequence[epath.Path]:
+        """Tables of one format, or source files and their targets by turns."""
+        if found := self._tables(split):
+            return found
+        found = self.folder.files(self._stored(split))
+        sides = [[f for f in found if documents.suffix(f)[1:] == side] for side in self._sides]
+        if not sides[0] or list(map(stem_of, sides[0])) != list(map(stem_of, sides[1])):
+            raise UserError(f"Each {split} file of {self.folder.path} needs its other side.")
+        return [file for pair in zip(*sides, strict=True) for file in pair]
+
+    def source_fingerprint(self, split: str) -> str:
+        marks = sorted(self._labels.marks)  # The training set decides them for every split.
+        return settings.fingerprint([super().source_fingerprint(split), self._settled, marks])
+
+    @functools.cached_property
+    def declaration(self) -> Declaration:  # type: ignore[override]
+        given, labels = self._settled, self._labels
+        metrics = given.metrics or labels.kind.table_metrics
+        labels.kind.metrics_named(metrics, labels.classes)
+        prefix = given.prefix
+        if prefix is None and self._sides:
+            names = [_LANGUAGES.get(side) for side in self._sides]
+            prefix = f"translate {names[0]} to {names[1]}:" if all(names) else None
+        positive = labels.classes[1] if len(labels.classes) == 2 else None
+        used = dataclasses.replace(given, prefix=prefix, positive=positive)
+        name = self.folder.name
+        return Declaration(
+            name, labels.kind.name, labels.classes, prefix or "",
+            fields=PAIR_FIELDS if self._choice.text[1:] else (), metrics=metrics,
+            remark=f"{name} is scored on its test split." * self._test_stands_in,
+            columns={field: value for field, value in vars(used).items() if value is not None},
+        )  # fmt: skip
+
+    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
+        files, labels = self.files(split), self._labels
+        self._warn_of_files(split, files, warnings)
+        withheld = split.startswith("test") and self._is_withheld(split)
+        label_of = functools.lru_cache(_LABELS_COUNTED)(labels.read)
+        for file, rows in self._rows(split, warnings):
+            for number, texts, cell in rows:
+                try:
+                    label = label_of(cell) if cell and not withheld else None
+                except ValueError as error:
+                    raise UserError(f"{file}:{number}: {error}") from None
+                if label is None and not withheld:
+                    warnings.add(_UNLABELLED, file, number)
+                else:
+                    yield Example(texts, (label,))
 
     def _stored(self, split: str) -> str:
         """The split whose files serve for this one."""
         return "test" if split == "validation" and self._test_stands_in else split
 
-    def files(self, split: str) -> Sequence[epath.Path]:
-        """Tables of one format, or source files and their targets by turns."""
-        found = split_files(self._folder, self._stored(split))
-        by_suffix = {documents.suffix(file)[1:]: file for file in found}
-        if formats := [suffix for suffix in by_suffix if f".{suffix}" in tables.SUFFIXES]:
-            if formats[1:]:
-                raise UserError(f"{self._folder} has {split} as {' and '.join(formats)}. Keep one.")
-            return [file for file in found if documents.suffix(file) in tables.SUFFIXES]
-        named = [(*self._columns.text, self._columns.label)] if self._columns.text else _SIDES
-        from_english = [
-            ("en", other) for other in by_suffix if other != "en" and len(by_suffix) == 2
-        ]
-        for sides in (*named, *from_english * (not self._columns.text)):
-            if set(sides) <= by_suffix.keys():
-                both = [[f for f in found if documents.suffix(f)[1:] == side] for side in sides]
-                if list(map(stem_of, both[0])) == list(map(stem_of, both[1])):
-                    return [file for pair in zip(*both, strict=True) for file in pair]
-                raise UserError(f"Each {split} file of {self._folder} needs its other side.")
-        raise UserError(
-            f"{self._folder} has {', '.join(file.name for file in found)}. Say which suffix is the "
-            "source and which the target: --gin.Columns.text=de --gin.Columns.label=fr."
-        )
+    def _tables(self, split: str) -> list[epath.Path]:
+        found = self.folder.files(self._stored(split), tables.SUFFIXES)
+        if (formats := list(dict.fromkeys(documents.suffix(file)[1:] for file in found)))[1:]:
+            raise UserError(f"{self.folder.path} has {split} as {' and '.join(formats)}. Keep one.")
+        return found
 
-    def source_fingerprint(self, split: str) -> str:
-        return settings.fingerprint([super().source_fingerprint(split), self._columns])
+    def _table(self, file: epath.Path) -> tables.Table:
+        named = [*self._remembered.column_names(), *(self.given.text or ()), self.given.label]
+        return tables.Table(file, self.encoding, [*columns.KNOWN, *filter(None, named)])
 
     @functools.cached_property
-    def declaration(self) -> Declaration:  # type: ignore[override]
-        kind, labels = self._kind_and_labels()
-        metrics = self._columns.metrics or kind.table_metrics
-        kind.metrics_named(metrics, labels)
-        prefix = self._columns.prefix
-        if prefix is None and self._parallel:
-            names = [_LANGUAGES.get(documents.suffix(file)[1:]) for file in self.files("train")[:2]]
-            prefix = f"translate {names[0]} to {names[1]}:" if all(names) else None
-        pair = len(next(self._rows("train", ReadWarnings()))[2]) == 2
-        fields = ("sentence1", "sentence2") if pair else ()
-        name = self._folder.resolve().name
-        remark = f"{name} is scored on its test split." * self._test_stands_in
-        return Declaration(name, kind.name, labels, prefix or "", fields, metrics, remark)
+    def _sample(self) -> columns.Sample:
+        """Of the first training table. Parallel files have none."""
+        found = self._tables("train")
+        sample = columns.sample_of(self._table(found[0])) if found else {}
+        if found and not any(sample.values()):
+            collections.deque(self._table(found[0]).rows([], skipped := ReadWarnings()), maxlen=0)
+            raise UserError("\n".join([f"{found[0]} has no rows.", *skipped.messages()]))
+        return sample
 
-    def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
-        declaration, stored = self.declaration, self._stored(split)
-        used = split_files(self._folder, stored)
-        if stored != split:
+    @functools.cached_property
+    def _languages(self) -> list[str]:
+        """The suffixes of parallel files, or the keys in Hugging Face's column "translation"."""
+        if not self._sample:
+            return list(dict.fromkeys(documents.suffix(f)[1:] for f in self.folder.files("train")))
+        first = next(iter(self._sample.get("translation", ())), None)
+        return list(first) if isinstance(first, dict) else []
+
+    @functools.cached_property
+    def _columns(self) -> Columns:
+        """What was given, and for the rest what the checkpoint remembers."""
+        before = self._remembered.for_table(self.folder.name, self._languages or [*self._sample])
+        if self.given.label and normal(self.given.label) != normal(before.label):
+            before = Columns(before.text)  # The rest was about other labels.
+        return self.given.over(before)
+
+    @functools.cached_property
+    def _sides(self) -> tuple[str, ...]:
+        """Which of `_languages` is the source and which the target, if there are any."""
+        given, present = self._columns, self._languages
+        if not present:
+            return ()
+        from_english = [("en", other) for other in present if other != "en" and len(present) == 2]
+        for sides in [(*given.text, given.label)] if given.text else (*_SIDES, *from_english):
+            if len(sides) == 2 and set(sides) <= set(present):
+                return tuple(map(str, sides))
+        first, last = columns.flag("text", present[0]), columns.flag("label", present[-1])
+        raise UserError(
+            f"{self.folder.path} has {', '.join(present)}. Say which is the source and which the "
+            f"target, as in: {first} {last}"
+        )
+
+    @functools.cached_property
+    def _choice(self) -> ChosenColumns:
+        if self._sides:
+            return ChosenColumns(self._sides[:1], self._sides[1])
+        return columns.choose(self._sample, self._columns, self._tables("train")[0])
+
+    @functools.cached_property
+    def _settled(self) -> Columns:
+        """`_columns`, with the choice of columns and the names of the classes in the metadata."""
+        choice, names = self._choice, self._columns.names
+        if self.given.names is None and names != ():
+            names = self.folder.label_names.get(str(choice.label), names)
+        return dataclasses.replace(self._columns, text=choice.text, label=choice.label, names=names)
+
+    @functools.cached_property
+    def _labels(self) -> Labels:
+        given, column, file = self._settled, str(self._choice.label), self.files("train")[0]
+        if self._sides and not given.kind:
+            return Labels(GenerationKind())
+        counts, warnings = collections.Counter[str | None](), ReadWarnings()
+        are_classes = given.kind and kind_named(given.kind).table_labels == "names"
+        for _, rows in self._rows("train", warnings):
+            while cells := [cell for _, _, cell in itertools.islice(rows, _LABELS_COUNTED)]:
+                counts.update(cells)
+                if len(counts) > max(_LABELS_COUNTED, counts.total() / 2) and not are_classes:
+                    break
+        if not counts:
+            raise UserError("\n".join([f"{file} has no rows.", *warnings.messages()]))
+        written = {cell: count for cell, count in counts.items() if cell}
+        if self.given.positive is None and given.positive:  # Another folder's may not be here.
+            here = map(label_name, [*written, *(given.names or ())])
+            given = given if given.positive in here else dataclasses.replace(given, positive=None)
+        return Labels.of(written, given, column, file)
+
+    def _is_withheld(self, split: str) -> bool:
+        """Whether a test split has no labels at all. Its rows are then kept, to be predicted."""
+        marks = self._labels.marks | {WITHHELD}
+        cells = (cell for _, rows in self._rows(split, ReadWarnings()) for _, _, cell in rows)
+        return all(not cell or label_name(cell) in marks for cell in cells)
+
+    def _warn_of_files(
+        self, split: str, used: Sequence[epath.Path], warnings: ReadWarnings
+    ) -> None:
+        if (stored := self._stored(split)) != split:
             warnings.add("there is no validation split, so the test split stands in", used[0])
-        for file in files_named_for(self._folder, stored):
-            if file not in used:
-                warnings.add(
-                    "files left out, being neither the split nor a numbered part of it", file
-                )
-        labels, rows = self._training_labels
-        if not self._columns.kind and MOST_LABELS < len(labels) <= rows / 10 and split == "train":
-            cause = f"over {MOST_LABELS} labels repeat, so this is {declaration.kind}"
-            warnings.add(f"{cause} unless Columns.kind = 'classification'", used[0])
-        read_as = kind_named(declaration.kind).table_labels
-        for file, number, texts, label in self._rows(split, warnings):
-            if label and read_as == "numbers":
-                label = f"{_number(label, f'{file}:{number}', self._commas_are_decimal):.15g}"
-            elif label and read_as == "names":
-                label = _label_name(label)
-                if split == "test" and label == "-1" and label not in declaration.labels:
-                    label = None  # Hugging Face's mark for a label that is withheld.
-                elif label not in declaration.labels:
-                    raise UserError(
-                        f"{file}:{number}: the label {label!r} is not in the training set, which "
-                        f"has {', '.join(declaration.labels)}."
-                    )
-            yield Example(texts, (label,))
-
-    @property
-    def _parallel(self) -> bool:
-        return documents.suffix(self.files("train")[0]) not in tables.SUFFIXES
+        for name, files in self.folder.splits.items():
+            if name.partition("_")[0] == stored and not name.endswith("matched"):
+                for file in sorted({*files} - {*used}):
+                    cause = "files left out, being neither the split nor a numbered part of it"
+                    warnings.add(cause, file)
 
     def _rows(
         self, split: str, warnings: ReadWarnings
-    ) -> Iterator[tuple[epath.Path, int, tuple[str, ...], str | None]]:
+    ) -> Iterator[tuple[epath.Path, Iterator[_Row]]]:
         files = self.files(split)
-        if documents.suffix(files[0]) not in tables.SUFFIXES:
-            for sources, targets in zip(files[::2], files[1::2], strict=True):
-                pairs = parallel_files.read_pairs(sources, targets, warnings)
-                for number, (source, target) in enumerate(pairs, start=1):
-                    yield targets, number, (source,), target
+        if self._tables(split):
+            yield from ((file, self._table_rows(file, split, warnings)) for file in files)
             return
-        width = 0
-        unread: set[str] = set()
+        for sources, targets in zip(files[::2], files[1::2], strict=True):
+            pairs = parallel_files.read_pairs(sources, targets, warnings, self.encoding)
+            yield targets, ((n, (text,), label) for n, (text, label) in enumerate(pairs, start=1))
 
-        def choose(header: Sequence[str]) -> list[str] | None:
-            nonlocal width
-            text, label = self._columns.find(header)
-            width = len(text)
-            unread.update({*header} & {*_TEXT_LIKE} - {*text} if text and label else ())
-            return [*text, *label] if text and (label or split == "test") else None
+    def _table_rows(self, file: epath.Path, split: str, warnings: ReadWarnings) -> Iterator[_Row]:
+        table = self._table(file)
+        rows: tables.Rows
+        if self._sides:
+            nested = table.rows(["translation"], warnings)
+            rows = ((n, [(by or {}).get(side) for side in self._sides]) for n, (by,) in nested)
+        else:
+            rows = table.rows(self._columns_in(table, split), warnings)
+        are_text = documents.suffix(file) in tables.DELIMITED
+        for number, cells in rows:
+            if not are_text:
+                if isinstance(cells[-1], list):
+                    raise UserError(
+                        f"{file}:{number}: the label is a list, and a task has one for each row."
+                    )
+                try:
+                    cells = list(map(tables.as_text, cells))
+                except ValueError as error:
+                    warnings.add(f"rows skipped for {error}", file, number)
+                    continue
+            label = cells.pop()
+            if all(cells):
+                yield number, tuple(cells), label
+            else:
+                warnings.add("rows skipped for having no text", file, number)
 
-        for file in files:
-            for number, cells in tables.read_table(file, choose, warnings, self._columns.advice):
-                texts, label = cells[:width], next(iter(cells[width:]), None) or None
-                if not all(texts):
-                    warnings.add("rows skipped for having no text", file, number)
-                elif label is None and split != "test":
-                    warnings.add("rows skipped for having no label", file, number)
-                else:
-                    yield file, number, tuple(map(str, texts)), label
-        for column in () if self._columns.text else sorted(unread):
-            warnings.add(f"the column {column} is not read unless Columns.text names it", files[0])
-
-    @functools.cached_property
-    def _training_labels(self) -> tuple[Mapping[str, int], int]:
-        """Their counts, for up to more than a classifier has, and how many rows were read."""
-        warnings, found = ReadWarnings(), collections.Counter[str]()
-        needs_all = self._given_kind and self._given_kind.table_labels == "names"
-        for *_, label in self._rows("train", warnings):
-            found[str(label)] += 1
-            if len(found) > 100 * MOST_LABELS and not needs_all:
-                break
-        if not found:
-            raise UserError(
-                "\n".join([f"{self.files('train')[0]} has no rows.", *warnings.messages()])
-            )
-        return found, found.total()
-
-    @functools.cached_property
-    def _commas_are_decimal(self) -> bool:
-        return any(
-            re.fullmatch(r"-?\d*,(\d\d?|\d{4,})|-?0,\d+", n) for n in self._training_labels[0]
-        )
-
-    def _kind_and_labels(self) -> tuple[Kind, tuple[str, ...]]:
-        written, rows = self._training_labels
-        names, kind = set(map(_label_name, written)), self._given_kind
-        numeric = [name for name in names if re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", name)]
-        whole = all(name.lstrip("-").isdigit() for name in numeric)
-        few = len(names) <= MOST_LABELS and len(names) <= max(rows / 2, 2)
-        if kind is None and self._parallel:
-            kind = GenerationKind()
-        elif kind is None and len(numeric) > len(names) / 2 and not (whole and few):
-            kind = RegressionKind()
-        elif kind is None:
-            kind = ClassificationKind() if few else GenerationKind()
-        if kind.table_labels != "names":
-            return kind, ()
-        if len(names) < 2:
-            raise UserError(f"{self.files('train')[0]} has only the label {names.pop()!r}.")
-        ordered = sorted(names, key=lambda n: (int(n) if whole and n in numeric else math.inf, n))
-        if len(names) == 2:
-            ordered.sort(key=self._positive_of(ordered).__eq__)
-        return kind, tuple(ordered)
-
-    def _positive_of(self, pair: Sequence[str]) -> str:
-        """Where the names do not tell, the rarer: always answering the other must not score."""
-        if self._columns.positive is not None:
-            if (named := _label_name(self._columns.positive)) in pair:
-                return named
-            raise UserError(f"Columns.positive must be {' or '.join(pair)}.")
-        counts = collections.Counter[str]()
-        for written, count in self._training_labels[0].items():
-            counts[_label_name(written)] += count
-        told = [n for n in pair if n in _POSITIVES and pair != ["1", "2"]]
-        told += [
-            n for n in pair if any(re.fullmatch(rf"no[nt]?[-_ ]?{re.escape(n)}", o) for o in pair)
-        ]
-        return told[0] if told else min(reversed(pair), key=counts.__getitem__)
+    def _columns_in(self, table: tables.Table, split: str) -> list[str]:
+        """The training set's or, if this file has other names for them, its own."""
+        choice, needs_label = self._choice, not split.startswith("test")
+        present = set(map(normal, table.columns))
+        has_label = normal(choice.label) in present
+        if present and not (
+            present.issuperset(map(normal, choice.text))
+            and (has_label or not (needs_label or present & columns.LABELS))
+        ):
+            own = columns.choose(columns.sample_of(table), self._columns, table.file, needs_label)
+            if len(own.text) != len(choice.text) or {*own.text} & {*self._sample} - {*choice.text}:
+                raise UserError(f"{table.file} has its {own}, and the training set its {choice}.")
+            return [*own.text, str(own.label or choice.label)]
+        return [*choice.text, str(choice.label)]
 
 
-def _label_name(label: str) -> str:
-    """ " Positive" is "positive", and a spreadsheet's "1,0" is "1"."""
-    words = unicodedata.normalize("NFKC", label).casefold().split()
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(words))
+def as_trained(source: Source, remembered: Remembered) -> Source:
+    """Returns a task read as a checkpoint's tables were, unless the user said otherwise."""
+    if not isinstance(source, TableFolder):
+        return source
+    return TableFolder(source.folder.path, source.given, source.encoding, remembered)
 
 
-def _number(cell: str, place: str, decimal_commas: bool) -> float:
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) and not decimal_commas:
-        raise UserError(
-            f"{place}: the comma in {cell} may mark decimals or thousands. Use a point."
-        )
-    try:
-        if math.isfinite(value := float(cell.replace(",", "."))):
-            return value
-    except ValueError:
-        pass
-    raise UserError(f"{place}: {cell!r} is not a plain number, as the other labels are.")
+def _has_splits(folder: DataFolder) -> bool:
+    train, *others = (folder.files(split) for split in SPLITS)
+    return bool(train and any(others) and {*map(documents.suffix, train)} != {".txt"})

@@ -15,6 +15,7 @@ from isoflop.corpus.cleaning.job import Cleaning
 from isoflop.corpus.cleaning.rules import Rules
 from isoflop.corpus.statistics import profile
 from isoflop.data.dataset import Dataset
+from isoflop.data.readers.split_files import files_named_for
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.store import MANIFEST_NAME, TokenStore
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
@@ -79,8 +80,9 @@ def train_vocabulary(
 
 @warnings_once()
 def prepare(
-    corpus: Names | None = None,
+    data: Names | None = None,
     *,
+    corpus: Names | None = None,
     task: Names | None = None,
     output: PathLike | None = None,
     workers: Workers = _ALL_CORES,
@@ -88,10 +90,14 @@ def prepare(
 ) -> list[PreparedSplit]:
     """Tokenises each split of a corpus or a task into the cache, and describes the stores.
 
-    With `output` they are copied there, and that folder can stand in for the data.
+    `data` is a task if it names one or a folder of labelled splits, and otherwise a corpus. With
+    `output` the stores are copied there, and that folder can stand in for the data.
     """
     catalog = _catalog(settings)
-    mixture = catalog.mixture(_names(task), _names(corpus))
+    tasks, corpora = told_apart(catalog, data, task, corpus)
+    if output:
+        _require_apart(storage.path_of(output), [*(tasks or ()), *(corpora or ())])
+    mixture = catalog.mixture(tasks, corpora)
     if output and len(mixture) > 1:
         raise UserError(
             "--output takes one corpus. Prepare each with the same VOCABULARY, and mix the folders."
@@ -103,7 +109,8 @@ def prepare(
         if not source.declaration.is_corpus and not catalog.vocabulary:
             raise UserError(
                 f"{source.declaration.name} must be tokenised as its model reads. Pass "
-                "--gin.VOCABULARY= with that model's MODEL_DIR or vocabulary file."
+                "--gin.VOCABULARY= with that model's MODEL_DIR or vocabulary file. To pretrain on "
+                "its text, name it as --gin.CORPUS=."
             )
         datasets.append(source)
     vocabulary = catalog.vocabulary_for(mixture)
@@ -156,6 +163,25 @@ def measure_corpus(
                 texts, eases, stored.lengths(), tokens, select == "hardest", folder, workers
             )
     return figures
+
+
+def told_apart(
+    catalog: Catalog, data: Names | None, task: Names | None, corpus: Names | None
+) -> tuple[Any, Any]:
+    """Returns the task and the corpus as a catalog takes them. `data` may be either, and wins."""
+    if not (names := _names(data)):
+        return _names(task), _names(corpus)
+    return (names, None) if catalog.are_tasks(list(names)) else (None, names)
+
+
+def _require_apart(output: epath.Path, names: Sequence[str]) -> None:
+    """A folder with token stores is read as those, whatever else is in it or happens to that."""
+    is_named = any(storage.path_of(name).resolve() == output.resolve() for name in names)
+    if is_named or files_named_for(output, "train"):
+        raise UserError(
+            f"{output} holds data, and token stores there would hide any later change to it. "
+            "Choose a new folder as --output."
+        )
 
 
 def _catalog(settings: DataOptions) -> Catalog:

@@ -1,9 +1,12 @@
 """Runs checkpoints over a file, a stream or a task, and writes a line of JSON for each input."""
 
+import contextlib
 import functools
-import io
 import itertools
 import logging
+import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
@@ -13,14 +16,19 @@ from etils import epath
 from isoflop import storage
 from isoflop.data.dataset import Dataset
 from isoflop.data.line_output import as_line, destination_of, opened
-from isoflop.data.readers import text_files
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers import documents, tables
+from isoflop.data.readers.text_files import UTF_8, ReadWarnings
 from isoflop.errors import UserError
 from isoflop.objectives.downstream.head import Head
 from isoflop.tasks.benchmarks import submissions
+from isoflop.tasks.columns import AmbiguousColumnsError, Columns
 from isoflop.tasks.kinds import kind_named
-from isoflop.tasks.prompts import Prompt, read_prompts
+from isoflop.tasks.prompt_reader import PromptReader
+from isoflop.tasks.prompts import Prompt
+from isoflop.tasks.remembered import Remembered
 from isoflop.tasks.sources import Prepared, Source
+from isoflop.tasks.table_folder import as_trained
+from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows.jobs.inference import Answerer, Inference, answerer_for
 from isoflop.workflows.load import Model
 
@@ -50,16 +58,36 @@ def infer(
     if job.task and file:
         raise UserError("Name a file or MIXTURE_OR_TASK_NAME, not both.")
     job.catalog.user_tasks()  # The user's module may define the checkpoint's objective.
-    dataset = _as_text(job.catalog.named_or_corpus(job.task, None), job) if job.task else None
+    remembered, dataset = Remembered.of(Checkpoint.find(job.checkpoints[0]).about), None
+    if job.task:
+        dataset = _as_text(as_trained(job.catalog.named_or_corpus(job.task, None), remembered), job)
     answerer = answerer_for(
         job, dataset.declaration.name if dataset else None, score, special_tokens
     )
 
     typed = not job.task and file in (None, "-") and stdin.isatty()
-    if dataset:
-        read: _Reader = functools.partial(_task_prompts, job, dataset, answerer)
-    else:
-        read = _file_reader(file, input_format, stdin, typed)
+    writes = not isinstance(answerer.learner.objective, Head)
+    reader = PromptReader(job.catalog.columns, remembered, job.catalog.encoding, writes)
+    with contextlib.ExitStack() as stack:
+        read: _Reader
+        if dataset:
+            read = functools.partial(_task_prompts, job, dataset, answerer)
+        elif typed:
+            read = lambda _: reader.of_typed(stdin, input_format)  # noqa: E731
+        else:
+            read = stack.enter_context(_inputs(reader, file, input_format, stdin))
+        _answer(job, answerer, read, typed, file, output, stdout)
+
+
+def _answer(
+    job: Inference,
+    answerer: Answerer,
+    read: _Reader,
+    typed: bool,
+    file: str | None,
+    output: str | None,
+    stdout: TextIO,
+) -> None:
     warnings = ReadWarnings()
     if not typed:  # A broken line should not be found after hours of work.
         for prompt in itertools.islice(read(warnings), job.max_examples):
@@ -91,19 +119,24 @@ def embed(
     stdout: TextIO,
     file: str | None,
     output: str | None,
+    encoding: str = UTF_8,
     **options: Any,
 ) -> None:
     """Writes each input with its "embedding", or to a file that ends in .npy one array of them.
 
-    Inputs are read as `infer` reads them, and `options` are `Model.embed`'s.
+    Inputs are read as `infer` reads them, but a table's always from its column "text" if it has
+    one. `options` are `Model.embed`'s.
     """
-    destination, warnings = destination_of(output, file), ReadWarnings()
-    prompts = list(_file_reader(file, None, stdin, typed=False)(warnings))
-    for message in warnings.messages():
-        logger.warning("%s", message)
-    for prompt in prompts:
-        if not isinstance(prompt.texts, str) or "embedding" in prompt.record:
-            raise prompt.refuse('an input to embed is one string, and has no "embedding" yet.')
+    destination = destination_of(output, file)
+    reader = PromptReader(Columns(), Remembered({"": Columns(text=("text",))}), encoding)
+    with _inputs(reader, file, None, stdin) as read:
+        try:
+            prompts = list(read(ReadWarnings()))
+        except AmbiguousColumnsError as error:
+            raise UserError(f'{error.listing} Call the one to embed "text".') from None
+        for prompt in prompts:
+            if not isinstance(prompt.texts, str) or "embedding" in prompt.record:
+                raise prompt.refuse('an input to embed is one string, and has no "embedding" yet.')
     vectors = model.embed([str(prompt.texts) for prompt in prompts], **options)
     if destination and destination.suffix.lower() == ".npy":
         with storage.publishing(destination.resolve()) as partial, partial.open("wb") as stored:
@@ -115,23 +148,29 @@ def embed(
             out.write(as_line(prompt.record | {"embedding": vector.tolist()}) + "\n")
 
 
-def _file_reader(file: str | None, input_format: str | None, stdin: TextIO, typed: bool) -> _Reader:
-    if file and file != "-":
-        if not (path := storage.path_of(file)).exists():
-            raise UserError(f"There is no file {file}.")
-        with path.open("rb") as stream:  # A pipe can be read only once.
-            content = None if stream.seekable() else stream.read()
-    elif typed:
-        lines = enumerate((line.rstrip("\n") for line in stdin), start=1)
-        return lambda _: read_prompts(lines, "standard input", input_format)
-    else:
-        path, content = epath.Path("standard input"), stdin.buffer.read()
-
-    def read(warnings: ReadWarnings) -> Iterator[Prompt]:
-        stream = None if content is None else io.BytesIO(content)
-        return read_prompts(text_files.read_lines(path, warnings, stream), str(path), input_format)
-
-    return read
+@contextlib.contextmanager
+def _inputs(
+    reader: PromptReader, file: str | None, input_format: str | None, stdin: TextIO
+) -> Iterator[_Reader]:
+    """Gives what reads `file` or else `stdin`, as often as it is called."""
+    path = storage.path_of(file) if file and file != "-" else None
+    if path and (path.is_dir() or not path.exists()):
+        raise UserError(f"There is no file {file}.")
+    table = f".{input_format}" if f".{input_format}" in tables.DELIMITED else ""
+    is_pipe = path and not storage.is_remote(path) and not os.path.isfile(path)
+    if path and not is_pipe and table in ("", documents.suffix(path)):
+        yield lambda _: reader.of_file(path, input_format)
+        return
+    # A pipe can be read only once, and a table's format is told by its suffix.
+    with tempfile.TemporaryDirectory() as folder:
+        copy = epath.Path(folder) / f"inputs{table or (documents.suffix(path) if path else '')}"
+        source = path.open("rb") if path else contextlib.nullcontext(stdin.buffer)
+        with source as stream, copy.open("wb") as stored:
+            shutil.copyfileobj(stream, stored)
+        try:
+            yield lambda _: reader.of_file(copy, input_format)
+        except UserError as error:
+            raise UserError(str(error).replace(str(copy), str(path or "standard input"))) from None
 
 
 def _as_text(source: Source, job: Inference) -> Dataset:

@@ -21,8 +21,8 @@ from isoflop.objectives import Denoising, PretrainingObjective
 from isoflop.settings import Settings
 from isoflop.storage import PathLike
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.columns import Columns
 from isoflop.tasks.mixing import Mixing
-from isoflop.tasks.table_folder import Columns
 from isoflop.training import user_code
 from isoflop.training.distributed.layout import Layout
 from isoflop.training.duration import Duration

@@ -9,8 +9,9 @@ from isoflop.data.readers import tables, text_files
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.columns import Columns
 from isoflop.tasks.kinds import kind_named
-from isoflop.tasks.table_folder import Columns, TableFolder
+from isoflop.tasks.table_folder import TableFolder
 
 TEXTS = ["a café, warm", 'she said "no"; twice', "two\nlines", "NA", "007", "plain"]
 LABELS = ["good", "bad"] * 3
@@ -85,11 +86,10 @@ def test_f1_is_of_the_positive_label(tmp_path, common, rare, options, positive):
 
 def test_only_a_split_and_its_numbered_parts_are_read(tmp_path):
     for name in ("dev-2.csv", "dev_predictions.csv"):
-        (tmp_path / name).write_text("question,text,label\nq,c,0\n")
+        (tmp_path / name).write_text("id,text,label\n7,c,0\n")
     _, rows, notes = read(tmp_path, "text,label\na,0\nb,1\n")
     assert sorted(rows) == [("a", "0"), ("b", "1"), ("c", "0")]
     assert "dev_predictions.csv" in notes[0]
-    assert "the column question is not read" in notes[1]
     with pytest.raises(UserError, match="Keep one as the validation split"):
         read(tmp_path, CSV, "validation.csv")
 
@@ -116,7 +116,7 @@ def test_a_test_sets_minus_one_is_a_withheld_label(tmp_path):
 
 def test_other_columns_are_named_in_gin(tmp_path):
     content = "Review Title,body,stars\na,b,1\nc,d,5\n"
-    with pytest.raises(UserError, match=r"Review Title, body, stars.*Columns\.text"):
+    with pytest.raises(UserError, match=r"(?s)Review Title, body, stars.*Columns\.text"):
         read(tmp_path, content)
     named = {"text": ("review_title", "Body"), "label": "stars", "kind": "regression"}
     assert read(tmp_path, content, **named)[1] == [("a", "b", "1"), ("c", "d", "5")]
@@ -128,7 +128,7 @@ def test_broken_rows_are_counted_by_line(tmp_path):
     assert [note.replace(f"{tmp_path}/", "") for note in notes] == [
         "rows skipped for not having 3 columns (2): dev.csv:9, dev.csv:10",
         "rows skipped for having no text (1): dev.csv:11",
-        "rows skipped for having no label (1): dev.csv:12",
+        "unlabelled rows left out (1): dev.csv:12",
     ]
 
 

@@ -8,6 +8,6 @@ from isoflop.workflows import corpora
 
 
 def run(flags: GinFlags, data: list[str], output: str | None, workers: Workers) -> None:
-    named = data_keywords(flags.binding(CORPUS=data or None))
-    for split, examples, tokens, folder in corpora.prepare(output=output, workers=workers, **named):
+    prepared = corpora.prepare(data, output=output, workers=workers, **data_keywords(flags))
+    for split, examples, tokens, folder in prepared:
         terminal.say(f"{split}: {examples:,} examples, {tokens:,} tokens, in {folder}")

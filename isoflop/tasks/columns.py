@@ -1,0 +1,275 @@
+"""Which of a table's columns are its texts and its label. They are taken only if unambiguous."""
+
+import dataclasses
+import itertools
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from isoflop.data.readers.tables import Table, normal
+from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.errors import UserError, printable, suggest
+from isoflop.settings import Settings, revised
+
+# Each column's name as it is written, and its cells in the first rows.
+Sample = Mapping[str, Sequence[Any]]
+
+SAMPLED_ROWS = 500
+PAIR_FIELDS = ("sentence1", "sentence2")  # What T5's inputs call the texts of a pair.
+
+_PAIRS = (
+    ("sentence1", "sentence2"), ("sentencea", "sentenceb"), ("text1", "text2"), ("texta", "textb"),
+    ("text", "textpair"), ("premise", "hypothesis"), ("question1", "question2"),
+    ("question", "sentence"),
+)  # fmt: skip
+TEXTS = frozenset({
+    *(name for pair in _PAIRS for name in pair), "inputs", "input", "instruction", "context",
+    "passage", "title", "prompt", "query", "body",
+})  # fmt: skip
+LABELS = frozenset({"label", "labels", "targets", "target", "output", "class", "score"})
+ANSWERS = frozenset({"answer", "response", "completion", "summary", "highlights", "translation"})
+KNOWN = TEXTS | LABELS | ANSWERS
+_LIKE_LABELS = frozenset({"sentiment", "polarity", "emotion", "intent", "rating", "stars"})
+
+# The last word in the name of a column that only keeps the books.
+_IDENTIFIER = re.compile(
+    r"[a-z]?id\d*|ids|idx|index|[gu]uid|no|row|url|link|file|filename|path|split|fold|lang|language"
+    r"|author|user|username|annotator|licen[cs]e|meta|metadata"
+)
+_TIME = re.compile(r"date|time|timestamp|datetime|created|at")
+_PANDAS_INDEX = re.compile(r"(unnamed\d*|indexlevel\d+)?")
+_NUMBER = re.compile(r"(?i)[-+−]?[\d.,]*\d(e[-+]?\d+)?%?|true|false|n/?a|nan|null")
+_CODE = re.compile(r"https?://\S+|(?=.*\d)[\w.:/+-]{1,64}|[\d/.-]{8,10}[ T][\d:.+Z]+", re.ASCII)
+_MOST_LISTED = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns(Settings):
+    """What to make of a folder of tables. Whatever is None is worked out from the files.
+
+    Attributes:
+        text: one column, or two. For parallel files, the suffix of the source.
+        label: a column, or the suffix of the target.
+        kind: the name of a kind of task.
+        positive: of two labels, the one whose F1 is reported.
+        prefix: T5's inputs start with it.
+        metrics: the first is the primary one.
+        unlabelled: what stands for "no label", beside an empty cell.
+        names: of the classes 0, 1 and so on. By default those of a published folder's metadata.
+    """
+
+    text: tuple[str, ...] | None = None
+    label: str | None = None
+    kind: str | None = None
+    positive: str | None = None
+    prefix: str | None = None
+    metrics: tuple[str, ...] | None = None
+    unlabelled: tuple[str, ...] | None = revised(None, released=())
+    names: tuple[str, ...] | None = revised(None, released=())
+
+    def check(self) -> None:
+        self.require("text", self.text is None or len(self.text) in (1, 2), "one column or two")
+
+    def over(self, others: "Columns") -> "Columns":
+        """Returns these settings, with those of `others` where these are None."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return Columns(**vars(others) | given)
+
+
+class AmbiguousColumnsError(UserError):
+    """`listing` names the table and its columns, and the `advice` gives flags."""
+
+    def __init__(self, listing: str, advice: str = "") -> None:
+        super().__init__(f"{listing} {advice}".strip())
+        self.listing = listing
+
+
+class ChosenColumns(NamedTuple):
+    """Columns, by their names as the table writes them."""
+
+    text: tuple[str, ...]
+    label: str | None
+
+    def __str__(self) -> str:
+        text = f"text from {' and '.join(map(repr, self.text))}"
+        return f"{text}, label from {self.label!r}" if self.label else text
+
+
+def choose(sample: Sample, given: Columns, file: object, needs_label: bool = True) -> ChosenColumns:
+    """Returns the columns that are `given`, and for the rest the only ones that can be meant.
+
+    Raises:
+        AmbiguousColumnsError: if none or several can be.
+    """
+    text = tuple(_named(name, sample, file) for name in given.text or ())
+    label = _named(given.label, sample, file) if given.label else None
+    if label in text:
+        raise UserError(f"Columns names {label!r} as both the text and the label.")
+    free = [n for n in sample if n not in (*text, label) and not _keeps_books(n, sample[n])]
+    labels = [label] if label else _labels_among(free, sample, bool(text))
+    texts = [text] if text else _texts_among([n for n in free if n not in labels], sample, labels)
+    if len(texts) == 1 and texts[0] and (len(labels) == 1 or not needs_label):
+        choice = ChosenColumns(texts[0], labels[0] if len(labels) == 1 else None)
+        if not (text or label) and any(_is_a_cell(n, sample[n]) for n in (*texts[0], *labels)):
+            raise UserError(
+                f"{_listing(file, sample)} They look like a row of data. Add a header above it or, "
+                f"if they are the header, pass {flag('text', choice.text)}"
+            )
+        return choice
+    raise AmbiguousColumnsError(_listing(file, sample), _advice(sample, texts, labels, needs_label))
+
+
+def sample_of(table: Table) -> Sample:
+    """Raises UserError if two columns have one name, since either could be meant."""
+    names = [name for name in table.columns if normal(name)]
+    rows = itertools.islice(table.rows(names, ReadWarnings()), SAMPLED_ROWS)
+    first = [cells for _, cells in rows]
+    return {name: [cells[place] for cells in first] for place, name in enumerate(names)}
+
+
+def has_label(names: Iterable[str]) -> bool:
+    """Whether a column's name says that it is a label. A corpus may have a score."""
+    return any(normal(name) in LABELS - {"score"} for name in names)
+
+
+def suggest_a_task(names: Iterable[str]) -> bool:
+    """Whether a table with these columns is labelled, and so no corpus."""
+    present = set(map(normal, names))
+    has_no_text = len(present) > 1 and present.isdisjoint({"text", "content"})
+    return has_label(present) or bool(present & (ANSWERS | _LIKE_LABELS)) or has_no_text
+
+
+def in_words(used: Mapping[str, Any], kind: str, classes: Sequence[str]) -> str:
+    """Says how a table is read, given a declaration's `columns`, kind and labels."""
+    listed = ", ".join(classes[:_MOST_LISTED]) + ", …" * (len(classes) > _MOST_LISTED)
+    choice = ChosenColumns(tuple(used["text"]), used.get("label"))
+    return printable(f"{choice}; {kind}" + f" of {listed}" * bool(classes))
+
+
+def flag(field: str, value: str | Sequence[str]) -> str:
+    """Returns the flag that sets a field of Columns, quoted for a shell."""
+    if not isinstance(value, str) and len(value) == 1:
+        (value,) = value
+    # Gin would read 2024, None or %x as something else than a name.
+    is_words = re.fullmatch(r"(?!None$|True$|False$)[^\W\d]([\w ]*\w)?", str(value))
+    written = value if is_words else printable(json.dumps(value, ensure_ascii=False))
+    return f"--gin.Columns.{field}={shlex.quote(str(written))}"
+
+
+def _named(name: str, sample: Sample, file: object) -> str:
+    found = [column for column in sample if normal(column) == normal(name)]
+    if not found:
+        advice = suggest(name, sample) or " Catalog.columns_by_folder gives a folder its own."
+        absent = f"Columns names {name!r}, which is none of them.{printable(advice)}"
+        raise UserError(f"{_listing(file, sample)} {absent}")
+    return name if name in found else found[0]
+
+
+def _labels_among(free: Sequence[str], sample: Sample, text_is_given: bool) -> list[str]:
+    """Those with a label's name or, without any, those whose cells could be labels."""
+    if named := [name for name in free if normal(name) in LABELS]:
+        first, *others = sorted(named, key=lambda name: normal(name) != "label")
+        return [first, *(name for name in others if not _restates(sample[name], sample[first]))]
+    if len(free) == 1:
+        return list(free) if text_is_given else []
+    return [
+        name
+        for name in free
+        if normal(name) not in TEXTS
+        and (normal(name) in ANSWERS or _are_numbers(sample[name]) or _are_classes(sample[name]))
+    ]
+
+
+def _texts_among(
+    free: Sequence[str], sample: Sample, labels: Sequence[str]
+) -> list[tuple[str, ...]]:
+    """Every way to read the texts from these columns, the likeliest first. () is "another"."""
+
+    def could_be_text(name: str) -> bool:
+        cells = sample[name]
+        return normal(name) in TEXTS or not (
+            _are_numbers(cells)
+            or all(map(_CODE.fullmatch, _filled(cells)))
+            or any(_restates(cells, sample[label]) for label in labels)
+            or ("label" in normal(name) and bool(labels))
+            or all(isinstance(cell, list) and normal(name).endswith("tags") for cell in cells)
+        )
+
+    found = {normal(name): name for name in free if could_be_text(name)}
+    pairs = [(found[a], found[b]) for a, b in _PAIRS if a in found and b in found]
+    if pairs:  # A task has two texts at most, so only more prose leaves any doubt.
+        rest = [name for name in found.values() if name not in pairs[0]]
+        return [pairs[0], *((n,) for n in rest if normal(n) in TEXTS or _are_prose(sample[n]))]
+    ways: list[tuple[str, ...]] = [(name,) for name in found.values()]
+    ways.sort(key=lambda way: -sum(map(len, _filled(sample[way[0]]))))
+    if len(found) == 2:
+        return [*ways, tuple(found.values())]
+    # A column of a few values is hardly the text, if there is another that was passed over.
+    odd = len(found) == 1 < len(free) and found.keys().isdisjoint(TEXTS)
+    return [*ways, ()] if odd and _are_classes(sample[ways[0][0]]) else ways
+
+
+def _keeps_books(name: str, cells: Sequence[Any]) -> bool:
+    """Whether it is an id, an index, a date or the like, or empty."""
+    if normal(name) in TEXTS | LABELS:
+        return False
+    if _PANDAS_INDEX.fullmatch(normal(name)) or not _filled(cells):
+        return not (normal(name) and _are_prose(cells))
+    last = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())[-1]
+    return bool(_TIME.fullmatch(last) or (_IDENTIFIER.fullmatch(last) and not _are_prose(cells)))
+
+
+def _is_a_cell(name: str, cells: Sequence[Any]) -> bool:
+    """Whether a column's name is rather its first cell, in a file without a header."""
+    is_like_them = name in cells or _NUMBER.fullmatch(name) or len(name.split()) > 2
+    return normal(name) not in KNOWN and bool(is_like_them or _are_prose([name]))
+
+
+def _filled(cells: Iterable[Any]) -> list[str]:
+    return [text for cell in cells if cell is not None and (text := str(cell).strip())]
+
+
+def _are_numbers(cells: Sequence[Any]) -> bool:
+    return all(map(_NUMBER.fullmatch, _filled(cells)))
+
+
+def _are_prose(cells: Sequence[Any]) -> bool:
+    texts = _filled(cell for cell in cells if not isinstance(cell, dict))
+    long = sum(len(text.split()) > 3 or (len(text) > 8 and not text.isascii()) for text in texts)
+    return long > len(texts) / 2
+
+
+def _are_classes(cells: Sequence[Any]) -> bool:
+    texts = _filled(cells)
+    return len(set(texts)) <= len(texts) / 2 and not _are_prose(cells)
+
+
+def _restates(cells: Sequence[Any], labels: Sequence[Any]) -> bool:
+    """Whether the cells are the labels by other names, as "positive" is beside 1."""
+    pairs = set(zip(map(str, cells), map(str, labels), strict=True))
+    one_to_one = len(pairs) == len(dict(pairs)) == len({label for _, label in pairs})
+    return one_to_one and len(pairs) > 1 and _are_classes(cells)
+
+
+def _listing(file: object, sample: Sample) -> str:
+    names = [printable(name[:40]) for name in sample if name.strip()]
+    more = ", …" * (len(names) > _MOST_LISTED)
+    return f"{file} has the columns {', '.join(names[:_MOST_LISTED]) or '(none)'}{more}."
+
+
+def _advice(
+    sample: Sample, texts: Sequence[tuple[str, ...]], labels: Sequence[str], needs_label: bool
+) -> str:
+    doubts, flags = [], []
+    ways = [way for way in texts if way]
+    if len(texts) != 1:
+        doubts.append("the text")
+        flags.append([flag("text", way) for way in ways[:4]] or ["--gin.Columns.text=NAME"])
+    if needs_label and len(labels) != 1:
+        doubts.append("the label")
+        others = labels or [name for name in sample if ways and name not in ways[0] and name]
+        flags.append([flag("label", name) for name in others[:4]] or ["--gin.Columns.label=NAME"])
+    lines = ["  " + "  or  ".join(alternatives) for alternatives in flags]
+    return "\n".join([f"Say which is {' and which '.join(doubts)}, as in:", *lines])

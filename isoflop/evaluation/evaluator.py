@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from isoflop.caveats import Caveat
 from isoflop.data.rows.examples import ExampleRows, reference_of
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import UserError
+from isoflop.errors import DivergedError, UserError
 from isoflop.evaluation import scoring
 from isoflop.evaluation.scoring import Answers
 from isoflop.metrics import Metric
@@ -110,9 +111,11 @@ class Evaluator:
         return self.own_metrics or self.kind.metrics_named(about["metrics"], about["labels"])
 
     def predict(self, params: Params, vocabulary: Vocabulary, batch_size: int) -> Answers:
+        """Raises DivergedError if the loss is not finite: an argmax would still give answers."""
         answers = scoring.answer(
             self.learner, params, vocabulary, self.store, self.store.about, self.rows, batch_size
         )
+        require_finite(self.store.about["name"], {"loss": answers.loss})
         if isinstance(self.learner.objective, Head):
             model = TunedModel(self.learner, params, vocabulary)
             answers.predictions = self.kind.refine(
@@ -125,10 +128,6 @@ class Evaluator:
             name: metric(*self.metric_inputs(answers)) for name, metric in self._applying(answers)
         }
 
-    def standard_errors(self, answers: Answers) -> dict[str, float]:
-        inputs = self.metric_inputs(answers)
-        return {name: metric.standard_error(*inputs) for name, metric in self._applying(answers)}
-
     def _applying(self, answers: Answers) -> list[tuple[str, Metric]]:
         return [pair for pair in self.metrics.items() if pair[1].applies(answers.targets)]
 
@@ -139,6 +138,13 @@ class Evaluator:
         scores: list[Any] = answers.target_scores
         scores = scores or [None] * len(answers.predictions)
         return answers.targets, list(zip(answers.predictions, scores, strict=True))
+
+
+def require_finite(task: str, figures: Mapping[str, float]) -> None:
+    """Raises DivergedError if any of a model's figures on a task is NaN or infinite."""
+    for name, value in figures.items():
+        if not math.isfinite(value):
+            raise DivergedError(f"The model's {name} on {task} is {value}, so it has no score.")
 
 
 @functools.lru_cache(maxsize=64)

@@ -62,12 +62,19 @@ def _rows(plan: Plan, point: GridPoint) -> Iterator[dict[str, Any]]:
                     "metric": metric,
                     "examples": evaluator.examples,
                     "protocol": readout.protocol,
-                    "status": finished["status"],
+                    **_outcome(finished["status"], scores["value"]),
                     "partial": evaluator.partial,
                     # As they are now: mending a file's broken rows need not change a job's key.
                     "caveats": caveats.to_cell(plan.builder.caveats(readout.spec)),
                     "finetune_run": name,
                 }  # fmt: skip
+
+
+def _outcome(status: str, value: float) -> dict[str, Any]:
+    """Returns a row's `status`. A metric can fail where the run and its other metrics did not."""
+    if math.isfinite(value) or status == "diverged":
+        return {"status": status}
+    return {"status": "not_finite", "value": math.nan, "example_error": math.nan, "resamples": ""}
 
 
 def _other_costs(point: GridPoint) -> dict[str, float]:

@@ -13,7 +13,8 @@ from isoflop.caveats import Caveat, distinct, from_json, to_json
 from isoflop.data.store import TokenStore
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
-from isoflop.evaluation.evaluator import Evaluator
+from isoflop.evaluation.collapse import has_collapsed
+from isoflop.evaluation.evaluator import Evaluator, require_finite
 from isoflop.metrics.averages import AVERAGES, complete_averages
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Strategy
@@ -188,12 +189,15 @@ def _on_task(
     found = distinct(checkpoint.caveats, evaluator.caveats, _of_choice(checkpoint, evaluator))
     params = jobs.params_of(checkpoint, evaluator.learner, evaluator.rows)
     answers = evaluator.predict(params, checkpoint.vocabulary, job.batch_size)
+    require_finite(name, values := evaluator.values(answers))
+    if has_collapsed(answers.targets, answers.predictions):
+        found += (Caveat("collapsed", f"{name}: the model gives one answer to all examples."),)
     if output:
         hosts.on_first(lambda: answers.write(output / f"{name}.predictions.jsonl"))
     partial = {"partial": True} if evaluator.partial else {}
     return {
         "examples": evaluator.examples,
-        **evaluator.values(answers),
+        **values,
         "loss": answers.loss,
         **partial,
         **_listed(found),
@@ -203,7 +207,10 @@ def _on_task(
 def _of_choice(checkpoint: Checkpoint, evaluator: Evaluator) -> Iterator[Caveat]:
     name, split = (evaluator.store.about[key] for key in ("name", "split"))
     best = checkpoint.choices.get(name, {})
-    if (best.get("step"), best.get("split")) == (checkpoint.step, split):
+    if best.get("step") != checkpoint.step:
+        return
+    # By content too, since one split can stand in for another.
+    if best["split"] == split or best.get("fingerprint") == evaluator.store.fingerprint:
         text = f"{name}: the checkpoint was chosen on this split, which flatters it."
         (caveat := Caveat("chosen_on_split", text)).warn()
         yield caveat
@@ -218,6 +225,7 @@ def _on_text(job: jobs.Evaluation, checkpoint: Checkpoint, store: TokenStore) ->
     count = min(len(rows), job.max_examples or len(rows))
     params = jobs.params_of(checkpoint, learner, rows)
     figures = scoring.held_out_figures(learner, params, rows, job.batch_size, count)
+    require_finite(store.about["name"], figures)
     found = distinct(checkpoint.caveats, data_caveats.of_reading(store))
     return {"examples": count} | figures | _listed(found)
 

@@ -36,7 +36,7 @@ class Point:
         held_out_loss: the pretrained model's on held-out text, by which sizes are ranked, or NaN.
         trivial, ceiling: what the task gives a model that ignores its input, or NaN; and a
             perfect one.
-        diverged: the number of seeds that did.
+        diverged: the number of seeds that did, or whose metric was not finite.
         collapsed: how many of its `runs` predict one answer throughout. Their scores count.
         partial: the examples are not all of the official split.
         evidence: what is known of the error from the finite validation set.

@@ -32,7 +32,10 @@ class UdPos(Published):
     ) -> Iterator[Row]:
         for file in files:
             if split == "train" and "train.conllu" not in file.name:
-                warnings.add("no train file, so it trains on dev and scores on test", file)
+                cause = (
+                    "no train file, so dev stands in for it: it trains on dev and scores on test"
+                )
+                warnings.add(cause, file)
             lines = text_files.read_lines(file, warnings)
             for blank, block in itertools.groupby(lines, key=lambda line: not line[1].strip()):
                 if not blank and (sentence := _sentence(block, file, warnings)):

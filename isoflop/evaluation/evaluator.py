@@ -108,7 +108,9 @@ class Evaluator:
     @functools.cached_property
     def metrics(self) -> dict[str, Metric]:
         about = self.store.about
-        return self.own_metrics or self.kind.metrics_named(about["metrics"], about["labels"])
+        return self.own_metrics or self.kind.metrics_named(
+            about["metrics"], about["labels"], about["name"]
+        )
 
     def predict(self, params: Params, vocabulary: Vocabulary, batch_size: int) -> Answers:
         """Raises DivergedError if the loss is not finite: an argmax would still give answers."""

@@ -71,7 +71,7 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
 
     def scores(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
         metrics = kind_named(declaration.kind).metrics_named(
-            declaration.metrics, declaration.labels
+            declaration.metrics, declaration.labels, declaration.name
         )
         return {name: m(targets, predictions) for name, m in metrics.items() if m.applies(targets)}
 

@@ -31,7 +31,7 @@ def scored(real, vocabulary, name, texts_of, split="validation"):
         for text, reference in zip(texts, references, strict=True)
     ]
     targets = [target_of(reference, written=True) for reference in references]
-    metrics = kind_named(declared.kind).metrics_named(declared.metrics, declared.labels)
+    metrics = kind_named(declared.kind).metrics_named(declared.metrics, declared.labels, name)
     return references, texts, {key: metric(targets, guesses) for key, metric in metrics.items()}
 
 
@@ -121,7 +121,7 @@ def test_squad_bleu_and_rouge(real, vocabulary):
 
 
 def test_squad_2_by_hand():
-    metrics = kind_named("span").metrics_named(["em", "f1"], [])
+    metrics = kind_named("span").metrics_named(["em", "f1"], [], "squad_v2")
     targets, guesses = [[], [], ["The Big Cat", "cat"], ["a dog"]], ["", "cat", "big, red cat", ""]
     assert metrics["em"](targets, guesses) == 25
     assert metrics["f1"](targets, guesses) == pytest.approx(100 * (1 + 0 + 0.8 + 0) / 4)

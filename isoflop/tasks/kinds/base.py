@@ -15,6 +15,7 @@ from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError, suggest
 from isoflop.metrics import Metric
 from isoflop.metrics.labels import Grouped
+from isoflop.metrics.official import OFFICIAL
 from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.learner import Learner, Params
 from isoflop.tasks.prompts import Prompt
@@ -147,9 +148,15 @@ class Kind(abc.ABC):
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
         """Returns every metric that a task with these labels may name."""
 
-    def metrics_named(self, names: Sequence[str], labels: Sequence[str]) -> dict[str, Metric]:
-        """Picks from `metrics`, and from those that extensions registered for this kind."""
+    def metrics_named(
+        self, names: Sequence[str], labels: Sequence[str], task: str = ""
+    ) -> dict[str, Metric]:
+        """Picks from `metrics`, and from those that extensions registered for this kind.
+
+        If `task` names a benchmark with a scorer of its own, that comes first.
+        """
         known = dict(self.metrics(labels))
+        known |= {name: one for name, one in OFFICIAL.get(task, {}).items() if name in known}
         if not known.keys() >= set(names):
             known |= {n: m for n, m in registry.added_metrics(self.name).items() if n not in known}
         if name := next((name for name in names if name not in known), None):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from isoflop.data.dataset import Example
 from isoflop.metrics import Metric
-from isoflop.metrics.labels import accuracy
+from isoflop.metrics.official import SQUAD_METRICS
 from isoflop.metrics.text import TEXT_METRICS
 from isoflop.tasks.kinds.base import Kind
 
@@ -22,4 +22,4 @@ class GenerationKind(Kind):
         return [*example.texts, *filter(None, example.labels)]
 
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
-        return {"accuracy": accuracy, **TEXT_METRICS}
+        return TEXT_METRICS | SQUAD_METRICS

@@ -83,7 +83,7 @@ class MultipleChoiceKind(Kind):
         return Example(texts, about={"choices": choices})
 
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
-        return {"accuracy": any_right, **TEXT_METRICS}
+        return TEXT_METRICS | {"accuracy": any_right}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

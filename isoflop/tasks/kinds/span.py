@@ -21,10 +21,8 @@ from isoflop.data.store import Record
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.metrics import Metric
-from isoflop.metrics.labels import (
-    accuracy,
-)
-from isoflop.metrics.text import TEXT_METRICS, answer_words
+from isoflop.metrics.official import SQUAD_METRICS, squad_words
+from isoflop.metrics.text import TEXT_METRICS
 from isoflop.models import KeyStream, TokenHead, Transformer, TransformerConfig
 from isoflop.models.heads import EndHead, LabelHead
 from isoflop.models.layers import States
@@ -68,7 +66,7 @@ class SpanKind(Kind):
                 n for n, (a, b) in enumerate(offsets) if a < stop and (b > start or a == start)
             ]
             pointed = context[offsets[within[0]][0] : offsets[within[-1]][1]] if within else ""
-            exact = within and answer_words(pointed) == answer_words(answer)
+            exact = within and squad_words(pointed) == squad_words(answer)
             labels = [within[0], within[-1]] if exact else [UNLABELLED, UNLABELLED]
         return {"first": vocabulary.encode([question])[0], "second": tokens, "labels": labels}
 
@@ -89,7 +87,7 @@ class SpanKind(Kind):
         return Example(prompt.require_texts(2, 2, "a list of a question and its context"))
 
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
-        return {"accuracy": accuracy, **TEXT_METRICS}
+        return TEXT_METRICS | SQUAD_METRICS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import pytest
 
 from isoflop.data.dataset import Declaration, Example
 from isoflop.data.rows.examples import reference_of
-from isoflop.metrics.text import answer_words
+from isoflop.metrics.official import squad_words
 from isoflop.tasks import preparation, records
 from isoflop.tasks.built_in import BUILT_IN
 from isoflop.tasks.kinds.multiple_choice import MultipleChoice
@@ -38,7 +38,7 @@ def test_every_squad_span_decodes_to_its_answer_or_is_counted_as_lost(real):
             first, last = window["labels"]
             pointed = window | {"start": first, "end": last, "score": np.ones(())}
             answer = head.read([pointed], reference, vocabulary)
-            assert answer_words(answer) == answer_words(reference["target"][0])
+            assert squad_words(answer) == squad_words(reference["target"][0])
             whole = store["second"][example][slice(*(store["labels"][example] + np.array([0, 1])))]
             assert window["tokens"][first : last + 1].tolist() == whole.tolist()
     assert rows.unlearnable.mean() < 0.01

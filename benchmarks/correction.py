@@ -79,7 +79,7 @@ def read(file: pathlib.Path) -> tuple[list[Words], list[Target]]:
 
 def scored(targets: list[Target], corrected: list[Words], *names: str) -> list[str]:
     texts = list(map(" ".join, corrected))
-    scores = edit_scores(targets, texts, official=True)
+    scores = edit_scores(targets, texts)
     return [f"{scores[n] if n in scores else METRICS[n](targets, texts):.1f}" for n in names]
 
 

@@ -71,6 +71,7 @@ def _correct(
 def _score(
     warnings: ReadWarnings, hypotheses: str, as_json: bool, official: bool, **gold: Any
 ) -> OutputTable | None:
+    del official  # There are no other rules.
     targets, lines = _targets(warnings, **gold), _lines(hypotheses, warnings)
     while len(lines) > len(targets) and not lines[-1].strip():
         lines.pop()
@@ -84,7 +85,7 @@ def _score(
         if tokenised:
             logger.warning("%s is not tokenised, so its punctuation is split off here.", hypotheses)
         lines = [" ".join(plain_text.split_words(line)) for line in lines]
-    figures = edit_scores(targets, lines, official)
+    figures = edit_scores(targets, lines)
     figures |= {} if gold["m2"] else {"gleu": METRICS["gleu"](targets, lines)}
     return _report(f"{len(targets):,} sentences", figures, as_json)
 

@@ -32,10 +32,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     score = add("score", "Score corrections by MaxMatch, and against references by GLEU too.")
     score.add_argument("hypotheses", help="a corrected sentence on each line; - is standard input")
     _add_gold(score)
-    score.add_argument(
-        "--official", action="store_true",
-        help="by the official script's rules alone, under which an annotator scores about 99",
-    )  # fmt: skip
+    score.add_argument("--official", action="store_true", help="the default, and the only way")
 
     tune = add("tune", "Find the keep bias and minimum error probability with the best F0.5.")
     _add_models(tune)

@@ -3,9 +3,8 @@
 A hypothesis is text, not edits. Of all the ways to read it as edits of the source, the one that
 agrees most with the annotator is scored.
 
-The official script cannot match an edit that keeps more than two words or is no shortest way to
-its result, so it marks down 1% of the annotators' own edits. Here a hypothesis that is an
-annotator's whole correction has made them all, unless `official`. All else follows the script.
+As in the official script, an edit is not matched if it keeps more than two words or is no shortest
+way to its result. That marks down 1% of the annotators' own edits.
 """
 
 import collections
@@ -84,19 +83,18 @@ def counts_by_sentence(
     sources: Sequence[Words],
     annotations: Sequence[tuple[Annotation, ...]],
     hypotheses: Sequence[Words],
-    official: bool = False,
 ) -> Iterator[EditCounts]:
     """Each sentence is held against the annotator who gives the best F0.5 so far."""
     total = EditCounts()
     for sentence in zip(sources, annotations, hypotheses, strict=True):
-        ranked = [(total.plus(counts), counts) for counts in _against_each(*sentence, official)]
+        ranked = [(total.plus(counts), counts) for counts in _against_each(*sentence)]
         total, chosen = max(ranked, key=lambda pair: (pair[0].f05, pair[0].right, -pair[0].weight))
         yield chosen
 
 
 @functools.lru_cache(maxsize=2**16)
 def _against_each(
-    source: Words, annotations: tuple[Annotation, ...], hypothesis: Words, official: bool
+    source: Words, annotations: tuple[Annotation, ...], hypothesis: Words
 ) -> list[EditCounts]:
     if source == hypothesis:
         return [EditCounts(0, 0, len(gold)) for gold in annotations]
@@ -104,12 +102,7 @@ def _against_each(
     for replacing in (1, 2):
         for node, step in _shortest_steps(source, hypothesis, replacing):
             lattice[node].add(step)
-    return [
-        EditCounts(made := len(_compatible(gold)), made, len(gold))
-        if not official and hypothesis == corrected(source, gold)
-        else _best_reading(source, hypothesis, lattice, gold)
-        for gold in annotations
-    ]
+    return [_best_reading(source, hypothesis, lattice, gold) for gold in annotations]
 
 
 def _shortest_steps(

@@ -22,22 +22,18 @@ _GLEU_ORDERS = range(1, 5)
 _GLEU_DRAWS = 500
 
 
-def edit_counts(
-    targets: Sequence[Target], predictions: Sequence[str], official: bool = False
-) -> list[EditCounts]:
+def edit_counts(targets: Sequence[Target], predictions: Sequence[str]) -> list[EditCounts]:
     annotations = [
         tuple(tuple(Edit(a, b, tuple(c)) for a, b, c in edits) for edits in target["edits"])
         for target in targets
     ]
     sources = [tuple(target["source"].split()) for target in targets]
     hypotheses = [tuple(text.split()) for text in predictions]
-    return list(maxmatch.counts_by_sentence(sources, annotations, hypotheses, official))
+    return list(maxmatch.counts_by_sentence(sources, annotations, hypotheses))
 
 
-def edit_scores(
-    targets: Sequence[Target], predictions: Sequence[str], official: bool = False
-) -> dict[str, float]:
-    total = functools.reduce(EditCounts.plus, edit_counts(targets, predictions, official))
+def edit_scores(targets: Sequence[Target], predictions: Sequence[str]) -> dict[str, float]:
+    total = functools.reduce(EditCounts.plus, edit_counts(targets, predictions))
     return {name: getattr(total, name) for name in ("precision", "recall", "f05")}
 
 

@@ -43,8 +43,8 @@ def real_targets(real, name):
         ("a b", [(0, 0, "x"), (0, 0, "y"), (1, 2, "")], "x y a b", (2, 2, 3)),
         ("a b", [(0, 1, "x")], "", (0, 1, 1)),
         ("", [], "a", (0, 1, 0)),
-        # An edit that keeps three words is matched only where the whole sentence is right.
-        ("a b c d e", [(0, 4, ", a b c d ,")], ", a b c d , e", (1, 1, 1)),
+        # An edit that keeps three words is not matched, even where the whole sentence is right.
+        ("a b c d e", [(0, 4, ", a b c d ,")], ", a b c d , e", (0, 2, 1)),
         ("a b c d e", [(0, 4, ", a b c d ,"), (4, 5, "f")], ", a b c d , e", (0, 2, 2)),
     ],
 )
@@ -123,12 +123,11 @@ def test_the_search_finds_what_brute_force_finds(source, hypothesis, data):
     assert edit_counts([sentence], [" ".join(hypothesis)]) == [(-missed, proposed, len(gold) + 1)]
 
 
-def test_conll_2014_scores_100_for_an_annotator_and_no_recall_for_the_source(real):
+def test_conll_2014_scores_99_for_an_annotator_and_no_recall_for_the_source(real):
     targets = real_targets(real, "conll14/conll14-test.m2")
     for annotator in (0, -1):
         own = [t["references"][annotator] for t in targets]
-        assert METRICS["f05"](targets, own) == 100
-        assert 98.5 < edit_scores(targets, own, official=True)["f05"] < 100  # By the search alone.
+        assert 98.5 < METRICS["f05"](targets, own) == edit_scores(targets, own)["f05"] < 100
     sources = [t["source"] for t in targets]
     assert (METRICS["recall"](targets, sources), METRICS["f05"](targets, sources)) == (0, 0)
 

@@ -6,12 +6,13 @@ from isoflop.errors import UserError
 from isoflop.settings import Settings
 
 NUM_SENTINELS = 100
+SENTINEL_NAME = "<extra_id_{}>"
 _MASK = 5
 _NOT_ADDED = "The imported vocabulary has none, and its model has no rows to add them in."
 
 
 def sentinel_name(number: int) -> str:
-    return f"<extra_id_{number}>"
+    return SENTINEL_NAME.format(number)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Text to ids and back, by a SentencePiece model or by a released model's tokeniser."""
+"""Text to ids and back, by a SentencePiece model or by a Hugging Face tokeniser."""
 
+import functools
 import hashlib
 import itertools
 import re
@@ -10,6 +11,7 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.data.token_ids import TokenIds, sentinel_name
+from isoflop.data.tokenizers import hub
 from isoflop.data.tokenizers.sentence_pieces import SentencePieces, without_sentinels
 from isoflop.errors import UserError
 
@@ -22,6 +24,9 @@ class Pieces(Protocol):
     ids: TokenIds
     special_names: Mapping[int, str]
     count: int  # Ids from here on are no pieces of the tokeniser's own.
+
+    @property
+    def marks_word_starts(self) -> bool: ...
 
     def encode(self, texts: list[str]) -> list[list[int]]: ...
 
@@ -59,19 +64,25 @@ class Vocabulary:
         self.ids = self.pieces.ids
 
     @classmethod
-    def load(cls, path: storage.PathLike) -> "Vocabulary":
-        """Opens a vocabulary's file, or the one in a run folder or a token store."""
-        file = storage.path_of(path)
-        if stored := file.is_dir():
-            file /= FILE_NAME
-        if not file.exists():
-            raise UserError(f"There is no vocabulary at {file}. `isoflop vocab` trains one.")
+    def load(cls, source: storage.PathLike, rows: int | None = None) -> "Vocabulary":
+        """Opens a vocabulary, wherever it is.
+
+        Args:
+            source: a SentencePiece model; a run folder or a token store; or a tokenizer.json, its
+                folder or its name on Hugging Face, which is asked once for each cache.
+            rows: of a trained model's embedding table. Without, a Hugging Face tokeniser is given
+                the special tokens and sentinels that it lacks.
+        """
+        path = _downloaded(str(source)) if hub.is_name(source) else storage.path_of(source)
+        if not path.exists():
+            raise UserError(
+                f"There is no vocabulary at {source}.{hub.advice(source)} `isoflop vocab` trains one."
+            )
         try:
-            # A stored one stays as it is, since weights and tokens depend on its layout.
-            return cls(file.read_bytes()) if stored else cls.of_model(file.read_bytes())
+            return _opened(_model_at(path, rows))
         except (RuntimeError, ValueError) as error:
             raise UserError(
-                f"{file} is not a SentencePiece model, nor a vocabulary from `isoflop import`."
+                f"{path} is not a SentencePiece model, a tokenizer.json or a vocabulary of isoflop's."
             ) from error
 
     @classmethod
@@ -105,6 +116,8 @@ class Vocabulary:
 
     def encode_with_special(self, text: str) -> list[int]:
         """Like `encode`, but the name of a special token stands for that token."""
+        if not isinstance(self.pieces, SentencePieces):
+            return self.pieces.encode_with_special(text)  # type: ignore[attr-defined]
         return self._encode_names(text, {n: t for t, n in self.pieces.special_names.items()})
 
     def encode_with_sentinels(self, texts: Sequence[str]) -> list[list[int]]:
@@ -139,3 +152,46 @@ class Vocabulary:
 
     def _is_text(self, token: int) -> bool:
         return token < self.pieces.count and token not in self.pieces.special_names
+
+
+_opened = functools.lru_cache(maxsize=4)(Vocabulary)  # A study opens one many times.
+
+
+def _model_at(path: epath.Path, rows: int | None) -> bytes:
+    """Returns what `Vocabulary` takes, from a file or a folder."""
+    from isoflop.data.tokenizers import tokenizer_files
+
+    if path.name in ("vocab.txt", "vocab.json", "merges.txt", *tokenizer_files.OPTION_FILES):
+        path = path.parent  # None of these is a tokeniser by itself.
+    if not path.is_dir():
+        content = path.read_bytes()
+        if path.suffix.lower() == ".json" and not content.startswith(b'{"format_version"'):
+            return tokenizer_files.read_file(path, rows)
+        return content if content.startswith(b"{") else Vocabulary.of_model(content).model
+    if (path / FILE_NAME).exists():
+        # A stored one stays as it is, since weights and tokens depend on its layout, unless
+        # Transformers has since added tokens to an export.
+        stored = (path / FILE_NAME).read_bytes()
+        if tokenizer_files.count_ids(path) <= _opened(stored).ids.size:
+            return stored
+    if not any((path / name).exists() for name in tokenizer_files.PIECE_FILES):
+        raise UserError(
+            f"There is no vocabulary at {path}: it has no {FILE_NAME}, and no tokenizer.json. "
+            "Name a SentencePiece model by its file. `isoflop vocab` trains one."
+        )
+    return tokenizer_files.read_folder(path, rows)
+
+
+def _downloaded(name: str) -> epath.Path:
+    """The cache keeps the files, so a run resumes offline, and a new revision changes nothing."""
+    from isoflop.data.tokenizers.tokenizer_files import OPTION_FILES, PIECE_FILES
+
+    def fill(folder: epath.Path) -> None:
+        wanted = FILE_NAME, *PIECE_FILES, *OPTION_FILES, "config.json"
+        found = [file for file in hub.download(name, wanted).iterdir() if file.name in wanted]
+        if not any(file.name in (FILE_NAME, *PIECE_FILES) for file in found):
+            raise UserError(f"{name} on Hugging Face has none of {', '.join(PIECE_FILES)}.")
+        for file in found:
+            (folder / file.name).write_bytes(file.read_bytes())
+
+    return storage.build_once(storage.cache_dir() / "tokenizers" / name.replace("/", "--"), fill)

@@ -1,1 +1,1 @@
-"""The two tokenisers behind Vocabulary, and the training of a new vocabulary."""
+"""The two tokenisers behind Vocabulary, reading their files, and training a new one."""

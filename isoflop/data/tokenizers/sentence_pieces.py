@@ -32,6 +32,8 @@ class SentencePieces:
     model lacks.
     """
 
+    marks_word_starts = True
+
     def __init__(self, model: bytes) -> None:
         self._processor = sentencepiece.SentencePieceProcessor()
         self._processor.LoadFromSerializedProto(model)

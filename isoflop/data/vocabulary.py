@@ -54,35 +54,30 @@ class Vocabulary:
     def __init__(self, model: bytes) -> None:
         self.model = model
         self.fingerprint = hashlib.sha256(model).hexdigest()[:16]
-        self.pieces: Pieces
-        if model.startswith(b"{"):
-            from isoflop.data.tokenizers.imported_pieces import ImportedPieces
-
-            self.pieces = ImportedPieces(model)
-        else:
-            self.pieces = SentencePieces(model)
+        self.pieces: Pieces = _imported(model) if model.startswith(b"{") else SentencePieces(model)
         self.ids = self.pieces.ids
 
     @classmethod
-    def load(cls, source: storage.PathLike, rows: int | None = None) -> "Vocabulary":
+    def load(cls, source: storage.PathLike, rows: float | None = None) -> "Vocabulary":
         """Opens a vocabulary, wherever it is.
 
         Args:
             source: a SentencePiece model; a run folder or a token store; or a tokenizer.json, its
                 folder or its name on Hugging Face, which is asked once for each cache.
-            rows: of a trained model's embedding table. Without, a Hugging Face tokeniser is given
-                the special tokens and sentinels that it lacks.
+            rows: of a trained model's embedding table, or infinity. With None, a Hugging Face
+                tokeniser is given the special tokens and sentinels that it lacks.
         """
         path = _downloaded(str(source)) if hub.is_name(source) else storage.path_of(source)
         if not path.exists():
             raise UserError(
-                f"There is no vocabulary at {source}.{hub.advice(source)} `isoflop vocab` trains one."
+                f"There is no vocabulary at {source}.{hub.advice(source)} `isoflop vocab` "
+                "trains one."
             )
         try:
-            return _opened(_model_at(path, rows))
+            return cls(_model_at(path, rows))
         except (RuntimeError, ValueError) as error:
             raise UserError(
-                f"{path} is not a SentencePiece model, a tokenizer.json or a vocabulary of isoflop's."
+                f"{path} is not a SentencePiece model, a tokenizer.json or a stored vocabulary."
             ) from error
 
     @classmethod
@@ -116,9 +111,10 @@ class Vocabulary:
 
     def encode_with_special(self, text: str) -> list[int]:
         """Like `encode`, but the name of a special token stands for that token."""
-        if not isinstance(self.pieces, SentencePieces):
-            return self.pieces.encode_with_special(text)  # type: ignore[attr-defined]
-        return self._encode_names(text, {n: t for t, n in self.pieces.special_names.items()})
+        if own := getattr(self.pieces, "encode_with_special", None):
+            return own(text)
+        names = {self.ids.unk: self.piece(self.ids.unk), **self.pieces.special_names}
+        return self._encode_names(text, {name: token for token, name in names.items()})
 
     def encode_with_sentinels(self, texts: Sequence[str]) -> list[list[int]]:
         """Like `encode`, but as in seqio "<extra_id_0>" at the start of a word is a sentinel."""
@@ -154,10 +150,14 @@ class Vocabulary:
         return token < self.pieces.count and token not in self.pieces.special_names
 
 
-_opened = functools.lru_cache(maxsize=4)(Vocabulary)  # A study opens one many times.
+@functools.lru_cache(maxsize=4)  # It takes seconds, and a study opens one many times.
+def _imported(model: bytes) -> Pieces:
+    from isoflop.data.tokenizers.imported_pieces import ImportedPieces
+
+    return ImportedPieces(model)
 
 
-def _model_at(path: epath.Path, rows: int | None) -> bytes:
+def _model_at(path: epath.Path, rows: float | None) -> bytes:
     """Returns what `Vocabulary` takes, from a file or a folder."""
     from isoflop.data.tokenizers import tokenizer_files
 
@@ -166,28 +166,29 @@ def _model_at(path: epath.Path, rows: int | None) -> bytes:
     if not path.is_dir():
         content = path.read_bytes()
         if path.suffix.lower() == ".json" and not content.startswith(b'{"format_version"'):
-            return tokenizer_files.read_file(path, rows)
+            return tokenizer_files.read(path, rows)
         return content if content.startswith(b"{") else Vocabulary.of_model(content).model
     if (path / FILE_NAME).exists():
         # A stored one stays as it is, since weights and tokens depend on its layout, unless
         # Transformers has since added tokens to an export.
         stored = (path / FILE_NAME).read_bytes()
-        if tokenizer_files.count_ids(path) <= _opened(stored).ids.size:
+        count = tokenizer_files.count_ids(path)
+        if not count or count <= Vocabulary(stored).ids.size:
             return stored
     if not any((path / name).exists() for name in tokenizer_files.PIECE_FILES):
         raise UserError(
             f"There is no vocabulary at {path}: it has no {FILE_NAME}, and no tokenizer.json. "
             "Name a SentencePiece model by its file. `isoflop vocab` trains one."
         )
-    return tokenizer_files.read_folder(path, rows)
+    return tokenizer_files.read(path, rows)
 
 
 def _downloaded(name: str) -> epath.Path:
     """The cache keeps the files, so a run resumes offline, and a new revision changes nothing."""
-    from isoflop.data.tokenizers.tokenizer_files import OPTION_FILES, PIECE_FILES
+    from isoflop.data.tokenizers.tokenizer_files import CONFIG_NAME, OPTION_FILES, PIECE_FILES
 
     def fill(folder: epath.Path) -> None:
-        wanted = FILE_NAME, *PIECE_FILES, *OPTION_FILES, "config.json"
+        wanted = FILE_NAME, *PIECE_FILES, *OPTION_FILES, CONFIG_NAME
         found = [file for file in hub.download(name, wanted).iterdir() if file.name in wanted]
         if not any(file.name in (FILE_NAME, *PIECE_FILES) for file in found):
             raise UserError(f"{name} on Hugging Face has none of {', '.join(PIECE_FILES)}.")

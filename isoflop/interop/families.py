@@ -124,8 +124,6 @@ BERT = Family(
     },
     aliases=_aliases("bert", "cls.predictions.decoder", "cls.predictions.bias"),
     unused=r"\.(position|token_type)_ids$",
-    tokenizer="wordpiece",
-    tokens={"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"},
 )  # fmt: skip
 
 ELECTRA = dataclasses.replace(
@@ -199,11 +197,6 @@ ROBERTA = dataclasses.replace(
     },
     aliases=_aliases("roberta", "lm_head.decoder", "lm_head.bias"),
     unused=rf"{BERT.unused}|\.pooler\.",
-    tokenizer="byte_bpe",
-    tokens={
-        "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "cls": "<s>", "sep": "</s>",
-        "mask": "<mask>",
-    },
     positions_follow_pad=True,
 )  # fmt: skip
 
@@ -237,8 +230,6 @@ ALBERT = dataclasses.replace(
         None: HeadLayout("AlbertModel"),
     },
     aliases=_aliases("albert", "predictions.decoder", "predictions.bias"),
-    tokenizer="sentencepiece",
-    tokens={**BERT.tokens, "pad": "<pad>", "unk": "<unk>"},
 )  # fmt: skip
 
 GPT2 = Family(
@@ -284,8 +275,6 @@ GPT2 = Family(
     transposed="(output|logits)/kernel$",
     aliases={r"^(?=(h|wte|wpe|ln_f)\.)": "transformer."},
     unused=r"\.attn\.(masked_)?bias$",
-    tokenizer="byte_bpe",
-    tokens={"eos": "<|endoftext|>"},
 )  # fmt: skip
 
 FAMILIES = {family.model_type: family for family in (T5, BERT, ELECTRA, ROBERTA, ALBERT, GPT2)}

@@ -52,8 +52,6 @@ class Family:
         gated_modules: replace entries of `modules` in a gated model.
         aliases: patterns for other names that its files use. Two copies must be equal.
         unused: a pattern for tensors that Transformers does not use either.
-        tokenizer: how to build one from `vocab.txt`, or from `vocab.json` and `merges.txt`.
-        tokens: its usual special tokens.
     """
 
     model_type: str
@@ -69,8 +67,6 @@ class Family:
     transposed: str = "kernel$"
     aliases: Mapping[str, str]
     unused: str
-    tokenizer: Literal["wordpiece", "byte_bpe", "sentencepiece"]
-    tokens: Mapping[str, str]
     positions_follow_pad: bool = False
 
     def naming(self, model: TransformerConfig, kind: HeadKind) -> Naming:

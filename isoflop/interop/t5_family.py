@@ -89,6 +89,4 @@ T5 = Family(
     transposed="kernel$|relative_bias",
     aliases={r"^transformer\.": "", r"^(en|de)coder\.embed_tokens": "shared"},
     unused=r"EncDecAttention\.relative_attention_bias",
-    tokenizer="sentencepiece",
-    tokens={"pad": "<pad>", "eos": "</s>", "unk": "<unk>"},
 )  # fmt: skip

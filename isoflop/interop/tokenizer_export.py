@@ -28,7 +28,9 @@ def write_tokenizer(folder: epath.Path, source: Portable) -> None:
     declared = {added.content for added in tokenizer.get_added_tokens_decoder().values()}
     special = [name for _, name in sorted(vocabulary.pieces.special_names.items())]
     tokenizer.add_special_tokens([name for name in special if name not in declared])
-    if not source.objective.continues_text:
+    if source.objective.continues_text:
+        tokenizer.post_processor = None  # A tokeniser made for BERT would add [CLS] and [SEP].
+    else:
         framing = Framing.of(ids, source.model.reads_cls)
         tokenizer.post_processor = _template(
             framing, vocabulary.pieces.special_names, source.model.num_segments > 1

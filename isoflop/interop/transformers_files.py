@@ -1,10 +1,7 @@
 """A Transformers folder's files: fetched, read and written. No pickle is ever opened."""
 
 import functools
-import json
-import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import huggingface_hub
 import ml_dtypes  # noqa: F401  NumPy learns bfloat16 from it.
@@ -14,6 +11,8 @@ import safetensors.numpy
 from etils import epath
 
 from isoflop import storage
+from isoflop.data.tokenizers import hub
+from isoflop.data.tokenizers.tokenizer_files import PIECE_FILES, read_json
 from isoflop.errors import UserError
 from isoflop.interop.tensor_names import Tensor
 
@@ -21,46 +20,23 @@ CONFIG_NAME = "config.json"
 WEIGHTS_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_BESIDE_THE_WEIGHTS = ["*.json", "*.model", "vocab.txt", "merges.txt"]
+_DOWNLOADED = ["*.json", "*.model", *PIECE_FILES, WEIGHTS_NAME, "model-*.safetensors"]
 _SHARD_BYTES = 5 * 10**9
 
 
-def locate(source: str, revision: str | None = None) -> epath.Path:
-    """A local folder, or the download of "owner/name". A mistyped path stays off the network."""
-    path = storage.path_of(source)
-    if path.exists():
-        return path if path.is_dir() else path.parent
-    if not _HUB_NAME.fullmatch(source) or path.parent.exists():
-        raise UserError(
-            f"There is no folder {source}. A model on Hugging Face is named with its owner, as in "
-            "google-t5/t5-small."
-        )
-    try:
-        folder = huggingface_hub.snapshot_download(
-            source,
-            revision=revision,
-            allow_patterns=[*_BESIDE_THE_WEIGHTS, WEIGHTS_NAME, "model-*.safetensors"],
-            ignore_patterns=["*/*"],
-        )
-    except Exception as error:  # The hub's client has many kinds, and no common base.
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"{source} is no folder, and Hugging Face did not give it: {reason}"
-        ) from error
-    return epath.Path(folder)
+def locate(
+    source: str, revision: str | None = None, check: Callable[[epath.Path], object] = bool
+) -> epath.Path:
+    """Returns a local folder, or the download of a model that is named as on Hugging Face.
 
-
-def read_json(file: epath.Path) -> dict[str, Any]:
-    if not file.exists():
-        raise UserError(f"There is no {file}.")
-    try:
-        content = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{file} is not JSON, or is cut short: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{file} does not hold a JSON object.")
-    return content
+    `check` may refuse a download by its config.json, before the weights are fetched.
+    """
+    if hub.is_name(source):
+        check(hub.download(source, [CONFIG_NAME], revision) / CONFIG_NAME)
+        return hub.download(source, _DOWNLOADED, revision)
+    if not (path := storage.path_of(source)).exists():
+        raise UserError(f"There is no folder {source}.{hub.advice(source)}")
+    return path if path.is_dir() else path.parent
 
 
 def read_tensors(folder: epath.Path) -> Iterator[Tensor]:

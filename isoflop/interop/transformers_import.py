@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from etils import epath
 
+from isoflop.data.tokenizers.tokenizer_files import read_json
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
-from isoflop.interop import linear_head, portable, tokenizer_import, transformers_files
+from isoflop.interop import linear_head, portable, transformers_files
 from isoflop.interop.families import FAMILIES
 from isoflop.interop.family import OWN_KEY, POOLED_HEADS, Family, HeadKind
 from isoflop.interop.portable import Portable
@@ -42,16 +43,25 @@ _OUTPUT = "lm_head.weight"
 _ANY_HEAD = Regression(input_length=4)
 
 
-def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Portable:
-    """Reads a Transformers folder: its config, its weights and, unless given, its vocabulary."""
-    file = folder / transformers_files.CONFIG_NAME
-    config = transformers_files.read_json(file)
+def locate(source: str, revision: str | None = None) -> epath.Path:
+    """Returns a model's folder. Weights are downloaded only if its config can be imported."""
+    return transformers_files.locate(source, revision, _read_config)
+
+
+def _read_config(file: epath.Path) -> tuple[dict[str, Any], Family, TransformerConfig]:
+    config = read_json(file)
     if (family := FAMILIES.get(str(config.get("model_type")))) is None:
         raise UserError(
             f"{file}: model_type is {config.get('model_type')!r}, and isoflop imports "
             f"{', '.join(FAMILIES)}."
         )
-    model = family.read_config(config, str(file))
+    return config, family, family.read_config(config, str(file))
+
+
+def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Portable:
+    """Reads a Transformers folder: its config, its weights and, unless given, its vocabulary."""
+    file = folder / transformers_files.CONFIG_NAME
+    config, family, model = _read_config(file)
     tensors = _tensors_by_canonical_name(family, folder)
     kind = _head_kind(family, config, model, tensors)
     naming = family.naming(model, kind)
@@ -60,7 +70,7 @@ def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Port
     if table not in tensors:
         raise UserError(f"{folder} lacks the tensor {table}.")
     rows = config.get("vocab_size") or len(tensors[table].read())
-    vocabulary = vocabulary or tokenizer_import.read_vocabulary(folder, family, rows)
+    vocabulary = vocabulary or Vocabulary.load(folder, rows)
     model = portable.with_rows(model, rows, vocabulary.ids, f"{folder}: {table}")
     model = _resolve_tying(model, config, tensors, table)
     linear = kind in POOLED_HEADS and model.pooler is None

@@ -12,6 +12,7 @@ from isoflop.config import gin_config, gin_sources
 from isoflop.config.doctor import resolve_doctor
 from isoflop.config.gin_flags import GinFlags
 from isoflop.config.study import resolve_study
+from isoflop.data.tokenizers import hub
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.study.design import Design
@@ -97,7 +98,8 @@ class Workload:
                 if not is_task or name.startswith("/") or "://" in name:
                     yield name
             folders = [catalog.data_dir, catalog.tfds_data_dir, *catalog.cache_dirs]
-            yield from filter(None, [*folders, catalog.vocabulary, job.checkpoint])
+            vocabulary = None if hub.is_name(catalog.vocabulary or "") else catalog.vocabulary
+            yield from filter(None, [*folders, vocabulary, job.checkpoint])
 
     def needs_data_dir(self) -> str | None:
         """A built-in data set that is read from files, if DATA_DIR does not say where they are."""

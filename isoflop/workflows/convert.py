@@ -1,5 +1,6 @@
 """Brings released models in, and writes isoflop's for Transformers and T5X."""
 
+import math
 from typing import Literal
 
 from isoflop import storage
@@ -32,13 +33,13 @@ def import_model(
     Args:
         source: a folder, or a name on Hugging Face, which is then downloaded.
         generator: ELECTRA's generator, to go with its discriminator.
-        vocabulary: a SentencePiece model, if the source has none.
+        vocabulary: a SentencePiece model or a Hugging Face tokeniser, if the source has none.
         revision: a branch, tag or commit on Hugging Face.
     """
     name, other = options.plain((source, generator))
     with storage.new_folder(storage.path_of(output)) as written:
-        given = Vocabulary.load(vocabulary) if vocabulary else None
-        folder = transformers_files.locate(name, revision)
+        given = Vocabulary.load(vocabulary, rows=math.inf) if vocabulary else None
+        folder = transformers_import.locate(name, revision)
         named = storage.path_of(source)  # Unlike `folder`, it may be one file.
         if (folder / transformers_files.CONFIG_NAME).exists():
             model = transformers_import.read_model(folder, given)
@@ -51,7 +52,7 @@ def import_model(
             )
         exported = folder / transformers_import.GENERATOR_FOLDER
         if other or exported.is_dir():
-            its_folder = transformers_files.locate(other) if other else exported
+            its_folder = transformers_import.locate(other) if other else exported
             model = transformers_import.with_generator(model, its_folder)
         model.save(written, name)
     return load(output)

@@ -40,7 +40,9 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None) ->
     """Returns a folder with the repository's files that match `patterns`, and maybe others."""
     import huggingface_hub
 
-    logger.info("There is no folder %s, so it is taken from Hugging Face.", name, extra={"once": True})
+    logger.info(
+        "There is no folder %s, so it is taken from Hugging Face.", name, extra={"once": True}
+    )
     try:
         folder = huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]

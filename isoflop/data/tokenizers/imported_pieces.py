@@ -108,7 +108,9 @@ class ImportedPieces:
     def _naming(self) -> tokenizers.Tokenizer:
         """The tokeniser that reads every special token's name as that token."""
         listed = self._whole.get_added_tokens_decoder()
-        self._whole.add_special_tokens([n for t, n in self.special_names.items() if t not in listed])
+        self._whole.add_special_tokens(
+            [n for t, n in self.special_names.items() if t not in listed]
+        )
         return self._whole
 
     def _without_special_tokens(self) -> tokenizers.Tokenizer:

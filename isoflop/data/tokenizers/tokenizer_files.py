@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import functools
+import hashlib
 import json
 import math
 import re
@@ -19,6 +21,7 @@ from isoflop.data.tokenizers.sentence_pieces import SentencePieces, without_sent
 from isoflop.data.tokenizers.tokenizer_classes import BERT, CLASSES, T5, Options, TokenizerClass
 from isoflop.errors import UserError
 
+CONFIG_NAME = "config.json"
 WHOLE_NAME = "tokenizer.json"
 PIECE_FILES = (WHOLE_NAME, "vocab.txt", "vocab.json", "merges.txt", "spiece.model")
 OPTION_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -46,21 +49,33 @@ def count_ids(folder: epath.Path) -> int:
     return max((token["id"] + 1 for token in added), default=0)
 
 
-def read_file(file: epath.Path, rows: int | None = None) -> bytes:
-    """Returns the vocabulary.model of a tokenizer.json, with `Tokenizer.from_file`'s ids.
+def read(path: epath.Path, rows: float | None = None) -> bytes:
+    """Returns the content of a vocabulary.model.
 
     Args:
-        rows: of the embedding table of a trained model. Without, the special tokens that some
+        path: a folder, for `AutoTokenizer`'s ids, or a file, for `Tokenizer.from_file`'s.
+        rows: of a trained model's embedding table. With None, the special tokens that some
             objective needs are added.
     """
+    folder = path if path.is_dir() else path.parent
+    files = {path, *(folder / name for name in (*PIECE_FILES, *OPTION_FILES, CONFIG_NAME))}
+    contents = (f.read_bytes() for f in sorted(files) if f.exists() and not f.is_dir())
+    return _read(path, rows, tuple(hashlib.sha256(content).digest() for content in contents))
+
+
+@functools.lru_cache(maxsize=4)
+def _read(path: epath.Path, rows: float | None, _digests: tuple[bytes, ...]) -> bytes:
+    return _read_folder(path, rows) if path.is_dir() else _read_file(path, rows)
+
+
+def _read_file(file: epath.Path, rows: float | None) -> bytes:
     options = _options(file.parent) if file.name == WHOLE_NAME else {}
     with _damaged(file):
         tokenizer = Tokenizer.from_str(json.dumps(read_json(file)))
     return _serialised(tokenizer, _named_roles(options, {}), file, rows, guess=True)
 
 
-def read_folder(folder: epath.Path, rows: int | None = None) -> bytes:
-    """Returns the vocabulary.model of a folder, with `AutoTokenizer`'s ids. `rows` is as above."""
+def _read_folder(folder: epath.Path, rows: float | None) -> bytes:
     options = _options(folder)
     known = _class_of(folder, options)
     with _damaged(folder):
@@ -93,7 +108,11 @@ def read_folder(folder: epath.Path, rows: int | None = None) -> bytes:
 
 
 def _serialised(
-    tokenizer: Tokenizer, roles: Mapping[str, str], path: epath.Path, rows: int | None, guess: bool
+    tokenizer: Tokenizer,
+    roles: Mapping[str, str],
+    path: epath.Path,
+    rows: float | None,
+    guess: bool,
 ) -> bytes:
     roles = {role: name for role, name in roles.items() if tokenizer.token_to_id(name) is not None}
     if guess or not rows:
@@ -132,7 +151,7 @@ def _options(folder: epath.Path) -> dict[str, Any]:
 
 def _class_of(folder: epath.Path, options: Options) -> TokenizerClass | None:
     """None stands for any other class, whose tokenizer.json is used as it is."""
-    config = _optional_json(folder / "config.json")
+    config = _optional_json(folder / CONFIG_NAME)
     declared = options.get("tokenizer_class") or config.get("tokenizer_class")
     name = str(declared or config.get("model_type") or "")
     known = CLASSES.get(re.sub("Tokenizer(Fast)?$", "", name).lower())
@@ -156,7 +175,9 @@ def _description(
         return read_json(folder / WHOLE_NAME), []
     files = [str(storage.local_copy(folder / name)) for name in known.files]
     if known.files != T5.files:
-        model = models.WordPiece.from_file(*files) if known is BERT else models.BPE.from_file(*files)
+        model = (
+            models.WordPiece.from_file(*files) if known is BERT else models.BPE.from_file(*files)
+        )
         return json.loads(Tokenizer(model).to_str()), []
     proto = ModelProto.FromString(without_sentinels(epath.Path(files[0]).read_bytes()))
     scores = [(piece.piece, piece.score) for piece in proto.pieces]

@@ -1,5 +1,6 @@
 """isoflop infer"""
 
+import dataclasses
 import sys
 from typing import Any
 
@@ -13,6 +14,8 @@ from isoflop.workflows import infer, jobs
 def run(
     flags: GinFlags, checkpoint: list[str] | None, submission: str | None, **options: Any
 ) -> None:
+    if submission:  # As a default: a SPLIT on the command line comes after it.
+        flags = dataclasses.replace(flags, bindings=("SPLIT = 'test'", *flags.bindings))
     job = gin_config.resolve_job(
         flags.binding(CHECKPOINT_PATH=checkpoint), jobs.Inference, "runs/infer.gin",
         "This config does not infer. Use --gin_file=runs/infer.gin alone.",

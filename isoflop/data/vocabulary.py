@@ -75,6 +75,8 @@ class Vocabulary:
             )
         try:
             return cls(_model_at(path, rows))
+        except UserError:
+            raise
         except (RuntimeError, ValueError) as error:
             raise UserError(
                 f"{path} is not a SentencePiece model, a tokenizer.json or a stored vocabulary."
@@ -177,7 +179,7 @@ def _model_at(path: epath.Path, rows: float | None) -> bytes:
             return stored
     if not any((path / name).exists() for name in tokenizer_files.PIECE_FILES):
         raise UserError(
-            f"There is no vocabulary at {path}: it has no {FILE_NAME}, and no tokenizer.json. "
+            f"There is no vocabulary at {path}: it has no tokenizer.json or {FILE_NAME}. "
             "Name a SentencePiece model by its file. `isoflop vocab` trains one."
         )
     return tokenizer_files.read(path, rows)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from isoflop.data.token_ids import TokenIds
+from isoflop.errors import UserError
 from isoflop.models import KeyStream, Transformer, TransformerConfig, decoding
 from isoflop.models.decoding import Strategy
 from isoflop.objectives.base import Batch, real_positions
@@ -100,6 +101,11 @@ class Ensemble:
                     [rows[index] for index in chosen], size, limits[name]
                 )
             outputs = jax.device_get(function(self.backbones, placement.put(batch), seed))
+            if not np.isfinite(outputs[-1][: len(chosen)]).all():
+                raise UserError(
+                    "The model gave a log probability that is not a number. Its weights are "
+                    "damaged, or overflow in this DTYPE: try 'float32'."
+                )
             for index, *row in zip(chosen, *outputs, strict=False):
                 results[index] = tuple(row)
         return results
@@ -112,6 +118,8 @@ class Ensemble:
         lengths = np.zeros(size, np.int32)
         for index, row in enumerate(rows):
             tokens[index, : len(row)], lengths[index] = row, len(row)
+        if tokens.max() >= self.ids.size:  # JAX would look it up as NaN.
+            raise UserError(f"The id {tokens.max()} is outside the model's {self.ids.size:,} ids.")
         return tokens, lengths
 
 

@@ -26,7 +26,7 @@ from isoflop.training.distributed import hosts
 logger = logging.getLogger(__name__)
 
 # Raise this with any change that makes the same examples give other vocabularies or records.
-_REVISION = 3
+_REVISION = 4
 _SHARED_NAME = ".prepared"
 
 _shared: contextvars.ContextVar[epath.Path | None] = contextvars.ContextVar("shared", default=None)

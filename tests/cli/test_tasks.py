@@ -99,7 +99,7 @@ def test_an_encoder_decoder_trains_on_every_task_in_a_packed_mixture_with_text(
     assert again[averages[0]]["examples"] < scores[averages[0]]["examples"]
     assert "has no labels" in on_tuned("eval", "glue_rte", "--gin.SPLIT=test", status=2).err
 
-    flags = "--gin.SPLIT=test", f"--submission={tmp_path}/sent", LENGTHS
+    flags = f"--submission={tmp_path}/sent", LENGTHS
     on_tuned("infer", "[glue, super_glue]", *flags)
     sent = {file.name: file.read_text().splitlines() for file in (tmp_path / "sent").iterdir()}
     assert len(sent) == 17

@@ -173,7 +173,7 @@ UP = "electra.encoder.layer.1.intermediate.dense.weight"
         (remove("vocabulary.model", "tokenizer.json"), "has no tokenizer.json"),
         (
             lambda f: [remove("vocabulary.model")(f), truncate("tokenizer.json")(f)],
-            "tokenizer.json is cut short",
+            "tokenizer.json is not JSON, or is cut short",
         ),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "a pickle"),
         (edit_tensors(lambda t: t.pop(UP)), f"lacks the tensor {UP}"),

@@ -30,7 +30,8 @@ ONE_ARM = [
 ]  # fmt: skip
 SMALLER_SEARCH = [
     "--gin.SEARCH_BUDGET=1e8", "--gin.Trapezoid.warmup_steps=1", "--gin.LEARNING_RATES=[]",
-    "--gin.FINETUNE_LEARNING_RATES=[1e-3, 1e-2]",
+    "--gin.FINETUNE_LEARNING_RATES=[1e-3, 1e-2]", "--gin.SEARCH_SEEDS=[1000]",
+    "--gin.SEARCH_EXTENSIONS=0",
 ]  # fmt: skip
 SMALLER_BENCHMARK = [
     "--gin.TransformerConfig.num_layers=1", "--gin.BATCH_SIZE=2", "--gin.VOCABULARY_SIZE=256",

@@ -73,6 +73,7 @@ class StudyOptions(ArmOptions, total=False):
     finetune_learning_rates: Sequence[float]
     search_budget: float | None
     search_seeds: Sequence[int]
+    search_extensions: int
     split: str
     max_examples: int | None
     parallel_jobs: int

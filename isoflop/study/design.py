@@ -36,6 +36,7 @@ class SharedSettings(Settings):
         variables: what the arms may differ in, besides objective, architecture and size.
         learning_rates, finetune_learning_rates: the sweep tries every arm at these, at
             `search_budget` and with `search_seeds`.
+        search_extensions: how often it may add a rate at each end at which a best one lies.
         watts: the power of one device.
         parallel_jobs: how many jobs share a CPU at once. Only tiny models gain.
         keep_pretraining: runs that other code of isoflop pretrained count as today's would.
@@ -51,7 +52,8 @@ class SharedSettings(Settings):
     learning_rates: tuple[float, ...] = ()
     finetune_learning_rates: tuple[float, ...] = ()
     search_budget: float | None = None
-    search_seeds: tuple[int, ...] = (1000,)
+    search_seeds: tuple[int, ...] = (1000, 1001, 1002)
+    search_extensions: int = 2
     watts: float | None = None
     split: str = "validation"
     max_examples: int | None = None
@@ -69,6 +71,7 @@ class SharedSettings(Settings):
             self.require(name, 0 < len(values) == len(set(values)), "one or more, all different")
         self.require("budgets", min(self.budgets) > 0, "above 0")
         self.require_positive("max_examples", "parallel_jobs", "search_budget", "watts")
+        self.require("search_extensions", self.search_extensions >= 0, "0 or more")
         for name in ("learning_rates", "finetune_learning_rates"):
             rates = getattr(self, name)
             fit = len(rates) == len(set(rates)) != 1 and min(rates, default=1) > 0

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -17,7 +17,9 @@ from isoflop.errors import DamagedError
 from isoflop.models.config import auto_dtype
 from isoflop.storage import PathLike
 from isoflop.study.grid import GridPoint, Readout
-from isoflop.study.learning_rate_sweep import Sweep, SweepResult
+from isoflop.study.search.choice import SweepResult
+from isoflop.study.search.grids import RateGrids
+from isoflop.study.search.sweep import Sweep
 from isoflop.training import own_code, run_folder
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 
@@ -26,6 +28,7 @@ SCORES_NAME = "scores.json"
 RATES_NAME = "rates.json"
 IN_PROGRESS_NAME = "in_progress"
 EARLIER_NAME = "earlier"
+GRIDS_NAME = "grids.json"
 
 _KINDS = ("pretrain", "trunk", "finetune", "search")
 _FOLDERS = (*_KINDS, "jobs", "slurm", IN_PROGRESS_NAME, EARLIER_NAME)
@@ -85,6 +88,18 @@ class StudyFolder:
         code = _code(own_code.of_search, *sorted(trials))
         return self._name("search", sweep.points[0].arm[:40], sweep.key, code)
 
+    def extension(self, sweeps: Sequence[Sweep]) -> str:
+        """Of the job that extends the grids after all these sweeps' trials."""
+        parts = [parts_of(self.sweep(sweep)) for sweep in sweeps]
+        key = settings.fingerprint(sorted(one.key for one in parts))
+        code = _code(own_code.of_search, *sorted({one.code for one in parts}))
+        return self._name("search", "grids", key, code)
+
+    def held_out_loss(self, point: GridPoint, text_key: str) -> str:
+        scoring = _code(own_code.of_readout, parts_of(self.pretraining(point)).code)
+        key, code = settings.fingerprint([point.key, text_key]), _code(own_code.of_search, scoring)
+        return self._name("search", f"loss-{_label(point)}", key, code)
+
     def is_kept(self, point: GridPoint) -> bool:
         """Whether other code than today's did the point's pretraining, or some of it."""
         return bool(point.run) and parts_of(self.pretraining(point)).code != _code_of(point)
@@ -116,6 +131,15 @@ class StudyFolder:
     def write_sweep_result(self, name: str, result: SweepResult) -> None:
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(result)}
         storage.write_json(self.locate(name) / RATES_NAME, content)
+
+    def rate_grids(self, name: str) -> RateGrids | None:
+        if not (file := self.locate(name) / GRIDS_NAME).exists():
+            return None
+        return RateGrids.of(storage.read_versioned(file, FORMAT_VERSION))
+
+    def write_rate_grids(self, name: str, grids: RateGrids) -> None:
+        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(grids)}
+        storage.write_json(self.locate(name) / GRIDS_NAME, content)
 
     def auto_dtypes(self, names: Iterable[str]) -> list[str]:
         """Returns what the dtype "auto" meant to those of these runs that have begun."""

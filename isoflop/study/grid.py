@@ -12,6 +12,7 @@ from isoflop.models import TransformerConfig
 from isoflop.study.design import Design
 from isoflop.study.fairness import require_alike
 from isoflop.study.runs import PretrainingSpec, ReadoutRun, ReadoutSpec, RunBuilder
+from isoflop.study.sizes import HeldOutLoss
 from isoflop.study.trunk import begins_like
 from isoflop.tasks.built_in import GROUPS
 from isoflop.training.checkpointing.checkpoints import Checkpoint
@@ -144,6 +145,7 @@ class Grid:
         require_alike("vocabulary", design.variables, vocabularies, remedy)
         self.series = _all_series(design, builder)
         self._check_arms()
+        self.losses = self._comparable_losses()
 
     def expand(self, rates: Mapping[Series, Rates]) -> list[GridPoint]:
         """Returns each distinct pretraining of these series, at every budget and seed."""
@@ -192,6 +194,21 @@ class Grid:
             Readout(series.arm, series.protocol, one, builder.readout(one)) for one in specs
         ]
         return GridPoint(series, spec, pretraining, None if is_trial else trunk, tuple(readouts))
+
+    def _comparable_losses(self) -> dict[Series, HeldOutLoss]:
+        """Returns the held-out loss of each size of each arm whose sizes it can rank."""
+        losses = {}
+        for name in self.design.arm_names if self.design.num_sizes > 1 else ():
+            found = {
+                one: loss
+                for one in self.series
+                if one.arm == name
+                and isinstance(one.settings, Pretraining)
+                and (loss := self.builder.held_out_loss(one.settings))
+            }
+            if len(found) == self.design.num_sizes and len({x.key for x in found.values()}) == 1:
+                losses |= found
+        return losses
 
     def _check_arms(self) -> None:
         by_arm = {one: self.points(one, Rates()) for one in self.series if one.is_arm}

@@ -46,9 +46,14 @@ def about(grid: Grid, points: Sequence[GridPoint]) -> list[str]:
         for name in dict.fromkeys(point.arm for point in could_share if not point.trunk)
     ]
     if design.num_sizes > 1 and design.readout.candidates == 1:
-        notes.append(
-            "Every read-out holds out some training examples, on which the best size is chosen."
-        )
+        notes.append("Every read-out holds out some training examples, and is scored on them too.")
+    ranked = {series.arm for series in grid.losses}
+    notes += [
+        f"The sizes of {name} are ranked by their scores on held-out examples. A loss would need "
+        "held-out text, and one vocabulary, length and corruption for all."
+        for name in design.arm_names
+        if design.num_sizes > 1 and name not in ranked
+    ]
     remarks = dict.fromkeys(r.built.evaluator.store.about["remark"] for r in points[0].readouts)
     return [*notes, *filter(None, remarks)]
 
@@ -62,6 +67,7 @@ def variable_keys(design: Design, first_run: Run) -> dict[str, str]:
         *(readout, design.split, design.num_sizes > 1),
         *(sorted(design.learning_rates), sorted(design.finetune_learning_rates)),
         design.search_budget,
+        design.search_budget and (len(design.search_seeds), design.search_extensions),
         own_code.of_readout(),  # So scores of unlike code never share a curve.
     ]
     shared = {

@@ -1,7 +1,8 @@
-"""Plans a study in two steps: the sweep's jobs, and then the grid's at the rates that it picked."""
+"""Plans a study in two steps: the search's jobs, and then the grid's at the rates it picked."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 from isoflop import settings
@@ -17,15 +18,17 @@ from isoflop.study.jobs.job import (
     AwaitedJob,
     Branch,
     Job,
-    PickRatesJob,
+    LossJob,
     PretrainingJob,
     ReadoutJob,
     RunOutput,
     run_folders,
 )
-from isoflop.study.learning_rate_sweep import Sweep, SweepResult, Trial, plan_sweeps
 from isoflop.study.reasons import Reason, in_words, why_they_run
 from isoflop.study.runs import PretrainingSpec, RunBuilder
+from isoflop.study.search.choice import SweepResult
+from isoflop.study.search.rounds import Search
+from isoflop.study.search.sweep import Sweep
 from isoflop.tasks import preparation
 from isoflop.training.checkpointing import bucket_checkpoints
 from isoflop.training.distributed import hosts
@@ -42,6 +45,7 @@ class PlanSummary:
         flops: what it takes to pretrain, to search and to read out, with a trunk counted once.
         pretraining_jobs, readouts: how many are left to run, and how many there are.
         reasons: why each of those is to run, if the folder has jobs already.
+        most_added_flops: what the search may take besides, if it extends its grids all it can.
     """
 
     table: Table
@@ -51,12 +55,18 @@ class PlanSummary:
     readouts: tuple[int, int]
     folder: str | None
     reasons: Sequence[Reason] = ()
+    most_added_flops: float = 0
 
     @property
     def text(self) -> str:
         """All but the table."""
         parts = ", ".join(f"{flops_text(flops)} to {what}" for what, flops in self.flops.items())
         total = f"Total: {flops_text(sum(self.flops.values()))} FLOPs ({parts})."
+        if most := self.most_added_flops:
+            total += (
+                "\nIf a best learning rate is at the edge of its grid, the search tries more for "
+                f"all arms, for at most {flops_text(most)} FLOPs. SEARCH_EXTENSIONS limits that."
+            )
         left = "To run: {} of {} pretraining jobs and {} of {} read-outs".format(
             *self.pretraining_jobs, *self.readouts
         )
@@ -94,34 +104,23 @@ class Plan:
         self._grid = Grid(design, builder)
         self.design_key = design.key()
         self.outline = self._grid.expand(dict.fromkeys(self._grid.series, Rates()))
-        self.sweeps = plan_sweeps(self._grid)
-        self._sweep_of = {series: sweep for sweep in self.sweeps for series in sweep.series}
-        self._results: dict[Sweep, SweepResult] = {}
+        self._search = Search(self._grid, folder, self._trial_jobs)
+        self._picked = 0  # How many sweeps had ended when the points were made.
         self._points: list[GridPoint] | None = None
+        self._awaited = self.outline
         self._grid_jobs: list[Job] | None = None
 
-    @functools.cached_property
+    @property
+    def sweeps(self) -> list[Sweep]:
+        """Each with its trials so far. They stay the same objects once any has a result."""
+        self._search.refresh()
+        return self._search.sweeps
+
+    @property
     def sweep_jobs(self) -> list[Job]:
-        """Step one: each sweep's trials, and a job that picks its rates."""
-        jobs: list[Job] = []
-        for sweep in self.sweeps:
-            trials = []
-            for point in sweep.points:
-                rate = point.spec.rate
-                title = f"search: {point.title}" + (f", rate {rate:g}" if rate else "")
-                jobs += self._point_jobs(point, title, (), point.flops)
-                trials += [
-                    (Trial(rate or 0, r.name, r.spec.rate or 0), self.folder.readout(point, r))
-                    for r in point.readouts
-                ]
-            needs = tuple(r.built.key for point in sweep.points for r in point.readouts)
-            jobs.append(
-                PickRatesJob(
-                    key=sweep.key, title=f"learning rates of {sweep.title}", needs=needs,
-                    trials=tuple(trials), output=self.folder.sweep(sweep),
-                )
-            )  # fmt: skip
-        return jobs
+        """Step one: the trials, and the jobs that extend the grids and pick the rates."""
+        self._search.refresh()
+        return self._search.jobs()
 
     def grid_jobs(self) -> list[Job]:
         """Step two: the jobs of the grid. Those whose sweep is unfinished are only announced."""
@@ -136,31 +135,27 @@ class Plan:
 
     def sweep_results(self) -> dict[Sweep, SweepResult]:
         """Returns those of the sweeps that are finished."""
-        for sweep in self.sweeps:
-            if sweep not in self._results and (
-                result := self.folder.sweep_result(self.folder.sweep(sweep))
-            ):
-                self._results[sweep], self._points, self._grid_jobs = result, None, None
-        return self._results
+        self._search.refresh()
+        return self._search.results
 
     def points(self) -> list[GridPoint]:
         """Returns the grid at the picked rates, without the series that wait for a sweep."""
-        results = self.sweep_results()
-        if self._points is None:
-            sweeps = {series: self._sweep_of.get(series) for series in self._grid.series}
-            self._points = self._grid.expand(
-                {
-                    series: results[sweep].rates if sweep else Rates()
-                    for series, sweep in sweeps.items()
-                    if sweep is None or sweep in results
-                }
-            )
+        picked = len(self.sweep_results())
+        if self._points is None or picked != self._picked:
+            rates = {one: self._search.rates_of(one) for one in self._grid.series}
+            self._points = self._grid.expand({one: its for one, its in rates.items() if its})
+            self._picked, self._grid_jobs = picked, None
+            self._awaited = [point for point in self.outline if not rates[point.series]]
         return self._points
 
     def awaited_points(self) -> list[GridPoint]:
         """Returns the part of the outline that the last call of `points` left out."""
-        unfinished = {s for s, sweep in self._sweep_of.items() if sweep not in self._results}
-        return [point for point in self.outline if point.series in unfinished]
+        return self._awaited
+
+    def held_out_loss(self, point: GridPoint) -> float:
+        """Returns the loss that ranks the point among its arm's sizes, or NaN."""
+        saved = (name := self._loss_folder(point)) and self.folder.scores(name)
+        return saved["scores"]["loss"]["value"] if saved and saved["scores"] else math.nan
 
     @functools.cached_property
     def notes(self) -> list[str]:
@@ -201,6 +196,7 @@ class Plan:
             ),
             str(self.folder.path),
             why_they_run(self.folder, known, awaited, run_folders(self.graph().unfinished())),
+            self._search.most_added_flops(),
         )
 
     def unscored(self, points: Sequence[GridPoint]) -> int:
@@ -224,8 +220,8 @@ class Plan:
 
     def _trunk_jobs(self, points: Sequence[GridPoint]) -> Iterator[Job]:
         """Yields, for each point along a trunk, the trunk's next piece and then its own jobs."""
-        sweep = self._sweep_of.get(points[0].series)
-        needs: tuple[str, ...] = (sweep.key,) if sweep else ()
+        sweep = self._search.key_of(points[0].series)
+        needs: tuple[str, ...] = (sweep,) if sweep else ()
         trunk = None
         for place, (trunk_flops, own_flops) in enumerate(added_flops(points)):
             point = points[place]
@@ -242,6 +238,10 @@ class Plan:
                 yield job
                 needs, trunk = (job.key,), job.output
             yield from self._point_jobs(point, point.title, needs, own_flops, sweep, trunk)
+            yield from self._loss_jobs(point, sweep)
+
+    def _trial_jobs(self, point: GridPoint, title: str) -> Iterator[PretrainingJob | ReadoutJob]:
+        return self._point_jobs(point, title, (), point.flops)
 
     def _point_jobs(
         self,
@@ -249,16 +249,15 @@ class Plan:
         title: str,
         needs: tuple[str, ...],
         flops: float,
-        sweep: Sweep | None = None,
+        sweep: str | None = None,
         trunk: RunOutput | None = None,
-    ) -> Iterator[Job]:
-        """Yields the point's pretraining and its read-outs. `sweep` is what picks their rates."""
-        pretrained, unswept_spec = None, _without_rate(point.spec)
+    ) -> Iterator[PretrainingJob | ReadoutJob]:
+        """Yields the point's pretraining and its read-outs. The job `sweep` picks their rates."""
+        pretrained = None
         if point.run:
-            branch, unswept = self._branch(point), self.builder.pretraining(unswept_spec)
-            assert isinstance(unswept, Run)
+            branch = self._branch(point)
             job = PretrainingJob(
-                key=_job_key(sweep, unswept.config_key) if sweep else point.key, title=title,
+                key=self._pretraining_key(point, sweep), title=title,
                 needs=needs, flops=flops, spec=point.spec, run_key=point.key, start=trunk,
                 output=branch.run, branches=(branch,), gin_text=point.gin_text,
             )  # fmt: skip
@@ -278,15 +277,36 @@ class Plan:
                 run_key=readout.built.key, output=self.folder.readout(point, readout),
             )  # fmt: skip
 
+    def _pretraining_key(self, point: GridPoint, sweep: str | None) -> str:
+        if not sweep:
+            return point.key
+        unswept = self.builder.pretraining(_without_rate(point.spec))
+        assert isinstance(unswept, Run)
+        return _job_key(sweep, unswept.config_key)
+
+    def _loss_jobs(self, point: GridPoint, sweep: str | None) -> Iterator[LossJob]:
+        if output := self._loss_folder(point):
+            text, needed = self._grid.losses[point.series].key, self._pretraining_key(point, sweep)
+            yield LossJob(
+                key=settings.fingerprint([needed, text]), title=f"{point.title}, held-out loss",
+                needs=(needed,), spec=point.spec, text_key=text, output=output,
+                start=self._branch(point).run,
+            )  # fmt: skip
+
+    def _loss_folder(self, point: GridPoint) -> str | None:
+        loss = None if point.readouts[0].spec.is_trial else self._grid.losses.get(point.series)
+        return self.folder.held_out_loss(point, loss.key) if loss else None
+
     def _branch(self, point: GridPoint) -> Branch:
         assert point.run
-        readouts = tuple(self.folder.readout(point, readout) for readout in point.readouts)
-        return Branch(RunOutput(self.folder.pretraining(point), point.run.steps), readouts)
+        readouts = [self.folder.readout(point, readout) for readout in point.readouts]
+        users = *readouts, *filter(None, [self._loss_folder(point)])
+        return Branch(RunOutput(self.folder.pretraining(point), point.run.steps), users)
 
 
-def _job_key(sweep: Sweep | None, key_without_rates: str) -> str:
+def _job_key(sweep: str | None, key_without_rates: str) -> str:
     """A job's key names its sweep and not the picked rates, so it is known before they are."""
-    return settings.fingerprint([sweep.key, key_without_rates]) if sweep else key_without_rates
+    return settings.fingerprint([sweep, key_without_rates]) if sweep else key_without_rates
 
 
 def _without_rate(spec: PretrainingSpec) -> PretrainingSpec:

@@ -47,6 +47,7 @@ def _rows(plan: Plan, point: GridPoint) -> Iterator[dict[str, Any]]:
         "pretrain_run": folder.pretraining(point) if point.run else "",
         "arm_key": point.arm_key,
         "protocol_version": results.PROTOCOL_VERSION,
+        "held_out_loss": plan.held_out_loss(point),
         **{f"{variable}_key": key for variable, key in plan.variable_keys.items()},
         **_other_costs(point),
     }
@@ -116,7 +117,7 @@ def _notes(plan: Plan, auto_dtypes: list[str]) -> StudyNotes:
                 edges.setdefault(macro, []).append(f"{choice.rate:g} for {what}")
         warnings += [
             f"The best rate of {sweep.title} is at the edge of {macro} ({', '.join(rates)}), so it "
-            "may be held back. Widen the grid."
+            "may be held back. Move the grid, or raise SEARCH_EXTENSIONS."
             for macro, rates in edges.items()
         ]
     return StudyNotes(notes, warnings)

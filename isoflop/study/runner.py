@@ -1,11 +1,11 @@
-"""Runs a whole study: the sweep, then the grid, then the report."""
+"""Runs a whole study: the search, round by round, then the grid, then the report."""
 
 import contextlib
 import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import jax
@@ -16,7 +16,7 @@ from isoflop.errors import FailedError
 from isoflop.study.jobs.cost import Meter
 from isoflop.study.jobs.executor import JobExecutor
 from isoflop.study.jobs.graph import JobGraph, run_in_order
-from isoflop.study.jobs.job import Job, run_folders
+from isoflop.study.jobs.job import AwaitedJob, Job, run_folders
 from isoflop.study.plan import Plan
 from isoflop.study.publishing import publish_progress, publish_report
 from isoflop.study.worker import store_jobs
@@ -116,9 +116,10 @@ def _run_both_steps(
     halt: Callable[[], None] = stopping.request,
     before_step: Callable[[Plan], None] = lambda _: None,
 ) -> None:
-    left = plan.graph().unfinished()
-    tracker.expect(sum(job.flops for job in left))
-    total, done, next_update = len(left), 0, -math.inf
+    expected = {job.key: job.flops for job in plan.graph().unfinished()}
+    tracker.expect(sum(expected.values()))
+    total, done, next_update = len(expected), 0, -math.inf
+    attempted: set[str] = set()
 
     def update_results() -> None:
         """After every job, but less often in a bucket, where reading each job's folder is slow."""
@@ -134,15 +135,23 @@ def _run_both_steps(
         logger.info("[%d/%d] %s: %s", done, total, job.title, line)
         hosts.on_first(update_results)
 
-    def run_step(keys: set[str]) -> None:
-        graph = plan.graph()
-        if jobs := [job for job in graph.unfinished() if job.key in keys]:
+    def run_step(wanted: Iterable[Job]) -> bool:
+        """Attempts those that are unfinished, each once. Returns whether there were any."""
+        nonlocal total
+        graph, keys = plan.graph(), {job.key for job in wanted}
+        waiting = [job for job in graph.unfinished() if job.key not in attempted]
+        if jobs := [job for job in waiting if job.key in keys]:
+            total = done + len(waiting)
+            tracker.expect_more(sum(job.flops - expected.get(job.key, 0) for job in jobs))
+            attempted.update(job.key for job in jobs)
             before_step(plan)
             run_in_order(jobs, lambda job: attempt(graph, job), at_once, after_each, halt)
+        return bool(jobs)
 
     hosts.on_first(update_results)
-    run_step({job.key for job in plan.sweep_jobs})
-    run_step({job.key for job in plan.grid_jobs()})
+    while run_step(job for job in plan.sweep_jobs if not isinstance(job, AwaitedJob)):
+        pass  # Each round of the search decides on the next.
+    run_step(plan.grid_jobs())
 
 
 def _check_devices(plan: Plan) -> None:

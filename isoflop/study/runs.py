@@ -17,6 +17,7 @@ from isoflop.evaluation.evaluator import Evaluator
 from isoflop.models import TransformerConfig
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.no_pretraining import NoPretraining
+from isoflop.study.sizes import HeldOutLoss, held_out_loss
 from isoflop.study.trunk import trunk_of
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.sources import Source, open_store, streams
@@ -140,6 +141,9 @@ class RunBuilder:
 
     def readout(self, spec: ReadoutSpec) -> ReadoutRun:
         return self._once(("readout", spec), lambda: self._readout(spec))
+
+    def held_out_loss(self, job: Pretraining) -> HeldOutLoss | None:
+        return self._once(("loss", job), lambda: held_out_loss(job, *self.corpus(job)))
 
     def caveats(self, spec: ReadoutSpec) -> tuple[Caveat, ...]:
         """Returns what this read-out's scores must say of its pretraining, training and split."""

@@ -20,7 +20,15 @@ from isoflop.study.jobs import graph
 from isoflop.study.jobs.cost import Meter
 from isoflop.study.jobs.executor import JobExecutor
 from isoflop.study.jobs.graph import JobGraph
-from isoflop.study.jobs.job import AwaitedJob, Job, PickRatesJob, from_json, run_folders, to_json
+from isoflop.study.jobs.job import (
+    AwaitedJob,
+    ExtendGridsJob,
+    Job,
+    PickRatesJob,
+    from_json,
+    run_folders,
+    to_json,
+)
 from isoflop.study.plan import Plan
 from isoflop.study.runs import RunBuilder
 from isoflop.tasks import preparation
@@ -52,8 +60,8 @@ def run_job(design: Design, output: PathLike, key: str) -> str:
     line = f"{job.title}: {worker.attempt(job)}"
     if not hosts.on_first(lambda: job.is_finished(worker.folder)):
         raise FailedError(line)
-    if isinstance(job, PickRatesJob):
-        worker.plan()  # Step two, so that the jobs that were queued behind this one need not.
+    if isinstance(job, ExtendGridsJob | PickRatesJob):
+        worker.plan()  # So that the jobs that were queued behind this one need not.
     return line
 
 

@@ -21,7 +21,7 @@ _NO_NUMBERS = (
     "training.cost.conventions", "training.cost.hardware_plan", "training.distributed.hosts",
     "training.distributed.stopping", "training.doctor", "training.live_code", "training.logs",
     "training.own_code", "training.run_folder", "training.user_code", "version", "workflows",
-    "workflows.jobs.evaluation", "workflows.jobs.inference", "workflows.jobs.validation",
+    "workflows.jobs.evaluation", "workflows.jobs.inference",
 )  # fmt: skip
 # These reach a job only through its tokens, which its key hashes.
 _TOKENS = (
@@ -36,7 +36,7 @@ _TRAINING = (
     "study.jobs.executor", "study.runs", "study.trunk", "tasks.mixing", "tasks.seqio.stream",
     "tasks.training_data", "training.checkpointing.checkpoints", "workflows.jobs",
 )  # fmt: skip
-_SEARCH = ("study.learning_rate_sweep",)
+_SEARCH = ("study.search", "study.sizes", "workflows.jobs.validation")
 _ROLES = {
     name: role
     for role, names in {
@@ -86,7 +86,7 @@ def of_readout() -> dict[str, str]:
 
 
 def of_search() -> dict[str, str]:
-    """Returns those that choose among the learning rates that were tried."""
+    """Returns those that choose among the learning rates and the sizes that were tried."""
     return _of(_with_role("search"))
 
 

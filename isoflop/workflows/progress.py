@@ -62,6 +62,10 @@ class ProgressTracker:
         self._expected, self._done, self._started = flops, 0.0, time.monotonic()
         self.advance(0)
 
+    def expect_more(self, flops: float) -> None:
+        """Adds FLOPs that the study turns out to need."""
+        self._expected += flops
+
     def advance(self, flops: float) -> None:
         """Credits the study with FLOPs, such as those that another process spent."""
         if not self._expected:

@@ -8,14 +8,14 @@ import pytest
 
 import isoflop as package
 from isoflop.errors import UserError
-from isoflop.study.learning_rate_sweep import Trial, pick_rates
+from isoflop.study.search.choice import Score, Trial, pick_rates
 from tests import tiny
 from tests.study.plans import planned
 
 ONE_ARM = ["--gin.ARMS={'mlm': ['objectives/mlm.gin']}", "--gin.SEEDS=[0]", "--gin.BUDGETS=[1e8]"]
 GRIDS = [
     "--gin.LEARNING_RATES=[0.03, 0.01, 1e9]", "--gin.FINETUNE_LEARNING_RATES=[1e-6, 0.1]",
-    "--gin.SEARCH_BUDGET=2e8",
+    "--gin.SEARCH_BUDGET=2e8", "--gin.SEARCH_SEEDS=[1000]", "--gin.SEARCH_EXTENSIONS=0",
 ]  # fmt: skip
 
 
@@ -67,20 +67,20 @@ def test_nothing_is_chosen_on_the_reported_examples_under_another_name(study, da
         planned(*flags)
 
 
-def test_each_task_gets_its_best_rate_and_pretraining_the_best_mean_of_those(study):
+def test_each_task_gets_its_best_rate_and_pretraining_the_best_for_those(study):
     plan = planned(*study, *ONE_ARM, *GRIDS, "--gin.TASKS=[glue_sst2, ud_pos]")
     scores = {  # At the read-out's lower and higher rate.
         0.01: {"glue_sst2": (70, 70), "ud_pos": (70, 70)},
-        0.03: {"glue_sst2": (75, 20), "ud_pos": (np.nan, 68)},
+        0.03: {"glue_sst2": (75, 20), "ud_pos": (np.nan, 72)},
         1e9: {"glue_sst2": (99, 99), "ud_pos": (np.nan, np.nan)},
     }
     result = pick_rates(
-        (Trial(rate, f"{task} by probe", own), score)
+        (Trial(rate, task, f"{task} by probe", own), Score(score))
         for rate, by_task in scores.items()
         for task, pair in by_task.items()
         for own, score in zip((1e-6, 0.1), pair, strict=True)
     )
-    assert result.pretraining.scores == [70, 71.5, None]
+    assert result.pretraining.scores == [70, 73.5, None]
     assert not result.pretraining.is_at_edge
 
     assert not plan.points()
@@ -116,9 +116,8 @@ def test_a_study_runs_at_the_rates_it_found_and_warns_of_an_edge(isoflop, study,
         (results["pretrain_run"][0], found["pretraining"]),
         (results["finetune_run"][0], found["readouts"]["glue_sst2 by probe"]),
     ):
-        best = choice["rates"][np.nanargmax(np.array(choice["scores"], float))]
         config = json.loads((folder / run / "run.json").read_text())["config"]
-        assert config["training"]["schedule"]["peak"] == best
+        assert config["training"]["schedule"]["peak"] == choice["rate"] != 1e9
     assert json.loads((folder / "ledger.json").read_text())["totals"]["search"]["flops"] > 4e8
     assert "To run: 0 of 6 pretraining jobs and 0 of 10" in isoflop(*flags, "--dry_run").out
     more = isoflop(*flags, "--gin.SEEDS=[0, 1]", "--dry_run").out
@@ -132,6 +131,7 @@ def test_a_study_runs_at_the_rates_it_found_and_warns_of_an_edge(isoflop, study,
         (GRIDS[2:], "needs both SEARCH_BUDGET"),
         ([*GRIDS, "--gin.LEARNING_RATES=0.1"], "two or more"),
         ([*GRIDS, "--gin.SEARCH_SEEDS=[1]"], "unlike SEEDS"),
+        ([*GRIDS, "--gin.SEARCH_EXTENSIONS=-1"], "0 or more"),
         (["--gin.SIZES=['NOISE_DENSITY = 0.2', 'NOISE_DENSITY = 0.3']"], "the same model"),
     ],
 )
@@ -140,7 +140,7 @@ def test_a_search_that_makes_no_sense_is_refused(isoflop, study, changes, messag
 
 
 @pytest.mark.slow
-def test_the_best_size_is_chosen_on_held_out_examples(isoflop, study, tmp_path):
+def test_the_best_size_is_chosen_by_held_out_loss(isoflop, study, corpus, tmp_path):
     sizes = [f"TransformerConfig.hidden_size = {width}" for width in (32, 16)]
     out = isoflop(*study, *ONE_ARM, f"--gin.SIZES={sizes}").out
     results = package.load_results(tmp_path / "out")
@@ -148,5 +148,8 @@ def test_the_best_size_is_chosen_on_held_out_examples(isoflop, study, tmp_path):
     assert (results["held_out"] * 40 / 100).round(6).map(float.is_integer).all()
     arms = results.query("arm == 'mlm'").sort_values("parameters")
     assert list(arms["model"]) == ["encoder 1×16", "encoder 1×32"]
-    assert f"the best size is {arms['model'][arms['held_out'].idxmax()]}" in out
+    best = arms.loc[arms["held_out_loss"].idxmin()]
+    assert f"the best size is {best['model']} by held-out loss" in " ".join(out.split())
+    (scored,) = package.evaluate(tmp_path / "out" / best["pretrain_run"], corpus=corpus).values()
+    assert best["held_out_loss"] == pytest.approx(scored["loss"], rel=1e-4)
     assert (tmp_path / "out/profiles.pdf").exists()

@@ -15,7 +15,7 @@ from tests.study.plans import planned
 SWEPT = [
     "--gin.ARMS={'mlm': ['objectives/mlm.gin']}", "--gin.SEEDS=[0]", "--gin.BUDGETS=[1e8, 2e8]",
     "--gin.LEARNING_RATES=[0.01, 0.03]", "--gin.SEARCH_BUDGET=1e8", "--gin.SCHEDULE=@Trapezoid()",
-    "--gin.Trapezoid.warmup_steps=2",
+    "--gin.Trapezoid.warmup_steps=2", "--gin.SEARCH_SEEDS=[1000]", "--gin.SEARCH_EXTENSIONS=1",
 ]  # fmt: skip
 
 
@@ -38,9 +38,13 @@ def test_jobs_queued_before_the_sweep_run_without_planning(isoflop, flags, tmp_p
     worker.store_jobs(plan)
     jobs = plan.graph().unfinished()
     monkeypatch.setattr(worker, "Plan", lambda *args: plans.append(args) or type(plan)(*args))
+    decisions = 0
     for job in jobs:
         isoflop(*flags, f"--job={job.key}")
-        assert len(plans) == (jobs.index(job) >= len(plan.sweep_jobs) - 1)  # Step two, once.
+        decisions += job.title.startswith(("search: extension", "learning rates"))
+        assert len(plans) == decisions  # Each plans once, for all that wait for it.
+    (rates,) = (json.loads(f.read_text()) for f in tmp_path.glob("out/search/*/rates.json"))
+    assert len(rates["pretraining"]["rates"]) == 3  # Of two rates, the best is at an edge.
     isoflop(*flags, "--report_only")
     isoflop(*flags, f"--gin.MODEL_DIR={tmp_path}/whole")
     by_key, whole = ((tmp_path / name / "results.csv").read_text() for name in ("out", "whole"))
@@ -49,7 +53,7 @@ def test_jobs_queued_before_the_sweep_run_without_planning(isoflop, flags, tmp_p
 
 
 def test_a_job_waits_for_its_sweep(isoflop, flags):
-    awaited = next(job for job in planned(*flags).graph() if isinstance(job, AwaitedJob))
+    awaited = next(j for j in planned(*flags).grid_jobs() if isinstance(j, AwaitedJob))
     error = isoflop(*flags, f"--job={awaited.key}", status=1).err
     assert "not run, for want of learning rates of mlm" in error
 

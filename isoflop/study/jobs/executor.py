@@ -1,6 +1,8 @@
-"""Does a job's work in this process: pretrains, fine-tunes and scores, or picks rates."""
+"""Does a job's work in this process: pretrains, fine-tunes and scores, or chooses rates."""
 
 import dataclasses
+import functools
+import logging
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -17,16 +19,29 @@ from isoflop.objectives.learner import Params
 from isoflop.study import trunk
 from isoflop.study.folder import StudyFolder
 from isoflop.study.jobs.cost import Meter
-from isoflop.study.jobs.job import Job, PickRatesJob, PretrainingJob, ReadoutJob
-from isoflop.study.learning_rate_sweep import pick_rates
+from isoflop.study.jobs.job import (
+    ExtendGridsJob,
+    Job,
+    JobGroup,
+    LossJob,
+    PickRatesJob,
+    PretrainingJob,
+    ReadoutJob,
+    Trials,
+)
 from isoflop.study.runs import RunBuilder
+from isoflop.study.search.choice import Score, Trial, pick_rates
+from isoflop.study.search.grids import extended
+from isoflop.study.sizes import HeldOutLoss
 from isoflop.training import trainer
 from isoflop.training.checkpointing import checkpoints
 from isoflop.training.checkpointing.checkpoints import Checkpoint
-from isoflop.training.distributed import hosts
+from isoflop.training.distributed import hosts, stopping
 from isoflop.training.run import Run
 from isoflop.workflows.jobs import params_of
 from isoflop.workflows.progress import ProgressTracker
+
+logger = logging.getLogger(__name__)
 
 # How many read-outs are taken to share a compiled step, which decides how a step is compiled. With
 # the true count, adding an arm or a seed would change the rounding of the others.
@@ -49,6 +64,12 @@ class JobExecutor:
                 return self._pretrain(job)
             case ReadoutJob():
                 return self._read_out(job)
+            case LossJob():
+                return self._measure_loss(job)
+            case JobGroup():
+                return self._run_group(job)
+            case ExtendGridsJob():
+                return hosts.on_first(lambda: self._extend_grids(job))
             case PickRatesJob():
                 return hosts.on_first(lambda: self._pick_rates(job))
         raise FailedError("Its learning rates were not known yet.")
@@ -60,7 +81,15 @@ class JobExecutor:
                 return self._run_of(job).config_key == job.run_key
             case ReadoutJob():
                 return self.builder.readout(job.spec).key == job.run_key
+            case LossJob():
+                return bool((loss := self._loss_of(job)) and loss.key == job.text_key)
+            case JobGroup():
+                return all(map(self.is_as_planned, job.jobs))
         return True
+
+    def _loss_of(self, job: LossJob) -> HeldOutLoss | None:
+        assert not isinstance(job.spec.settings, str)
+        return self.builder.held_out_loss(job.spec.settings)
 
     def _run_of(self, job: PretrainingJob) -> Run:
         run = self.builder.trunk(job.spec) if job.is_trunk else self.builder.pretraining(job.spec)
@@ -116,14 +145,41 @@ class JobExecutor:
 
         return hosts.on_first(record)
 
-    def _pick_rates(self, job: PickRatesJob) -> str:
-        def primary_score(name: str) -> float:
-            by_metric = (self.folder.scores(name) or {})["scores"]
-            return next((score["value"] for score in by_metric.values()), math.nan)
+    def _measure_loss(self, job: LossJob) -> str:
+        run, loss = self.builder.pretraining(job.spec), self._loss_of(job)
+        checkpoint = self.folder.checkpoint(job.start.name, job.start.steps)
+        assert isinstance(run, Run)
+        assert loss
+        assert checkpoint, "It waits for its pretraining."
+        value = loss.of(params_of(checkpoint, run.learner, run.rows))
+        if not math.isfinite(value):
+            raise FailedError(f"Its loss on held-out text is {value}.")
+        scores = {"loss": {"value": value}}
+        hosts.on_first(lambda: self.folder.write_scores(job.output, "ok", scores))
+        return f"{value:.3f}"
 
-        result = pick_rates((trial, primary_score(name)) for trial, name in job.trials)
+    def _run_group(self, group: JobGroup) -> str:
+        for job in group.jobs:
+            stopping.check()
+            if not hosts.on_first(functools.partial(job.is_finished, self.folder)):
+                logger.info("%s: %s", job.title, self(job))
+        return f"{sum(isinstance(job, ReadoutJob) for job in group.jobs)} more trials"
+
+    def _extend_grids(self, job: ExtendGridsJob) -> str:
+        grids = extended(map(self._scores_of, job.sweeps))
+        self.folder.write_rate_grids(job.output, grids)
+        return str(grids)
+
+    def _pick_rates(self, job: PickRatesJob) -> str:
+        result = pick_rates(self._scores_of(job.trials))
         self.folder.write_sweep_result(job.output, result)
         return ", ".join(f"{choice.rate:g} for {what}" for what, _, choice in result.choices())
+
+    def _scores_of(self, trials: Trials) -> list[tuple[Trial, Score]]:
+        found = [(trial, self.folder.scores(name)) for trial, name in trials]
+        if not all(saved for _, saved in found):
+            raise FailedError("Some of its trials are unfinished.")
+        return [(trial, Score.of(saved)) for trial, saved in found if saved]
 
     def _mark_diverged(self, readouts: Iterable[str]) -> None:
         def write() -> None:

@@ -6,8 +6,10 @@ from typing import Any
 
 from isoflop.study.design import Design
 from isoflop.study.folder import StudyFolder
-from isoflop.study.learning_rate_sweep import Trial
 from isoflop.study.runs import PretrainingSpec, ReadoutSpec
+from isoflop.study.search.choice import Trial
+
+Trials = tuple[tuple[Trial, str], ...]  # Each with its subfolder.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,7 +32,7 @@ class Job:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AwaitedJob(Job):
-    """Announces a job whose sweep is unfinished, so that Slurm can queue it. It cannot be run."""
+    """Announces a job whose rates are not known yet, so that Slurm can queue it. It cannot be run."""
 
     def is_finished(self, folder: StudyFolder) -> bool:
         return False
@@ -46,7 +48,7 @@ class RunOutput:
 
 @dataclasses.dataclass(frozen=True)
 class Branch:
-    """A pretraining run, and the subfolders of the read-outs that start from it."""
+    """A pretraining run, and the subfolders of its read-outs and its held-out loss."""
 
     run: RunOutput
     readouts: tuple[str, ...]
@@ -96,10 +98,44 @@ class ReadoutJob(Job):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PickRatesJob(Job):
-    """Ends a sweep: reads each trial's score from its subfolder, and writes the best rates."""
+class LossJob(Job):
+    """Measures a pretrained model's loss on held-out text, which `text_key` identifies."""
 
-    trials: tuple[tuple[Trial, str], ...]
+    spec: PretrainingSpec
+    text_key: str
+    output: str
+    start: RunOutput
+
+    def is_finished(self, folder: StudyFolder) -> bool:
+        return folder.scores(self.output) is not None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JobGroup(Job):
+    """Runs some jobs in turn. It can be queued before anyone knows how many they are."""
+
+    jobs: tuple[Job, ...]
+
+    def is_finished(self, folder: StudyFolder) -> bool:
+        return all(job.is_finished(folder) for job in self.jobs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExtendGridsJob(Job):
+    """Reads the trials of every sweep, and writes the rates of the search's next round."""
+
+    sweeps: tuple[Trials, ...]
+    output: str
+
+    def is_finished(self, folder: StudyFolder) -> bool:
+        return folder.rate_grids(self.output) is not None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PickRatesJob(Job):
+    """Ends a sweep: reads its trials, and writes the rates that it chooses."""
+
+    trials: Trials
     output: str
 
     def is_finished(self, folder: StudyFolder) -> bool:
@@ -109,16 +145,17 @@ class PickRatesJob(Job):
 def run_folders(jobs: Iterable[Job]) -> list[str]:
     """Returns the names of the subfolders that these jobs train in."""
     return [
-        job.output.name if isinstance(job, PretrainingJob) else job.output
+        one.output.name if isinstance(one, PretrainingJob) else one.output
         for job in jobs
-        if isinstance(job, PretrainingJob | ReadoutJob)
+        for one in (job.jobs if isinstance(job, JobGroup) else [job])
+        if isinstance(one, PretrainingJob | ReadoutJob)
     ]
 
 
 _CLASSES = {
     cls.__name__: cls
     for cls in (
-        *(AwaitedJob, PretrainingJob, ReadoutJob, PickRatesJob),
+        *(AwaitedJob, PretrainingJob, ReadoutJob, LossJob, JobGroup, ExtendGridsJob, PickRatesJob),
         *(RunOutput, Branch, Trial, PretrainingSpec, ReadoutSpec),
     )
 }

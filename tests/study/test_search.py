@@ -125,6 +125,7 @@ def searched(corpus, data_dir, tmp_path, monkeypatch):
         "isoflop.study.folder.StudyFolder.checkpoint",
         lambda folder, name, step: (folder.locate(name) / "done").exists(),
     )
+    monkeypatch.setattr("isoflop.study.runner.publish_progress", lambda plan: None)
 
     def run(*more, jobs=math.inf):
         plan, ran = planned(*flags, *more), []

@@ -32,7 +32,7 @@ class Job:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AwaitedJob(Job):
-    """Announces a job whose rates are not known yet, so that Slurm can queue it. It cannot be run."""
+    """Announces a job whose rates are not known yet, so that Slurm can queue it."""
 
     def is_finished(self, folder: StudyFolder) -> bool:
         return False

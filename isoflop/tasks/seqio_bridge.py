@@ -1,22 +1,30 @@
 """isoflop's data sets as seqio Tasks and Mixtures, for T5X and other users of seqio."""
 
+import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from isoflop import storage
 from isoflop.corpus.cleaning.page import Page
 from isoflop.corpus.cleaning.rules import Rules, clean_page
 from isoflop.data.dataset import Dataset, Example
+from isoflop.data.file_dataset import FileDataset
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.tokenizers.sentence_pieces import SentencePieces
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
-from isoflop.errors import UserError
+from isoflop.errors import EmptySplitError, UserError
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.kinds.base import target_of
 from isoflop.tasks.mixing import Mixing
 from isoflop.tasks.seqio.registry import BridgedSource
 from isoflop.tasks.seqio.tensorflow_imports import seqio, tf
+
+logger = logging.getLogger(__name__)
+
+# Published files may be sorted, by label or by source, and seqio itself shuffles only 1,000.
+_SHUFFLED_AT_ONCE = 100_000
 
 
 class SeqioVocabulary(seqio.SentencePieceVocabulary):
@@ -37,7 +45,13 @@ class SeqioVocabulary(seqio.SentencePieceVocabulary):
 
 def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
     """Adds `dataset` to seqio.TaskRegistry in T5's text-to-text form, and returns the Task."""
-    declaration = dataset.declaration
+    return add_lazy_task(lambda: dataset, SeqioVocabulary(vocabulary))
+
+
+def add_lazy_task(opened: Callable[[], Dataset], pieces: Any) -> Any:
+    """`add_task` for the data set that `opened` gives when it is read, and seqio's vocabulary."""
+    declaration = opened().declaration
+    vocabulary = functools.cache(lambda: Vocabulary.of_model(pieces.sp_model))
     labelled = not declaration.is_corpus
     keys = ["inputs", "targets"] if labelled else ["targets"]
 
@@ -49,16 +63,20 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
         return dict(zip(keys, kind.text(declaration, example), strict=True), reference=reference)
 
     def examples(split: str, shuffle_files: bool = False, seed: int | None = None) -> Any:
-        return tf.data.Dataset.from_generator(
-            lambda: (
-                features(example)
-                for example in dataset.read(split, ReadWarnings())
-                if example.teaches_text or split != "train"
-            ),
-            output_signature=dict.fromkeys(
-                keys + ["reference"] * labelled, tf.TensorSpec([], tf.string)
-            ),
+        _files_of(dataset := opened(), split)
+        signature = dict.fromkeys(keys + ["reference"] * labelled, tf.TensorSpec([], tf.string))
+        read = tf.data.Dataset.from_generator(
+            lambda: map(features, _taught(dataset, split)), output_signature=signature
         )
+        return read.shuffle(_SHUFFLED_AT_ONCE, seed) if shuffle_files and labelled else read
+
+    counts: dict[Any, int] = {}
+
+    def count(split: str) -> int:
+        dataset = opened()
+        if (key := (split, *_files_of(dataset, split))) not in counts:
+            counts[key] = sum(1 for _ in _taught(dataset, split))
+        return counts[key]
 
     def postprocess(text: str, example: Mapping[str, Any], is_target: bool = False) -> Any:
         reference = json.loads(example["reference"])
@@ -66,7 +84,7 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
             return target_of(reference, written=True)
         reference["targets"] = example.get("targets_pretokenized", b"").decode()
         return kind_named(declaration.kind).read_text(
-            text, reference, declaration.labels, vocabulary
+            text, reference, declaration.labels, vocabulary()
         )
 
     def scores(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
@@ -78,12 +96,28 @@ def add_task(dataset: Dataset, vocabulary: Vocabulary) -> Any:
     seqio.TaskRegistry.remove(declaration.name)
     return seqio.TaskRegistry.add(
         declaration.name,
-        source=BridgedSource(examples, dataset.splits),
+        source=BridgedSource(examples, opened().splits, count),
         preprocessors=[seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim],
-        output_features={key: seqio.Feature(SeqioVocabulary(vocabulary)) for key in keys},
+        output_features={key: seqio.Feature(pieces) for key in keys},
         postprocess_fn=postprocess if labelled else None,
         metric_fns=[scores] * labelled,
     )
+
+
+def _taught(dataset: Dataset, split: str) -> Iterator[Example]:
+    examples = dataset.read(split, warnings := ReadWarnings())
+    yield from (example for example in examples if example.teaches_text or split != "train")
+    for message in warnings.messages():
+        logger.warning("%s (%s): %s", dataset.declaration.name, split, message)
+
+
+def _files_of(dataset: Dataset, split: str) -> Sequence[Any]:
+    """Raises now if they are missing. TensorFlow would bury that in an error of its own."""
+    try:
+        return dataset.files(split) if isinstance(dataset, FileDataset) else ()
+    except EmptySplitError as error:
+        advice = "Outside isoflop's commands, ISOFLOP_DATA_DIR is DATA_DIR."
+        raise UserError(f"{error} {advice}") from None
 
 
 def add_mixture(

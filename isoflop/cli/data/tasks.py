@@ -19,7 +19,9 @@ def run(flags: GinFlags) -> None:
         (name, dataset.declaration.kind, _availability(dataset), dataset.about)
         for name, dataset in datasets.items()
     ]
-    rows += [(name, "seqio Task", "", "") for name in seqio_tasks if name not in datasets]
+    rows += [
+        (name, "seqio Task", "", "") for name in seqio_tasks if name not in {*datasets, *GROUPS}
+    ]
     terminal.print_table("Tasks", ("name", "kind", "files", "about"), rows)
     terminal.say(f"\n{' and '.join(GROUPS)} name all of a benchmark's tasks.")
     terminal.say(

@@ -7,9 +7,21 @@ from typing import Any
 from isoflop.errors import UserError
 from isoflop.tasks.seqio.tensorflow_imports import seqio, tf
 
+# Where the isoflop call that imported the user's module has its data, for seqio/built_in.py.
+FOLDERS_IN_USE: dict[str, str | None] = {}
+
 
 class BridgedSource(seqio.FunctionDataSource):
     """Marks the Tasks that seqio_bridge makes of isoflop's own data sets."""
+
+    def __init__(
+        self, examples: Callable[..., Any], splits: Sequence[str], count: Callable[[str], int]
+    ) -> None:
+        super().__init__(examples, splits)
+        self._count = count
+
+    def num_input_examples(self, split: str) -> int:
+        return self._count(split)
 
 
 def names() -> list[str]:
@@ -31,8 +43,11 @@ def members(name: str) -> dict[str, float] | None:
         raise UserError(f"seqio cannot work out the rates of {name}: {error}") from error
 
 
-def set_folders(tfds_data_dir: str | None, cache_dirs: Sequence[str]) -> None:
+def set_folders(
+    tfds_data_dir: str | None, cache_dirs: Sequence[str], data_dir: str | None = None
+) -> None:
     """What T5X does with --tfds_data_dir and --seqio_additional_cache_dirs."""
+    FOLDERS_IN_USE.update(data_dir=data_dir, tfds_data_dir=tfds_data_dir)
     if tfds_data_dir:
         seqio.set_tfds_data_dir_override(tfds_data_dir)
     seqio.add_global_cache_dirs(cache_dirs)

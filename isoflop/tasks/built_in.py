@@ -3,6 +3,7 @@
 from isoflop import registry
 from isoflop.tasks.benchmarks import (
     corpora,
+    entities,
     glue,
     movie_reviews,
     reading,
@@ -24,6 +25,8 @@ for _dataset in (
     writing.EnglishRomanian,
     writing.CnnDailyMail,
     universal_dependencies.UdPos,
+    entities.Wnut17,
+    entities.UniversalNerEnglish,
     movie_reviews.ImdbReviews,
     movie_reviews.RottenTomatoes,
     movie_reviews.MissingWords,

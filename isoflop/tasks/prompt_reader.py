@@ -1,5 +1,6 @@
 """What `isoflop infer` reads: lines of text, or the rows of a table in any format."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -18,6 +19,7 @@ from isoflop.tasks import columns
 from isoflop.tasks.columns import Columns
 from isoflop.tasks.prompts import Prompt
 from isoflop.tasks.remembered import Remembered
+from isoflop.tasks.tagged import conll, list_columns
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +39,14 @@ class PromptReader:
     """Reads inputs. Their text columns are those `given`, `remembered`, or alone possible.
 
     For a model that `writes`, a text gets its table's prefix and a pair is joined, as in training.
+    One that `tags` words also takes CoNLL files, and lists of words as its tables have them.
     """
 
     given: Columns
     remembered: Remembered
     encoding: str = UTF_8
     writes: bool = False
+    tags: bool = False
 
     def of_file(self, file: epath.Path, input_format: str | None = None) -> Iterator[Prompt]:
         """Without a format, the file's name decides, or else whether its first line is JSON.
@@ -50,6 +54,10 @@ class PromptReader:
         Every row is an input, so one that cannot be read is refused.
         """
         suffix = documents.suffix(file)
+        if self.tags and not input_format and conll.is_conll(file, self.encoding, plain_too=False):
+            layout = conll.Layout.of_words(file, self.encoding)
+            found = layout.sentences(file, self.encoding, _Refusing())
+            return (Prompt({"inputs": words}, words, None, f"{file}:{n}") for n, words, _ in found)
         if input_format is None and suffix not in tables.SUFFIXES:
             first = next((line for _, line in self._lines(file)), "")
             input_format = _format_of(first, f"{file}:1")
@@ -98,7 +106,11 @@ class PromptReader:
             cells = {normal(key): value for key, value in record.items()}
             target = next((cells[key] for key in map(normal, targets) if key in cells), None)
             target = _encodable(target) if isinstance(target, str) else None
-            yield Prompt(dict(record), self.as_read(_texts(cells, text, place)), target, place)
+            texts = _texts(cells, text, place)
+            if self.tags and not keys_tell and list_columns.is_list_of_words(texts):
+                with contextlib.suppress(ValueError):
+                    texts = list_columns.items_of(texts)
+            yield Prompt(dict(record), self.as_read(texts), target, place)
 
     def as_read(self, texts: str | tuple[str, ...]) -> str | tuple[str, ...]:
         return self.remembered.written(texts) if self.writes else texts
@@ -113,6 +125,8 @@ class PromptReader:
         """Returns () if each record has its input under one of the usual keys."""
         text, names = self.given.text or before.text, set(map(normal, sample))
         wanted = self.remembered.only.text
+        if self.tags and not text and "inputs" not in names:
+            text = tuple(key for key in sample if normal(key) in list_columns.WORDS)[:1]
         if keys_tell and not self.given.text and (not text or normal(text[0]) in _INPUT_KEYS):
             alone = len(names & columns.TEXTS - {*_INPUT_KEYS}) == 0 and len(wanted or ()) < 2
             listed = any(isinstance(cells[0], list) for k, cells in sample.items() if k == "text")
@@ -135,6 +149,7 @@ class _Refusing(ReadWarnings):
     def add(self, cause: str, file: epath.Path, place: int | str | None = None) -> None:
         fault = re.sub(r".* skipped as ", "is ", cause)
         fault = re.sub(r".* skipped for not having ", "does not have ", fault)
+        fault = re.sub(r".* skipped for a line without ", "does not have ", fault)
         raise UserError(f"{file}:{place} {fault}. {_AS_LINES}")
 
 

@@ -21,9 +21,11 @@ from isoflop.tasks import columns
 from isoflop.tasks.columns import PAIR_FIELDS, ChosenColumns, Columns
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.kinds.generation import GenerationKind
+from isoflop.tasks.kinds.tagging import TaggingKind
 from isoflop.tasks.labels import WITHHELD, Labels, label_name
 from isoflop.tasks.remembered import Remembered
 from isoflop.tasks.sources import Source
+from isoflop.tasks.tagged.folder import TaggedFolder
 
 _SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"), ("inputs", "targets"))
 _LANGUAGES = {"en": "English", "de": "German", "fr": "French", "ro": "Romanian"}
@@ -286,9 +288,12 @@ class TableFolder(FileDataset):
 
 def as_trained(source: Source, remembered: Remembered) -> Source:
     """Returns a task read as a checkpoint's tables were, unless the user said otherwise."""
-    if not isinstance(source, TableFolder):
+    if not isinstance(source, TableFolder | TaggedFolder):
         return source
-    return TableFolder(source.folder.path, source.given, source.encoding, remembered)
+    path, given = source.folder.path, source.given
+    before = remembered.by_task.get(source.folder.name, Columns())
+    tagged = isinstance(source, TaggedFolder) or (given.kind or before.kind) == TaggingKind.name
+    return (TaggedFolder if tagged else TableFolder)(path, given, source.encoding, remembered)
 
 
 def _has_splits(folder: DataFolder) -> bool:

@@ -66,8 +66,10 @@ def infer(
     )
 
     typed = not job.task and file in (None, "-") and stdin.isatty()
-    writes = not isinstance(answerer.learner.objective, Head)
-    reader = PromptReader(job.catalog.columns, remembered, job.catalog.encoding, writes)
+    head = answerer.learner.objective
+    writes = not isinstance(head, Head)
+    tags = isinstance(head, Head) and kind_named(head.kind).table_labels == "tags"
+    reader = PromptReader(job.catalog.columns, remembered, job.catalog.encoding, writes, tags)
     with contextlib.ExitStack() as stack:
         read: _Reader
         if dataset:

@@ -27,6 +27,16 @@ def sentence(chance):
     return [*words, "."], [*tags, "PUNCT"], mood
 
 
+def with_entities(chance):
+    """Returns a sentence's words, each with its tag. A noun and its adjective are a person."""
+    words, tags, _ = sentence(chance)
+    inner = {"ADJ": "B-PER", "ADJ NOUN": "I-PER", "DET NOUN": "B-PER"}
+    return [
+        (word, inner.get(tag) or inner.get(f"{before} {tag}", "O"))
+        for word, before, tag in zip(words, ["", *tags], tags, strict=False)
+    ]
+
+
 def documents(count, seed=0):
     chance = random.Random(seed)
     return [

@@ -47,7 +47,7 @@ def test_every_data_set_is_a_task_with_the_stores_tokens(
         field = store["tokens" if "tokens" in store else key]
         for number, example in enumerate(examples):
             assert example[key].tolist() == [*field[number], vocabulary.ids.eos]
-    if name.startswith(("glue", "super", "squad", "race", "ud")):
+    if name.startswith(("glue", "super", "squad", "race", "ud", "wnut", "uner")):
         right = [example["targets_pretokenized"].decode() for example in examples]
         # STS-B's texts are rounded to fifths. WSC's always name the noun, rightly in 5 of 9.
         best = {"glue_stsb": pytest.approx(100, abs=0.1), "super_glue_wsc": pytest.approx(500 / 9)}

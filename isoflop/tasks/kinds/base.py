@@ -78,7 +78,7 @@ class Kind(abc.ABC):
     as_text: ClassVar[bool] = True
     longest_answer: ClassVar[int | None] = None
     texts_and_label: ClassVar[bool] = False
-    table_labels: ClassVar[Literal["names", "numbers", "text"] | None] = None
+    table_labels: ClassVar[Literal["names", "numbers", "text", "tags"] | None] = None
     table_metrics: ClassVar[tuple[str, ...]] = ()
     folder: ClassVar[Any] = None
 
@@ -127,6 +127,15 @@ class Kind(abc.ABC):
     def example_of(self, prompt: Prompt, head: Head) -> Example:
         """Returns an input of `isoflop infer` as an example, or raises `prompt.refuse(…)`."""
         return Example(prompt.require_texts(1, 2, "one text, or a list of two"), (None,))
+
+    def result(self, prompt: Prompt, head: Head, prediction: Any) -> dict[str, Any]:
+        """Returns what `isoflop infer` adds to an input, given the head's prediction for it."""
+        return {"prediction": prediction}
+
+    def labels_for(self, trained: Sequence[str], task: Sequence[str]) -> Sequence[str] | None:
+        """Returns a head's labels as a task spells them, or None if it cannot answer that task."""
+        same = [label.lower() for label in trained] == [label.lower() for label in task]
+        return task if same else None
 
     def head_for(self, job: Any, saved: Head) -> Head:
         """Returns the head to score with, given the `Evaluation` settings and the saved head."""

@@ -1,6 +1,8 @@
 """Tagging: an example's texts are words. Each has a label, or None if it is not scored."""
 
 import dataclasses
+import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,10 +20,11 @@ from isoflop.data.rows.examples import (
 )
 from isoflop.data.rows.framing import Framing
 from isoflop.data.rows.truncation import split_between_words
-from isoflop.data.store import Record
+from isoflop.data.store import Record, TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.metrics import Metric
+from isoflop.metrics.entities import ENTITY_METRICS, entity_types, marks_entities
 from isoflop.metrics.labels import (
     word_accuracy,
 )
@@ -40,20 +43,27 @@ from isoflop.tasks.kinds.base import (
     HeadContext,
     Kind,
     Reference,
-    label_ids,
     word_fields,
 )
 from isoflop.tasks.prompts import Prompt
+from isoflop.tasks.tagged import text as tagged_text
+
+logger = logging.getLogger(__name__)
 
 _NO_TAG = "_"
+# The number of a tag that the head lacks. Its word is tagged and scored, and has no loss.
+_UNSEEN = -2
 
 
 class TaggingKind(Kind):
     name = "tagging"
     as_text = False
+    table_labels = "tags"
 
     def record(self, task: Declaration, example: Example, vocabulary: Vocabulary) -> Record:
-        return word_fields(example.texts, vocabulary) | {"labels": label_ids(task, example)}
+        numbers = task.label_numbers
+        tags = [UNLABELLED if tag is None else numbers.get(tag, _UNSEEN) for tag in example.labels]
+        return word_fields(example.texts, vocabulary) | {"labels": tags}
 
     def text(self, task: Declaration, example: Example) -> tuple[str, str]:
         tags = " ".join(label or _NO_TAG for label in example.labels)
@@ -62,7 +72,7 @@ class TaggingKind(Kind):
         )
 
     def reference(self, task: Declaration, example: Example) -> dict[str, Any]:
-        return {"target": example.known_labels, **example.about}
+        return {"target": example.known_labels or None, **example.about}
 
     def passages(self, example: Example) -> Sequence[str]:
         return [" ".join(example.texts)]
@@ -79,13 +89,53 @@ class TaggingKind(Kind):
 
     def example_of(self, prompt: Prompt, head: Head) -> Example:
         assert isinstance(head, Tagging)
-        words = tuple(prompt.texts.split()) if isinstance(prompt.texts, str) else prompt.texts
+        if marks_entities(head.labels) and "entities" in prompt.record:
+            raise prompt.refuse('it has "entities" already, and they would be lost. Rename them.')
+        if not isinstance(text := prompt.texts, str):
+            words = text
+        elif marks_entities(head.labels):
+            words = tuple(text[start:stop] for start, stop in tagged_text.word_spans(text))
+        else:
+            words = tuple(text.split())
         # Only a word with a label is tagged, and any label will do.
-        scored = prompt.example.labels if prompt.example else words
-        return Example(words, tuple(label and head.labels[0] for label in scored))
+        given = prompt.example.labels if prompt.example else ()
+        scored = map(bool, given) if any(given) else [True] * len(words)
+        return Example(words, tuple(head.labels[0] if tagged else None for tagged in scored))
+
+    def result(self, prompt: Prompt, head: Head, prediction: Any) -> dict[str, Any]:
+        assert isinstance(head, Tagging)
+        if not marks_entities(head.labels):
+            return {"prediction": prediction}
+        if isinstance(text := prompt.texts, str):
+            spans = tagged_text.word_spans(text)
+            tags = tagged_text.tags_between_spaces(text, spans, prediction)
+        else:
+            tagged = self.example_of(prompt, head).labels
+            spans = list(itertools.compress(tagged_text.joined_spans(text), tagged))
+            text, tags = " ".join(text), prediction
+        return {"prediction": tags, "entities": tagged_text.entities_of(text, spans, prediction)}
+
+    def labels_for(self, trained: Sequence[str], task: Sequence[str]) -> Sequence[str] | None:
+        """The order plays no part. The two must share a type of entity, or most plain tags."""
+        if not (marks_entities(trained) and marks_entities(task)):
+            spelt = {tag.lower(): tag for tag in task}
+            labels = [tag if tag in task else spelt.get(tag.lower(), tag) for tag in trained]
+            return labels if len({*labels} & {*task}) > len(task) / 2 else None
+        wanted = entity_types(task)
+        spelt = {name.lower(): name for name in wanted}
+        labels = [tag[:2] + spelt.get(tag[2:].lower(), tag[2:]) for tag in trained]
+        if not wanted & (known := entity_types(labels)):
+            return None
+        for names, cause in (
+            (known - wanted, "The task has no %s, so each that the model finds counts as wrong."),
+            (wanted - known, "The model knows no %s, so each counts as missed."),
+        ):
+            if names:
+                logger.warning(cause, ", ".join(sorted(names)))
+        return labels
 
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
-        return {"accuracy": word_accuracy}
+        return {**(ENTITY_METRICS if marks_entities(labels) else {}), "accuracy": word_accuracy}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,14 +149,21 @@ class Tagging(Head):
     labels: tuple[str, ...]
 
     def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> ExampleRows:
-        return word_rows(store, framing_of(model, ids), self.input_length)
+        rows = word_rows(store, framing_of(model, ids), self.input_length)
+        if isinstance(store, TokenStore) and store.about.get("kind") == TaggingKind.name:
+            # A head that was trained elsewhere numbers the tags in its own way.
+            own = {tag: number for number, tag in enumerate(self.labels)}
+            numbers = np.array([own.get(tag, _UNSEEN) for tag in store.about["labels"]])
+            labels = rows.columns["labels"]
+            labels[labels >= 0] = numbers[labels[labels >= 0]]
+        return rows
 
     def logits(self, model: Transformer, batch: Batch) -> Float[Array, "batch length labels"]:
         states = dropout(self.states(model, batch), model.config.dropout_rate, model.random)
         return LabelHead(len(self.labels), name=LABEL_HEAD)(states)
 
     def loss(self, model: Transformer, batch: Batch, random: KeyStream) -> Outcome:
-        present = batch["length"][:, None] > 0
+        present = (batch["length"][:, None] > 0) & (batch["labels"] != _UNSEEN)
         return label_outcome(self.logits(model, batch), batch["labels"], present)
 
     def predict(self, model: Transformer, batch: Batch, random: KeyStream) -> Mapping[str, Array]:

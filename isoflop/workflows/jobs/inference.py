@@ -137,13 +137,15 @@ class _Labeller(Answerer):
         self._kind.example_of(prompt, self.head)
 
     def answer(self, prompts: Sequence[Prompt], first: int) -> list[Result]:
-        results: list[Result] = [{"prediction": []} for _ in prompts]
+        results: list[Result] = [{} for _ in prompts]
         # One text and a pair have different fields, and a blank line has no words to tag.
         by_fields: dict[tuple[str, ...], dict[int, Record]] = {}
         for number, prompt in enumerate(prompts):
             if (example := self._kind.example_of(prompt, self.head)).texts:
                 (record,) = records.records_of(self._task, [example], self.vocabulary)
                 by_fields.setdefault(tuple(record), {})[number] = record
+            else:
+                results[number] = self._kind.result(prompt, self.head, [])
         for alike in by_fields.values():
             fields = records.as_fields(list(alike.values()))
             rows = self.head.rows(fields, self.learner.model, self.learner.ids)
@@ -154,7 +156,8 @@ class _Labeller(Answerer):
             for n, guess, cut in zip(
                 alike, answers.predictions, rows.tokens_cut.tolist(), strict=True
             ):
-                results[n] = {"prediction": guess} | ({"tokens_cut": cut} if cut else {})
+                results[n] = self._kind.result(prompts[n], self.head, guess)
+                results[n] |= {"tokens_cut": cut} if cut else {}
         return results
 
 

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from isoflop.workflows.corpora import prepare as prepare
     from isoflop.workflows.corpora import train_vocabulary as train_vocabulary
     from isoflop.workflows.count_flops import count_flops as count_flops
+    from isoflop.workflows.data_summary import summarise_data as summarise_data
     from isoflop.workflows.evaluate import evaluate as evaluate
     from isoflop.workflows.load import Model as Model
     from isoflop.workflows.load import load as load
@@ -67,6 +68,7 @@ _NAMES = {
     "workflows.convert": ("export_model", "import_model"),
     "workflows.corpora": ("clean", "measure_corpus", "prepare", "train_vocabulary"),
     "workflows.count_flops": ("count_flops",),
+    "workflows.data_summary": ("summarise_data",),
     "workflows.evaluate": ("evaluate",),
     "workflows.load": ("Model", "load"),
     "workflows.train": ("finetune", "pretrain"),

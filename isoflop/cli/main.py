@@ -121,11 +121,13 @@ def _parser() -> argparse.ArgumentParser:
     add("train", "Pretrain, fine-tune or probe one model.")
     add("eval", "Score a checkpoint on a task, or on held-out text.")
 
-    infer = add("infer", "Run a checkpoint on lines of text, JSON Lines or a task.")
+    infer = add("infer", "Run a checkpoint on lines of text, a table or a task.")
     infer.add_argument("file", nargs="?", help="the inputs; by default standard input")
     infer.add_argument("--checkpoint", action="append", help="repeat it for an ensemble")
     infer.add_argument("--output", help="a file for the JSON Lines; by default standard output")
-    infer.add_argument("--input_format", choices=("lines", "jsonl"), help="by default, guessed")
+    infer.add_argument(
+        "--input_format", choices=("lines", "jsonl", "csv", "tsv"), help="by default, by the suffix"
+    )
     infer.add_argument("--submission", help="write GLUE's or SuperGLUE's files into this folder")
     infer.add_argument("--score", action="store_true", help='score "targets"; generate nothing')
     infer.add_argument(
@@ -133,9 +135,10 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     embed = add("embed", "Give a vector for each line of text.")
-    embed.add_argument("file", nargs="?", help="lines or JSON Lines; by default standard input")
+    embed.add_argument("file", nargs="?", help="lines or a table; by default standard input")
     embed.add_argument("--checkpoint", required=True, help="a run folder or an imported model")
     embed.add_argument("--output", help="JSON Lines, or a .npy file; by default standard output")
+    embed.add_argument("--encoding", default="utf-8", help="of the file (default: utf-8)")
     embed.add_argument("--pooling", choices=("mean", "first", "last"), default="mean")
     embed.add_argument("--layer", type=int, help="0 is the first layer's input; by default the top")
     embed.add_argument("--max_length", type=positive, default=512, help="tokens (default: 512)")
@@ -209,9 +212,12 @@ def _parser() -> argparse.ArgumentParser:
     examples = add("examples", "Copy the examples of a new objective, task and kind.", gin=False)
     examples.add_argument("--output", required=True, help="the folder to write")
 
-    show = add("show", "Print real examples as each objective corrupts them.")
+    show = add("show", "Show how a corpus or a task is read, or how objectives corrupt text.")
+    show.add_argument(
+        "data", nargs="*", metavar="PATH", help="a task or a corpus; without it, the objectives"
+    )
     show.add_argument("--examples", type=int, default=3, help="how many (default: 3)")
-    show.add_argument("--checkpoint", help="use this run's objective and trained weights")
+    show.add_argument("--checkpoint", help="use this run's vocabulary, objective and weights")
 
     _add_report(add("report", "Draw a study's verdict, figures and tables again.", gin=False))
     return parser

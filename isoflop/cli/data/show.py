@@ -7,23 +7,29 @@ from rich.table import Table
 from rich.text import Text
 
 from isoflop.cli import terminal
+from isoflop.cli.data import summary
 from isoflop.config import gin_config, gin_sources
-from isoflop.config.data import resolve_data
+from isoflop.config.data import resolve_data, summary_keywords
 from isoflop.config.gin_flags import GinFlags
 from isoflop.data.vocabulary import Vocabulary
-from isoflop.errors import UserError
+from isoflop.errors import UserError, printable
 from isoflop.objectives import Shown
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows import preview
+from isoflop.workflows.data_summary import summarise_data
 
 _BASE = ("runs/show.gin", "models/tiny.gin")
 _BUILT_IN = ("objectives/span_corruption.gin", "objectives/mlm.gin", "objectives/rtd.gin")
 _STYLES = {"text": "bold green", "targets": "bold green"}
 
 
-def run(flags: GinFlags, examples: int, checkpoint: str | None) -> None:
+def run(flags: GinFlags, data: list[str], examples: int, checkpoint: str | None) -> None:
     if examples < 1:
         raise UserError("--examples must be at least 1.")
+    if data:
+        named = summary_keywords(flags)
+        summary.show(summarise_data(data, checkpoint=checkpoint, examples=examples, **named))
+        return
     if checkpoint:
         found = Checkpoint.find(checkpoint)
         with_default = dataclasses.replace(flags, files=("runs/show.gin", *flags.files))
@@ -61,7 +67,7 @@ def _example(stages: Mapping[str, Shown], row: int, vocabulary: Vocabulary) -> T
         line, only_marked = Text(), (stage.marked[row] == stage.real[row]).all()
         for token, real, marked in zip(*(part[row].tolist() for part in stage), strict=True):
             if real:
-                piece = vocabulary.piece(token)
+                piece = printable(vocabulary.piece(token))
                 # Tokens picked out of a row were not neighbours, so they are set apart.
                 piece = f" {piece.strip() or '▁'}" if only_marked else piece
                 style = _STYLES.get(name, "bold red") if marked else ""

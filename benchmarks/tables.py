@@ -1,4 +1,4 @@
-"""Times tokenising a table of short rows against corpora of the same text, and at ten times the rows.
+"""Times tokenising a table of short rows against corpora of its text, and at ten times the rows.
 
     python -m benchmarks.tables SENTENCES --vocabulary=words.model
 
@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 
-from isoflop.cli import terminal
+from isoflop.cli import runtime, terminal
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.data.workers import Workers
 from isoflop.tasks import preparation
@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
+    runtime.set_up()
     vocabulary = Vocabulary.load(given.vocabulary)
     lines = list(filter(None, map(str.strip, given.sentences.read_text("utf-8").split("\n"))))
     times: dict[str, list[float]] = {}

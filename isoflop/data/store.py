@@ -25,7 +25,8 @@ FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 
 Record = Mapping[str, list[int]]
-Block = Mapping[str, Sequence[list[int]]]  # Several records: for each field, a row for each.
+# Several records: for each field, a row for each.
+Block = Mapping[str, "Sequence[list[int]] | PackedRecords"]
 
 # Each map holds a file open, a process may often hold only 256, and C4 has thousands of shards.
 _MAPS_KEPT = 128
@@ -160,6 +161,30 @@ class Field:
             yield offsets.loaded()[1:] + first
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedRecords:
+    """One field of several records, end to end."""
+
+    values: Int[np.ndarray, " values"]
+    lengths: Int[np.ndarray, " records"]
+
+    @classmethod
+    def of(cls, rows: "Sequence[list[int]] | PackedRecords") -> "PackedRecords":
+        if isinstance(rows, PackedRecords):
+            return rows
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        values = np.fromiter(itertools.chain.from_iterable(rows), np.int32, int(lengths.sum()))
+        return cls(values, lengths)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (row.tolist() for row in np.split(self.values, self.lengths.cumsum()[:-1]))
+
+    def take(self, records: Int[np.ndarray, " taken"]) -> "PackedRecords":
+        lengths = self.lengths[records]
+        shifts = np.repeat(self.lengths.cumsum()[records] - lengths.cumsum(), lengths)
+        return PackedRecords(self.values[np.arange(len(shifts)) + shifts], lengths)
+
+
 class TokenStore:
     """Reads a finished store. `len(store)` counts records, and `store["tokens"]` is a Field.
 
@@ -203,7 +228,7 @@ def write_shards(
     shards: list[dict[str, int]] = []
     for columns in _into_shards(blocks, values_per_shard):
         fields = list(columns)
-        shards.append({"records": sum(len(lengths) for _, lengths in columns[fields[0]])})
+        shards.append({"records": sum(len(piece.lengths) for piece in columns[fields[0]])})
         for name in fields:
             for kind, array in zip(_kinds([name]), _end_to_end(columns.pop(name)), strict=True):
                 file = folder / _file_name(len(shards) - 1, kind)
@@ -248,19 +273,13 @@ def join_parts(
     storage.write_json(folder / MANIFEST_NAME, manifest)
 
 
-# Rows end to end, and the length of each.
-_Packed = tuple[Int[np.ndarray, " values"], Int[np.ndarray, " records"]]
-
-
-def _into_shards(blocks: Iterable[Block], limit: int) -> Iterator[dict[str, list[_Packed]]]:
-    columns: dict[str, list[_Packed]] = {}
+def _into_shards(blocks: Iterable[Block], limit: int) -> Iterator[dict[str, list[PackedRecords]]]:
+    columns: dict[str, list[PackedRecords]] = {}
     held = 0
     for block in blocks:
         for name, rows in block.items():
-            lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-            values = np.fromiter(itertools.chain.from_iterable(rows), np.int32, lengths.sum())
-            columns.setdefault(name, []).append((values, lengths))
-            held += len(values)
+            columns.setdefault(name, []).append(packed := PackedRecords.of(rows))
+            held += len(packed.values)
         if held >= limit:
             yield columns
             columns, held = {}, 0
@@ -269,11 +288,11 @@ def _into_shards(blocks: Iterable[Block], limit: int) -> Iterator[dict[str, list
 
 
 def _end_to_end(
-    pieces: Sequence[_Packed],
+    pieces: Sequence[PackedRecords],
 ) -> tuple[Int[np.ndarray, " values"], Int[np.ndarray, " records+1"]]:
-    values = np.concatenate([values for values, _ in pieces])
+    values = np.concatenate([piece.values for piece in pieces])
     narrow = values.size > 0 and values.min() >= 0 and values.max() < 2**16
-    offsets = np.concatenate([[0], *(lengths for _, lengths in pieces)]).cumsum(dtype=np.int64)
+    offsets = np.concatenate([[0], *(piece.lengths for piece in pieces)]).cumsum(dtype=np.int64)
     return values.astype("u2" if narrow else "i4", copy=False), offsets
 
 

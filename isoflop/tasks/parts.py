@@ -8,7 +8,7 @@ from isoflop import storage
 from isoflop.data import store
 from isoflop.data.dataset import Dataset
 from isoflop.data.readers.text_files import ReadWarnings
-from isoflop.data.store import Block
+from isoflop.data.store import Block, PackedRecords
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.tasks.records import blocks_of
 
@@ -30,10 +30,11 @@ def tokenise(split: str, model: bytes, part: Part) -> None:
     vocabulary, warnings, counts = Vocabulary(model), ReadWarnings(), {"tokens": 0, "unknown": 0}
 
     def counted(block: Block) -> Block:
-        texts = block.get("tokens") or block["inputs"]
-        counts["tokens"] += sum(map(len, texts))
-        counts["unknown"] += sum(text.count(vocabulary.ids.unk) for text in texts)
-        return block
+        name = "tokens" if "tokens" in block else "inputs"
+        texts = PackedRecords.of(block[name])
+        counts["tokens"] += len(texts.values)
+        counts["unknown"] += int((texts.values == vocabulary.ids.unk).sum())
+        return {**block, name: texts}
 
     blocks = blocks_of(part.dataset.declaration, part.dataset.read(split, warnings), vocabulary)
     layout = store.write_shards(part.folder, map(counted, blocks))

@@ -6,8 +6,10 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from isoflop.data.dataset import Declaration, Example
-from isoflop.data.store import Block, Field, Record
+from isoflop.data.store import Block, Field, PackedRecords, Record
 from isoflop.data.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -50,18 +52,22 @@ def _task_block(task: Declaration, examples: Sequence[Example], vocabulary: Voca
     from isoflop.tasks.kinds import kind_named  # It imports JAX, which a corpus's workers lack.
 
     kind = kind_named(task.kind)
-    if not kind.texts_and_label or any(example[2:] != _PLAIN[2:] for example in examples):
+    texts, labels, *others = zip(*examples, strict=True)
+    is_plain = all(
+        values.count(usual) == len(values) for values, usual in zip(others, _PLAIN[2:], strict=True)
+    )
+    if not (kind.texts_and_label and is_plain):
         return _any_block(kind, task, examples, vocabulary)
     # What follows from a label is worked out once for all the examples that have it.
-    numbers: dict[tuple[str | None, ...], int] = {}
-    places = [numbers.setdefault(example.labels, len(numbers)) for example in examples]
-    by_label = _any_block(kind, task, [Example((), labels) for labels in numbers], vocabulary)
-    segments = zip(*(example.texts for example in examples), strict=True)
-    block = dict(zip(("first", "second"), map(vocabulary.encode, segments), strict=False))
-    block |= {name: [rows[place] for place in places] for name, rows in by_label.items()}
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+    places = np.fromiter(map(numbers.__getitem__, labels), np.int64, len(labels))
+    by_label = _any_block(kind, task, [Example((), label) for label in numbers], vocabulary)
+    segments = (PackedRecords.of(vocabulary.encode(one)) for one in zip(*texts, strict=True))
+    block = dict(zip(("first", "second"), segments, strict=False))
+    block |= {name: PackedRecords.of(rows).take(places) for name, rows in by_label.items()}
     if task.prefix or task.fields or "second" in block:
         inputs = vocabulary.encode([kind.text(task, example)[0] for example in examples])
-        return block | {"inputs": inputs}
+        return block | {"inputs": PackedRecords.of(inputs)}
     return block | {"inputs": block["first"]}
 
 

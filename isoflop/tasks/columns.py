@@ -36,9 +36,9 @@ _LIKE_LABELS = frozenset({"sentiment", "polarity", "emotion", "intent", "rating"
 # The last word in the name of a column that only keeps the books.
 _IDENTIFIER = re.compile(
     r"[a-z]?id\d*|ids|idx|index|[gu]uid|no|row|url|link|file|filename|path|split|fold|lang|language"
-    r"|author|user|username|annotator|licen[cs]e|meta|metadata"
+    r"|author|user|username|annotator|licen[cs]e|meta|metadata|notes?|remarks?"
 )
-_TIME = re.compile(r"date|time|timestamp|datetime|created|at")
+_TIME = re.compile(r"day|date|time|timestamp|datetime|created|at")
 _PANDAS_INDEX = re.compile(r"(unnamed\d*|indexlevel\d+)?")
 _NUMBER = re.compile(r"(?i)[-+−]?[\d.,]*\d(e[-+]?\d+)?%?|true|false|n/?a|nan|null")
 _CODE = re.compile(r"https?://\S+|(?=.*\d)[\w.:/+-]{1,64}|[\d/.-]{8,10}[ T][\d:.+Z]+", re.ASCII)
@@ -212,11 +212,13 @@ def _texts_among(
 
 
 def _keeps_books(name: str, cells: Sequence[Any]) -> bool:
-    """Whether it is an id, an index, a date or the like, or empty."""
+    """Whether it is an id, an index, a date or the like, or nearly empty."""
     if normal(name) in TEXTS | LABELS:
         return False
-    if _PANDAS_INDEX.fullmatch(normal(name)) or not _filled(cells):
-        return not (normal(name) and _are_prose(cells))
+    if _PANDAS_INDEX.fullmatch(normal(name)) and not _are_prose(cells):
+        return True
+    if not normal(name) or len(_filled(cells)) <= len(cells) / 10:
+        return True
     last = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())[-1]
     return bool(_TIME.fullmatch(last) or (_IDENTIFIER.fullmatch(last) and not _are_prose(cells)))
 

@@ -63,6 +63,8 @@ class Labels:
         if kind.table_labels == "numbers":
             commas = any(re.fullmatch(r"-?\d*,(\d\d?|\d{4,})|-?0,\d+", cell) for cell in counts)
             return cls(kind, marks=marks, decimal_commas=commas)
+        if not (given.kind or given.names):
+            _refuse_strays(real, file)
         names = {str(number): label_name(name) for number, name in enumerate(given.names or ())}
         if len(set(names.values())) < len(names):
             raise UserError(f"Two classes of {file} have one name. Pass {flag('names', [])}.")
@@ -93,8 +95,10 @@ class Labels:
 
 
 def label_name(label: str) -> str:
-    """ " Positive" is "positive", and a spreadsheet's "1,0" is "1"."""
+    """ " Positive" is "positive". A spreadsheet's "1,0" is "1", and so is NumPy's "1.0e+00"."""
     words = unicodedata.normalize("NFKC", label).casefold().split()
+    if len(words) == 1 and re.fullmatch(r"-?\d(\.\d+)?e\+0\d", words[0]):
+        return f"{float(words[0]):.15g}"
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", re.sub(r"^−(?=\d)", "-", " ".join(words)))
 
 
@@ -151,6 +155,20 @@ def _kind_of(counts: Mapping[str, int], column: str, file: object) -> Kind:
         f"{flag('kind', ClassificationKind.name)} if they are classes, or "
         f"{flag('kind', RegressionKind.name)} if they are amounts."
     )
+
+
+def _refuse_strays(counts: Mapping[str, int], file: object) -> None:
+    """A rare word among numbers, or "yes." beside "yes", is more likely a slip than a class."""
+    rows = sum(counts.values())
+    numbered = sum(count for name, count in counts.items() if _NUMBER.fullmatch(name)) > rows / 2
+    for name, count in counts.items():
+        is_odd = numbered and not _NUMBER.fullmatch(name) and count <= max(1, rows / 100) < rows / 2
+        if is_odd or (name.endswith(".") and name[:-1] in counts):
+            raise UserError(
+                f"{file}: the label {name!r} is unlike the others. Mend it, or pass "
+                f"{flag('unlabelled', name)} if it means none, or "
+                f"{flag('kind', ClassificationKind.name)} if it is a class."
+            )
 
 
 def _several_labels(counts: Mapping[str, int], column: str) -> str | None:

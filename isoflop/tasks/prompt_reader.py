@@ -24,7 +24,7 @@ from isoflop.tasks.tagged import conll, list_columns
 logger = logging.getLogger(__name__)
 
 # The results go under these keys, beside the record's own.
-_RESULT_KEYS = ("prediction", "log_probability", "tokens_cut", "cut_off", "target_tokens")
+RESULT_KEYS = ("prediction", "log_probability", "tokens_cut", "cut_off", "target_tokens")
 # In JSON these hold the input: a string, or a list of an example's texts.
 _INPUT_KEYS = ("inputs", "input", "text")
 _TARGET_KEYS = ("targets", "target")
@@ -99,7 +99,7 @@ class PromptReader:
         text = self._text_columns(sample, before, name, keys_tell)
         targets = [*filter(None, [self.given.label or before.label]), *_TARGET_KEYS]
         for place, record in itertools.chain(first, rest):
-            if taken := [key for key in _RESULT_KEYS if key in record]:
+            if taken := [key for key in RESULT_KEYS if key in record]:
                 raise UserError(
                     f'{place} has "{taken[0]}" already, and it would be lost. Rename it.'
                 )

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 
 from etils import epath
@@ -30,6 +31,7 @@ from isoflop.tasks.tagged.folder import TaggedFolder
 _SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"), ("inputs", "targets"))
 _LANGUAGES = {"en": "English", "de": "German", "fr": "French", "ro": "Romanian"}
 _LABELS_COUNTED = 10_000  # Beyond so many that seldom repeat, they are surely no classes.
+_SUMS = ("total", "totals", "grandtotal", "sum")
 _UNLABELLED = "unlabelled rows left out"
 
 # A row's line, its texts, and its label's cell.
@@ -116,6 +118,7 @@ class TableFolder(FileDataset):
         withheld = split.startswith("test") and self._is_withheld(split)
         label_of = functools.lru_cache(_LABELS_COUNTED)(labels.read)
         for file, rows in self._rows(split, warnings):
+            texts: tuple[str, ...] = ()
             for number, texts, cell in rows:
                 try:
                     label = label_of(cell) if cell and not withheld else None
@@ -125,6 +128,11 @@ class TableFolder(FileDataset):
                     warnings.add(_UNLABELLED, file, number)
                 else:
                     yield Example(texts, (label,))
+            if texts and normal(texts[0]) in _SUMS and re.fullmatch(r"-?[\d.,]+", cell or ""):
+                raise UserError(
+                    f"{file}:{number} looks like the sum of the rows above it. Remove it or, if it "
+                    "is an example, move it up."
+                )
 
     def _stored(self, split: str) -> str:
         """The split whose files serve for this one."""
@@ -206,7 +214,8 @@ class TableFolder(FileDataset):
         for _, rows in self._rows("train", warnings):
             while cells := [cell for _, _, cell in itertools.islice(rows, _LABELS_COUNTED)]:
                 counts.update(cells)
-                if len(counts) > max(_LABELS_COUNTED, counts.total() / 2) and not are_classes:
+                are_many = len(counts) > max(_LABELS_COUNTED, counts.total() / 2)
+                if (are_many and not are_classes) or (given.names and len(counts) > 1):
                     break
         if not counts:
             raise UserError("\n".join([f"{file} has no rows.", *warnings.messages()]))

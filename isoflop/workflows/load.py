@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
 import jax
@@ -22,11 +22,15 @@ from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
 from isoflop.objectives import Objective, PretrainingObjective
 from isoflop.objectives.downstream.base import framing_of
+from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner, Params
 from isoflop.storage import PathLike
 from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.columns import Columns
+from isoflop.tasks.prompt_reader import RESULT_KEYS, PromptReader
 from isoflop.tasks.prompts import Prompt
+from isoflop.tasks.remembered import Remembered
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows.jobs.inference import Inference, answerer_for
 
@@ -190,9 +194,29 @@ class Model:
             raise UserError(f"{self.path} answers with a head. Use predict.")
         return self._answers(job, _as_list(prompts), special_tokens)
 
-    def predict(self, inputs: Sequence[str | Sequence[str]], *, batch_size: int = 32) -> list[Any]:
-        """Returns a fine-tuned model's answers. An input is a text, or the texts of an example."""
-        return self._answers(self._inference(_GREEDY, {}, batch_size, 0), _as_list(inputs), False)
+    def predict(self, inputs: Any, *, batch_size: int = 32) -> list[Any]:
+        """Returns a fine-tuned model's answers.
+
+        Args:
+            inputs: a list or a DataFrame. An input is a text, the texts of an example, or a
+                table's row as a dict, which is read by the columns that the model was trained on.
+        """
+        rows = inputs.to_dict("records") if hasattr(inputs, "columns") else _as_list(inputs)
+        remembered, writes = (
+            Remembered.of(self.checkpoint.about),
+            not isinstance(self.objective, Head),
+        )
+        reader = PromptReader(Columns(), remembered, writes=writes)
+        if rows and all(isinstance(row, Mapping) for row in rows):
+            # Nothing is added to a row, so it may have an earlier prediction.
+            numbered = (
+                (f"Input {number}", {str(k): v for k, v in row.items() if k not in RESULT_KEYS})
+                for number, row in enumerate(rows)
+            )
+            texts = [prompt.texts for prompt in reader.of_records(numbered, "The input")]
+        else:
+            texts = [reader.as_read(row if isinstance(row, str) else tuple(row)) for row in rows]
+        return self._answers(self._inference(_GREEDY, {}, batch_size, 0), texts, False)
 
     @functools.cached_property
     def _learner(self) -> Learner:

@@ -139,6 +139,7 @@ def test_a_split_without_the_second_text_is_refused(tmp_path):
         (["-1", "0"], "-1 0", 0),
         (["-1", "0", "1", "NA"], "-1 0 1", 1),
         (["-2", "-1", "0", "1", "2"], "-2 -1 0 1 2", 0),
+        (["0.000e+00", "1.000e+00"], "0 1", 0),
         (["+", "-"], "+ -", 0),
     ],
 )
@@ -156,6 +157,19 @@ def test_a_rare_minus_one_beside_zero_and_one_must_be_explained(tmp_path):
         read(labelled(tmp_path, labels))
     assert labelled(tmp_path, labels, unlabelled=["-1"]).declaration.labels == ("0", "1")
     assert labelled(tmp_path, labels, unlabelled=[]).declaration.labels == ("-1", "0", "1")
+
+
+@pytest.mark.parametrize("labels", [["0", "1"] * 4 + ["#DIV/0!"], ["yes", "no"] * 4 + ["yes."]])
+def test_a_slip_is_no_class(tmp_path, labels):
+    with pytest.raises(UserError, match="is unlike the others"):
+        read(labelled(tmp_path, labels))
+    assert read(labelled(tmp_path, labels, unlabelled=labels[-1:]))[1] == {"unlabelled": 1}
+
+
+def test_a_spreadsheets_sum_is_no_example(tmp_path):
+    folder = folder_of(tmp_path, {"text": [*PROSE, "Total"], "label": [*NUMBERS, 6]})
+    with pytest.raises(UserError, match=r"validation\.csv:14 looks like the sum"):
+        read(Catalog().task(folder))
 
 
 def test_minus_one_is_a_number_only_among_other_negative_ones(tmp_path):

@@ -32,7 +32,6 @@ from isoflop.tasks.kinds.base import HeadContext
 from isoflop.tasks.remembered import Remembered
 from isoflop.tasks.sources import Prepared, streams
 from isoflop.tasks.table_folder import as_trained
-from isoflop.tasks.text_corpus import Corpus
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows import corpora, jobs, options
 from isoflop.workflows.options import DataOptions, Names
@@ -204,7 +203,7 @@ def _texts(declaration: Declaration, examples: Sequence[Example]) -> Iterator[st
 
 def _columns(dataset: Dataset) -> dict[str, tuple[str, ...]]:
     used: Mapping[str, Any] = dataset.declaration.columns or {}
-    text = dataset.text_columns() if isinstance(dataset, Corpus) else used.get("text", ())
+    text = used.get("text") or getattr(dataset, "text_columns", tuple)()
     found = {"text": tuple(text), "label": tuple(filter(None, [used.get("label")]))}
     return {role: names for role, names in found.items() if names}
 

@@ -66,7 +66,8 @@ class Stopped(BaseException):
 
 
 def disk_is_full(error: BaseException) -> bool:
-    return _says(error, map(os.strerror, (errno.ENOSPC, errno.EDQUOT)))
+    numpys = r"\d+ requested and \d+ written"  # It loses the system's reason.
+    return _says(error, [*map(os.strerror, (errno.ENOSPC, errno.EDQUOT)), numpys])
 
 
 def is_the_machines(error: BaseException) -> bool:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 import filelock
 from etils import epath
 
-from isoflop.errors import UserError
+from isoflop.errors import AccessError, FailedError, UserError, disk_is_full
 from isoflop.storage import buckets, files
 from isoflop.storage.locks import LOCK_NAME
 from isoflop.storage.paths import cache_dir, for_each_path, is_remote
@@ -38,6 +38,26 @@ def build_once(folder: epath.Path, build: Callable[[epath.Path], None]) -> epath
     """
     if folder.exists():
         return folder
+    try:
+        return _build(folder, build)
+    except OSError as error:
+        if not folder.is_relative_to(cache := cache_dir()):
+            raise
+        advice = "or set ISOFLOP_CACHE_DIR to another folder. The same command resumes."
+        if disk_is_full(error):
+            raise FailedError(
+                f"the disk is full, and the cache is on it, in {cache}. Make room, {advice}"
+            ) from error
+        failed = epath.Path(str(error.filename))
+        if error.errno and (failed.is_relative_to(cache) or cache.is_relative_to(failed)):
+            raise AccessError(
+                f"the cache {cache} cannot be written ({error.strerror}). Change its rights, "
+                + advice
+            ) from error
+        raise
+
+
+def _build(folder: epath.Path, build: Callable[[epath.Path], None]) -> epath.Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder.with_name(f".{folder.name}{LOCK_NAME}"))
     try:

@@ -1,6 +1,7 @@
 """Turns what a user typed into paths, and finds and identifies the files that they name."""
 
 import concurrent.futures
+import contextlib
 import glob
 import hashlib
 import os
@@ -100,12 +101,13 @@ def digest(file: epath.Path) -> str:
     if (stat := os.stat(file)).st_size >= _REMEMBER_DIGEST_FROM:
         state = (os.path.realpath(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         memo = cache_dir() / "digests" / hashlib.sha256(repr(state).encode()).hexdigest()
-        if memo.exists():
+        if os.path.exists(memo):
             return memo.read_text()
     with file.open("rb") as stored:
         content = hashlib.file_digest(stored, "sha256").hexdigest()
     if memo:
-        files.write_atomically(memo, content)
+        with contextlib.suppress(OSError):  # A cache that is read-only may have all that is needed.
+            files.write_atomically(memo, content)
     return content
 
 

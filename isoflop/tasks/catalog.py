@@ -20,7 +20,7 @@ from isoflop.data.tokenizers.vocabulary_training import (
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError, suggest
 from isoflop.registry import KINDS
-from isoflop.settings import Settings
+from isoflop.settings import Settings, revised
 from isoflop.tasks import preparation
 from isoflop.tasks.built_in import BUILT_IN, GROUPS
 from isoflop.tasks.columns import Columns
@@ -28,7 +28,7 @@ from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.seqio import tensorflow_devices
 from isoflop.tasks.sources import Prepared, Source, streams
 from isoflop.tasks.table_folder import TableFolder
-from isoflop.tasks.text_corpus import Corpus
+from isoflop.tasks.text_corpus import Corpus, TextDocuments
 
 # Paths, folders and globs, or one name. A mixture gives each of its corpora a weight.
 CorpusNames = tuple[str, ...] | dict[str, float]
@@ -59,6 +59,9 @@ class Catalog(Settings):
         cache_dirs: where seqio looks for cached Tasks.
         tfds_data_dir: TFDS's folder, for built-in data sets and for every TfdsDataSource.
         encoding: of the user's own text files. Built-in data sets are always UTF-8.
+        corpus_column: holds the text in a corpus's tables. Of several, the first that each has.
+        text_documents: whether a corpus's text "files" are its documents, or their "paragraphs".
+            With "auto" it is the files, if there are ten or more and most are under a megabyte.
         columns: what to make of a task that is a folder of tables.
         columns_by_folder: the same for single folders, by their paths.
         corrections: settings that only an extension's data sets read.
@@ -82,6 +85,8 @@ class Catalog(Settings):
     cache_dirs: tuple[str, ...] = ()
     tfds_data_dir: str | None = None
     encoding: str = text_files.UTF_8
+    corpus_column: tuple[str, ...] | None = None
+    text_documents: TextDocuments = revised("auto", released="paragraphs")
 
     def check(self) -> None:
         object.__setattr__(self, "encoding", text_files.checked_encoding(self.encoding))
@@ -153,7 +158,7 @@ class Catalog(Settings):
                 "No data is named. Pass --gin.CORPUS= with a file, a folder or a glob, or "
                 "--gin.MIXTURE_OR_TASK_NAME= with a task."
             )
-        return (len(corpus) == 1 and self._named(corpus[0])) or Corpus(corpus)
+        return (len(corpus) == 1 and self._named(corpus[0])) or Corpus.of_catalog(corpus, self)
 
     def are_tasks(self, names: Sequence[str]) -> bool:
         """Whether each is a name or a task's folder, as MIXTURE_OR_TASK_NAME takes them."""
@@ -258,9 +263,12 @@ class Catalog(Settings):
         return not built_in
 
     def _corpus_among(self, name: str, names: TaskNames) -> Corpus | None:
-        is_task = name in BUILT_IN or Prepared.at(name) or self._is_task_folder(name)
-        is_text = len(names) > 1 and not is_task and storage.matching(name)
-        return Corpus([name]) if is_text and name not in self.user_tasks() else None
+        if len(names) == 1 or name in BUILT_IN or name in self.user_tasks():
+            return None
+        path = hub.path_of(name)
+        is_text = data_folders.is_folder(path) or storage.matching(str(path))
+        is_task = Prepared.at(str(path)) or self._is_task_folder(name)
+        return Corpus.of_catalog([name], self) if is_text and not is_task else None
 
     def _named(self, name: str, lengths: dict[str, int] | None = None) -> Source | None:
         if self._is_users(name):

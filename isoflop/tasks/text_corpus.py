@@ -1,78 +1,194 @@
 """A user's corpus: text files, JSON Lines or tables, named by paths, folders or globs."""
 
+import copy
+import functools
 import hashlib
+import re
+import statistics
 from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self
 
 from etils import epath
 
-from isoflop import storage
+from isoflop import settings, storage
 from isoflop.data.dataset import Dataset, Declaration, Example
 from isoflop.data.file_dataset import FileDataset
-from isoflop.data.readers import c4_format, documents, tables, text_files
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers import c4_format, corpus_files, corpus_texts, documents, hub, tables
+from isoflop.data.readers.corpus_files import CorpusFile
+from isoflop.data.readers.text_files import UTF_8, ReadWarnings
 from isoflop.errors import UserError
 
+TextDocuments = Literal["auto", "files", "paragraphs"]
+
+# SentencePiece needs about 40 bytes for each character of a document. No book is this long.
+MAX_DOCUMENT_CHARACTERS = 2**23
+
 _ONE_HELD_OUT_IN = 100
+_FEWEST_STORIES = 10
+_USUAL_STORY_BYTES, _MOST_STORY_BYTES = 2**20, 2**23
+_SHARD_NAME = re.compile(r"(?i)(part|shard|chunk|wiki|train|valid\w*|dev|test)[-_.]?\d|.*\d-of-\d")
+_PIECE = re.compile(r"(?s)\S.{0,1048575}(?=\s|$)|\S{1,1048576}")
 _LEAST_BYTES_A_PART = 2**22
 _MOST_PARTS = 1024
 
 
 class Corpus(FileDataset):
-    """A shard in C4's format belongs to the split that it is named for, and any other to both."""
+    """Splits that its files are named for are kept. Without one, `validation` is held out by hash.
+
+    Args:
+        patterns: files, folders, globs, or data sets on the Hub.
+        encoding, columns, text_documents: as the Catalog's `encoding`, `corpus_column` and
+            `text_documents`.
+
+    Attributes:
+        may_be_test_data: each file was named singly, or is called validation or test.
+    """
 
     declaration = Declaration("corpus", "corpus")
-    revision = 2
+    revision = 3
 
-    def __init__(self, patterns: Sequence[str]) -> None:
+    def __init__(
+        self,
+        patterns: Sequence[str],
+        encoding: str = UTF_8,
+        columns: Sequence[str] = (),
+        text_documents: TextDocuments = "auto",
+    ) -> None:
+        self.encoding, self._columns, self._text_documents = encoding, columns, text_documents
         try:
-            self._files = documents.find_files(patterns, reads_tables=True)
+            found = corpus_files.find(patterns)
         except UserError as error:
-            raise UserError(f"CORPUS: {error}") from None
+            raise type(error)(f"CORPUS: {error}") from None
+        self._members = _members(found)
+        names = {storage.path_of(pattern) for pattern in patterns if not hub.is_name(pattern)}
+        self.may_be_test_data = all(f in names or s in ("validation", "test") for f, s in found)
+        self.splits = tuple(
+            split for split, members in self._members.items() if members or split != "test"
+        )
+
+    @classmethod
+    def of_catalog(cls, patterns: Sequence[str], catalog: Any) -> Self:
+        return cls(patterns, catalog.encoding, catalog.corpus_column or (), catalog.text_documents)
 
     def files(self, split: str) -> Sequence[epath.Path]:
-        return [file for file in self._files if c4_format.split_of(file) in (None, split)]
+        return list(self._members.get(split, ()))
+
+    def holds_out(self) -> bool:
+        """Whether some of `validation` is drawn from the training files."""
+        return any(self._members["validation"].values())
+
+    def all_as(self, split: str) -> Self:
+        """The same files with nothing held out: all of them are this one split."""
+        whole = copy.copy(self)
+        every = (file for members in self._members.values() for file in members)
+        whole._members, whole.splits = {split: dict.fromkeys(every, False)}, (split,)
+        return whole
+
+    def text_columns(self) -> list[str]:
+        """The columns that the text is taken from, in the first file of each split."""
+        first = (files[0] for files in map(self.files, self.splits) if files)
+        opened = (self._table(file) for file in first if corpus_texts.is_table(file, self.encoding))
+        found = (corpus_texts.text_column(table, self._columns) for table in opened)
+        return list(dict.fromkeys(filter(None, found)))
+
+    @functools.cached_property
+    def stories(self) -> frozenset[epath.Path]:
+        """The text files that are one document each."""
+        every = dict.fromkeys(file for members in self._members.values() for file in members)
+        texts = [file for file in every if documents.suffix(file) not in tables.SUFFIXES]
+        if self._text_documents != "auto":
+            return frozenset(texts if self._text_documents == "files" else ())
+        if len(texts := [f for f in texts if not _SHARD_NAME.match(f.name)]) < _FEWEST_STORIES:
+            return frozenset()
+        sizes = dict(storage.for_each_path(lambda file: (file, file.stat().length), texts))
+        are_small = statistics.median(sizes.values()) < _USUAL_STORY_BYTES
+        return frozenset(f for f in texts if are_small and sizes[f] < _MOST_STORY_BYTES)
+
+    def source_fingerprint(self, split: str) -> str:
+        how = [(shared, f in self.stories) for f, shared in self._members.get(split, {}).items()]
+        return settings.fingerprint([super().source_fingerprint(split), self._columns, how])
 
     def read(self, split: str, warnings: ReadWarnings) -> Iterator[Example]:
-        for file in self.files(split):
-            whole = c4_format.split_of(file)
-            for text in _texts(file, warnings):
-                if whole or split_of(text) == split:
-                    yield Example((text,))
+        for file, shared in self._members.get(split, {}).items():
+            is_table, belongs = corpus_texts.is_table(file, self.encoding), None
+            is_story = not is_table and file in self.stories
+            if is_table:
+                texts = corpus_texts.of_table(self._table(file), self._columns, warnings)
+            else:
+                texts = corpus_texts.of_text(file, self.encoding, whole=is_story)
+            for text in texts:
+                if shared and not is_story:
+                    belongs = split_of(text)
+                elif shared and belongs is None:  # A long story's start decides for all of it.
+                    belongs = "validation" if _hash(text) == self._spare_story else split_of(text)
+                if belongs in (None, split):
+                    yield from (Example((piece,)) for piece in _pieces(text))
 
     def parts(self, split: str) -> Sequence[Dataset]:
         """Runs of files, large enough to be worth a process and a shard."""
         sizes = dict(storage.for_each_path(lambda f: (f, f.stat().length), self.files(split)))
         least = max(_LEAST_BYTES_A_PART, sum(sizes.values()) // _MOST_PARTS)
-        parts: list[Corpus] = []
+        runs: list[list[epath.Path]] = []
         held = least
         for file, size in sizes.items():
             if held >= least:
-                parts.append(Corpus(()))
+                runs.append([])
                 held = 0
-            parts[-1]._files.append(file)
+            runs[-1].append(file)
             held += size
-        return parts
+        return [self._part(split, files) for files in runs]
 
+    def _part(self, split: str, files: Sequence[epath.Path]) -> Self:
+        part = copy.copy(self)
+        part._members = {split: {file: self._members[split][file] for file in files}}
+        # What was decided over the whole corpus holds for each part.
+        part.stories, part._spare_story = self.stories.intersection(files), self._spare_story
+        return part
 
-def _texts(file: epath.Path, warnings: ReadWarnings) -> Iterator[str]:
-    if documents.suffix(file) not in documents.TABLE_SUFFIXES:
-        lines = text_files.read_lines(file, warnings)
-        yield from (document.text for document in documents.from_lines(lines, file, warnings))
-        return
-    rows = tables.read_table(
-        file,
-        lambda header: ["text"] if "text" in header else None,
-        warnings,
-        advice=lambda _: "A corpus needs one called text.",
-    )
-    for number, (text,) in rows:
-        if text:
-            yield text
-        else:
-            warnings.add("documents skipped as empty", file, number)
+    @functools.cached_property
+    def _spare_story(self) -> int | None:
+        """The hash of the story to hold out if chance holds out none, as it may with few."""
+        hashes = set()
+        for file, shared in self._members.get("validation", {}).items():
+            if shared and file in self.stories and not corpus_texts.is_table(file, self.encoding):
+                start = next(corpus_texts.of_text(file, self.encoding, whole=True), None)
+                if start and split_of(start) == "validation":
+                    return None
+                hashes |= {_hash(start)} if start else set()
+        return min(hashes) if len(hashes) > 1 else None
+
+    def _table(self, file: epath.Path) -> tables.Table:
+        return tables.Table(file, self.encoding, known=self._columns)
 
 
 def split_of(document: str) -> str:
     """One document in a hundred is held out, by a hash of its text, so copies stay together."""
-    hashed = int.from_bytes(hashlib.blake2b(document.encode(), digest_size=8).digest())
-    return "validation" if hashed % _ONE_HELD_OUT_IN == 0 else "train"
+    return "validation" if _hash(document) % _ONE_HELD_OUT_IN == 0 else "train"
+
+
+def _hash(document: str) -> int:
+    return int.from_bytes(hashlib.blake2b(document.encode(), digest_size=8).digest())
+
+
+def _members(found: Sequence[CorpusFile]) -> dict[str, dict[epath.Path, bool]]:
+    """Each split's files, and whether each is shared out between train and validation by hash."""
+    # A cleaned crawl has been split already, even if it was too small to get a validation shard.
+    own = [one for one in found if not c4_format.split_of(one.file)]
+    is_split = any(split == "validation" for _, split in own)
+    if len(own) == len(found) and all(split in ("validation", "test") for _, split in own):
+        # There is nothing else to train on, so the names say nothing.
+        found, is_split = [CorpusFile(file, None) for file, _ in own], False
+    members: dict[str, dict[epath.Path, bool]] = {"train": {}, "validation": {}, "test": {}}
+    for file, split in found:
+        if split in (None, "train") and not is_split and not c4_format.split_of(file):
+            members["train"][file] = members["validation"][file] = True
+        else:
+            members[split or "train"][file] = False
+    return members
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """The text, or if it is too long to tokenise at once, pieces that end between words."""
+    if len(text) <= MAX_DOCUMENT_CHARACTERS:
+        return iter([text])
+    return (found[0].rstrip() for found in _PIECE.finditer(text))

@@ -47,10 +47,11 @@ def clean(
     output: PathLike,
     rules: Rules = _C4S_RULES,
     max_record_bytes: int = Cleaning.max_record_bytes,
+    encoding: str = Cleaning.encoding,
     workers: Workers = _ALL_CORES,
 ) -> dict[str, Any]:
     """Turns a web crawl into a corpus in `output`, and returns what its stats.json holds."""
-    cleaning = Cleaning(rules, max_record_bytes)
+    cleaning = Cleaning(rules, max_record_bytes, encoding)
     return crawl.clean(_names(inputs), storage.path_of(output), cleaning, workers)
 
 

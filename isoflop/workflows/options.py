@@ -23,6 +23,7 @@ from isoflop.storage import PathLike
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.columns import Columns
 from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.text_corpus import TextDocuments
 from isoflop.training import user_code
 from isoflop.training.distributed.layout import Layout
 from isoflop.training.duration import Duration
@@ -56,6 +57,8 @@ class DataOptions(TypedDict, total=False):
     cache_dirs: Sequence[PathLike]
     tfds_data_dir: PathLike | None
     encoding: str
+    corpus_column: str | Sequence[str] | None
+    text_documents: TextDocuments
     columns: Columns
     columns_by_folder: Mapping[str, Columns] | None
     corrections: Settings | None

@@ -1,6 +1,8 @@
+import contextlib
 import gzip
 import itertools
 import json
+import lzma
 import random
 import tracemalloc
 import zlib
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 
 from isoflop.corpus.cleaning import disk_shuffle, gzip_recovery
 from isoflop.corpus.cleaning.reading import read_documents
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers.text_files import ReadWarnings, UndecodableError
 from tests.made_up.crawls import record
 
 LINE = st.text(st.characters(exclude_categories=("C", "Z")), min_size=1)
@@ -106,7 +108,8 @@ def test_one_gzip_stream_cut_anywhere_gives_the_records_before_the_cut(read, tex
     st.sampled_from(["a.wet", "a.jsonl", "a.txt"]),
 )
 def test_any_bytes_give_text_that_can_be_written(read, pieces, name):
-    assert all(text.encode() for text in read(b"".join(pieces), name)[0])
+    with contextlib.suppress(*[UndecodableError] * (name != "a.wet")):
+        assert all(text.encode() for text in read(b"".join(pieces), name)[0])
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
@@ -138,6 +141,14 @@ def test_each_fault_is_named_with_its_record(read):
         [("lines skipped as not JSON", 1, "2")],
     )
     assert read(bytes(range(256)), "a.txt")[1][0][0] == "files skipped"
+
+
+def test_text_in_another_encoding_stops_the_job_unless_it_is_named(tmp_path):
+    file = epath.Path(tmp_path / "a.txt.xz")
+    file.write_bytes(lzma.compress("one\n\nкот".encode("koi8-r")))
+    with pytest.raises(UndecodableError, match=r"a\.txt\.xz:3 .*ENCODING"):
+        list(read_documents(file, ReadWarnings(), 100))
+    assert [d.text for d in read_documents(file, ReadWarnings(), 100, "koi8-r")] == ["one", "кот"]
 
 
 def test_wet_is_known_by_its_content_and_with_any_line_ending(read):

@@ -114,11 +114,11 @@ def test_folders_and_globs(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.json", json.dumps([{"text": "a"}], indent=1), "line 1 starts a JSON array"),
-        ("a.jsonl", '{"content": "a"}', 'line 1 is not an object with a "text".*content'),
+        ("a.json", json.dumps([{"text": "a"}], indent=1)[:-1], "is not JSON.*line 4"),
+        ("a.jsonl", '{"content": "a", "title": "b"}', "content, title.*CORPUS_COLUMN=content"),
         ("a.txt", bytes(range(256)) * 9, "is not text"),
         ("a.txt.gz", gzip.compress(b"some text\n" * 9999)[:-20], "cannot be read to its end"),
-        ("a.csv", ",body\n0,words", "the columns body. A corpus needs one called text"),
+        ("a.csv", "id,size\n0,1.5", "the columns id, size.*None holds text"),
         ("a.xlsx", "PK", "is a table"),
     ],
     ids=["array", "no text", "binary", "cut short", "table", "workbook"],

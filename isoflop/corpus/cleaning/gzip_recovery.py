@@ -58,11 +58,17 @@ def segments(file: epath.Path) -> Iterator[Segment]:
     with file.open("rb") as stored:
         zipped = stored.read(2) == text_files.GZIP_MARK
         stored.seek(0)
-        blocks = _inflated(stored) if zipped else iter(lambda: stored.read(_BLOCK_BYTES), b"")
+        blocks = _inflated(stored) if zipped else _plain(file, stored)
         while True:
             yield (segment := Segment(blocks))
             if not segment.truncated:
                 return
+
+
+def _plain(file: epath.Path, stored: BinaryIO) -> Iterator[bytes]:
+    """Of a file in another compression, or in none. Damage to it raises UserError."""
+    with text_files.open_bytes(file, stored) as opened:
+        yield from iter(lambda: opened.read(_BLOCK_BYTES), b"")
 
 
 def _inflated(stored: BinaryIO) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.corpus.cleaning.rules import Rules
-from isoflop.data.readers import documents
+from isoflop.data.readers import documents, text_files
 from isoflop.errors import UserError
 from isoflop.settings import Settings
 
@@ -18,13 +18,20 @@ _REVISION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Cleaning(Settings):
-    """`max_record_bytes` bounds memory: a larger record is passed over unread."""
+    """How to clean.
+
+    Attributes:
+        max_record_bytes: bounds memory. A larger record is passed over unread.
+        encoding: of the input that is text or JSON Lines.
+    """
 
     rules: Rules
     max_record_bytes: int = 2**24
+    encoding: str = text_files.UTF_8
 
     def check(self) -> None:
         self.require_positive("max_record_bytes")
+        object.__setattr__(self, "encoding", text_files.checked_encoding(self.encoding))
 
 
 @dataclasses.dataclass(frozen=True)

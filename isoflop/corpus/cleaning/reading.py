@@ -28,7 +28,7 @@ def read_documents(
     """Yields the file's documents, and counts what is skipped in `warnings`.
 
     A WET record of over `max_record_bytes` bytes, or a line of as many characters, is skipped
-    without being held in memory.
+    without being held in memory. `encoding` is for text and JSON Lines: WET is UTF-8.
     """
     segments = gzip_recovery.segments(file)
     first = next(segments)
@@ -43,6 +43,8 @@ def read_documents(
     try:
         lines = _lines(segments, file, encoding, warnings, max_record_bytes)
         yield from documents.from_lines(lines, file, warnings)
+    except text_files.UndecodableError:  # All the files are likely so, and none must be lost.
+        raise
     except UserError as error:  # One file that is no corpus must not end a job of thousands.
         warnings.add("files skipped", file, str(error).removeprefix(str(file)).lstrip(":"))
 

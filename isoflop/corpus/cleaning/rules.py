@@ -43,6 +43,7 @@ class Rules(Settings):
             a text that is mostly in one language, so a half agrees best with its 0.99.
         bad_words: a file that lists words for which a page is dropped.
         validation_one_in: how many URLs there are for each that is held out.
+        list_encoding: of the files of domains, URLs and bad words.
     """
 
     max_page_characters: int | None = 190_000
@@ -69,6 +70,7 @@ class Rules(Settings):
     min_share: float = 0.5
     bad_words: str | None = None
     validation_one_in: int | None = 1000
+    list_encoding: str = "utf-8"
 
     def check(self) -> None:
         self.require_positive(
@@ -87,11 +89,13 @@ class Rules(Settings):
 
     @functools.cached_property
     def domain_list(self) -> lists.Domains | None:
-        return None if self.domains is None else lists.Domains(self.domains)
+        return None if self.domains is None else lists.Domains(self.domains, self.list_encoding)
 
     @functools.cached_property
     def bad_word_list(self) -> lists.BadWords | None:
-        return None if self.bad_words is None else lists.BadWords(self.bad_words)
+        return (
+            None if self.bad_words is None else lists.BadWords(self.bad_words, self.list_encoding)
+        )
 
 
 def clean_page(page: Page, rules: Rules) -> Page:

@@ -55,9 +55,12 @@ def read_pages(source: InputFile, cleaning: Cleaning) -> Keyed:
     counts = CleaningCounts(source.number)
     warnings = ReadWarnings()
     if source.lists_urls:  # A listed URL is its digest alone.
-        blobs = (md5(lists.normalised_url(url)) for url in lists.entries(source.file))
+        urls = lists.entries(source.file, cleaning.rules.list_encoding)
+        blobs = (md5(lists.normalised_url(url)) for url in urls)
     else:
-        read = reading.read_documents(source.file, warnings, cleaning.max_record_bytes)
+        read = reading.read_documents(
+            source.file, warnings, cleaning.max_record_bytes, cleaning.encoding
+        )
         blobs = (_packed(Page(*document), cleaning.rules) for document in read)
     for blob in blobs:
         counts.page_bytes += len(blob)

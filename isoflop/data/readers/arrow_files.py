@@ -12,9 +12,11 @@ from isoflop.data.readers import text_files
 from isoflop.errors import UserError
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
+MAX_ROW_BYTES = 2**27  # On average, in one of Parquet's groups of rows.
 
 _BYTES_AT_ONCE = 2**22
-_MOST_ROWS_AT_ONCE = 1024
+# Few, because a small Parquet file can hold one long text many times over.
+_MOST_ROWS_AT_ONCE = 64
 
 
 def schema_of(file: epath.Path) -> Any:
@@ -29,17 +31,19 @@ def records(
     """Yields each row's number, from 1, and those of `columns` that the file has."""
     number = 0
     with _opened(file) as reader:
-        for batch in _batches(reader, list(dict.fromkeys(columns))):
+        for batch in _batches(file, reader, list(dict.fromkeys(columns))):
             for start in range(0, batch.num_rows, _MOST_ROWS_AT_ONCE):
                 for record in batch.slice(start, _MOST_ROWS_AT_ONCE).to_pylist():
                     yield (number := number + 1), record
 
 
-def _batches(reader: Any, columns: Sequence[str]) -> Iterator[Any]:
+def _batches(file: epath.Path, reader: Any, columns: Sequence[str]) -> Iterator[Any]:
     if hasattr(reader, "iter_batches"):
         present = [name for name in columns if name in reader.schema_arrow.names]
         for number in range(reader.num_row_groups):
             group = reader.metadata.row_group(number)
+            if group.total_byte_size > MAX_ROW_BYTES * max(group.num_rows, 1):
+                raise UserError(f"{file} has rows of over {MAX_ROW_BYTES:,} bytes, the limit.")
             rows = _BYTES_AT_ONCE * group.num_rows // max(group.total_byte_size, 1)
             size = max(1, min(rows, _MOST_ROWS_AT_ONCE))
             yield from reader.iter_batches(size, [number], present, use_threads=False)

@@ -24,8 +24,10 @@ from isoflop.errors import UserError
 
 Files = tuple[epath.Path, ...]
 
-# What marks a folder that isoflop wrote: a run, a study, a token store or a stored vocabulary.
-_OUTPUT_MARKS = ("run.json", "study.json", "vocabulary.model")
+# What marks a folder that isoflop wrote: a run, a study or a token store.
+_OUTPUT_MARKS = (["run.json"], ["study.json"], ["manifest.json", "vocabulary.model"])
+# A study gets its mark only with its first results.
+_STUDYS_JOB = re.compile(r"(.*)/(pretrain|trunk|finetune|search|jobs)/([^/]*-)?[0-9a-f]{16}\b")
 _LIBRARY_SHARD = re.compile(r"-\d+-of-\d+")
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 _NAMES_LISTED = 20
@@ -158,6 +160,7 @@ def data_files(folder: epath.Path) -> list[epath.Path]:
 def without_bookkeeping(folder: epath.Path, files: Sequence[epath.Path]) -> list[epath.Path]:
     """Those of `files`, which lie under `folder`, that may be data."""
     cache = storage.cache_dir().resolve()
+    studies = {found[1] for file in files if (found := _STUDYS_JOB.match(str(file)))}
 
     @functools.cache
     def is_output(inner: epath.Path) -> bool:
@@ -165,7 +168,8 @@ def without_bookkeeping(folder: epath.Path, files: Sequence[epath.Path]) -> list
             return False
         if is_output(inner.parent) or (not storage.is_remote(inner) and inner.resolve() == cache):
             return True
-        return any((inner / name).exists() for name in _OUTPUT_MARKS)
+        marked = (all((inner / name).exists() for name in names) for names in _OUTPUT_MARKS)
+        return str(inner) in studies or any(marked)
 
     kept = [f for f in files if not split_files.is_bookkeeping(f) and not is_output(f.parent)]
     return c4_format.finished(kept)

@@ -147,7 +147,7 @@ class _QuotingError(UserError):
 def _sample(file: epath.Path, encoding: str) -> list[str]:
     sample, left = [], _SAMPLE_CHARACTERS
     numbered = text_files.read_lines(file, encoding=encoding)
-    with contextlib.closing(numbered):  # type: ignore[type-var]
+    with contextlib.closing(numbered):
         for _, line in itertools.islice(numbered, _SAMPLE_LINES):
             sample.append(f"{line[:left]}\n")
             if (left := left - len(line)) <= 0:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from isoflop import storage
-from isoflop.data.readers import c4_format
+from isoflop.data.readers import c4_format, split_files
 from isoflop.data.readers.text_files import COMPRESSIONS, ReadWarnings
 from isoflop.errors import UserError
 
@@ -18,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 SUFFIXES = frozenset({*_JSON_SUFFIXES, ".txt", ".text", ".md", ""})
-TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".parquet"})
 _MAX_DOCUMENT_CHARACTERS = 2**20
 _SHARD = re.compile(r"-\d+(-of-\d+)?$")
 
@@ -44,10 +43,9 @@ def find_files(
     patterns: Sequence[str],
     suffixes: Collection[str] = SUFFIXES,
     outside: epath.Path | None = None,
-    reads_tables: bool = False,
 ) -> list[epath.Path]:
     """Expands paths, globs and folders to files. A folder gives only those with `suffixes`."""
-    refused = {".xlsx", *(() if reads_tables else TABLE_SUFFIXES)}
+    refused = {".xlsx", ".csv", ".tsv", ".parquet", ".arrow"}
     files = dict.fromkeys(file for one in patterns for file in _find(one, suffixes, refused))
     if outside:
         left_out = outside.resolve()
@@ -59,7 +57,7 @@ def from_lines(lines: Lines, file: epath.Path, warnings: ReadWarnings) -> Iterat
     """A document is a JSON object with a "text", or the lines between blank lines of text."""
     if suffix(file) in _JSON_SUFFIXES:
         return _json_documents(lines, file, warnings)
-    return map(Document, _paragraphs(lines))
+    return map(Document, paragraphs(lines))
 
 
 def _find(
@@ -82,6 +80,8 @@ def _files_in(folder: epath.Path, suffixes: Collection[str]) -> list[epath.Path]
     c4_format.require_finished(folder)
     files, others = [], ReadWarnings()
     for file in storage.files_under(folder):
+        if split_files.is_bookkeeping(file):
+            continue
         if suffix(file) in suffixes:
             files.append(file)
         else:
@@ -93,18 +93,23 @@ def _files_in(folder: epath.Path, suffixes: Collection[str]) -> list[epath.Path]
     return files
 
 
-def _paragraphs(lines: Lines) -> Iterator[str]:
+def paragraphs(lines: Lines, joined: bool = False) -> Iterator[str]:
+    """The lines between blank lines or, if `joined`, all of them with one blank line between.
+
+    Either is also cut, at a line's end, once it has a million characters.
+    """
     held: list[str] = []
     characters = 0
     for _, line in lines:
-        if line := line.strip():
+        line = line.strip()
+        if line or (joined and held and held[-1]):
             held.append(line)
             characters += len(line)
-        if held and (not line or characters >= _MAX_DOCUMENT_CHARACTERS):
-            yield "\n".join(held)
+        if held and (not (line or joined) or characters >= _MAX_DOCUMENT_CHARACTERS):
+            yield "\n".join(held).rstrip()
             held, characters = [], 0
     if held:
-        yield "\n".join(held)
+        yield "\n".join(held).rstrip()
 
 
 def _json_documents(lines: Lines, file: epath.Path, warnings: ReadWarnings) -> Iterator[Document]:

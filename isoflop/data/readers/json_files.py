@@ -19,6 +19,7 @@ MAX_DOCUMENT_CHARACTERS = 2**26
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 _STARTS_A_DOCUMENT = re.compile(r'\s*(\[|\{\s*$|\{\s*"data"\s*:\s*\[\s*(\{|$))')
+_STARTS_JSON = re.compile(r'\s*(\[\s*$|(\[\s*)?\{\s*($|"[^"]{0,200}"\s*:))')
 
 Records = Generator[tuple[int, dict[str, Any]], None, None]
 
@@ -38,7 +39,7 @@ def records(file: epath.Path, encoding: str, warnings: ReadWarnings) -> Records:
     start, text = first[0], first[1][:60]
     rest, usable = itertools.chain([first], filled), False
     del first  # It may be a long one.
-    for number, value in _listed(file, rest) if _STARTS_A_DOCUMENT.match(text) else _parsed(rest):
+    for number, value in (_listed if _STARTS_A_DOCUMENT.match(text) else _parsed)(file, rest):
         if isinstance(value, dict):
             usable = True
             yield number, value
@@ -50,12 +51,20 @@ def records(file: epath.Path, encoding: str, warnings: ReadWarnings) -> Records:
         )
 
 
-def is_object(line: str) -> bool:
-    return line.lstrip().startswith("{") and isinstance(_value(line), dict)
+def starts_json(line: str) -> bool:
+    """Whether a file with this first line is JSON, and not text."""
+    return bool(_STARTS_JSON.match(line))
 
 
-def _parsed(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
-    return ((number, _value(line)) for number, line in lines if line and not line.isspace())
+def _parsed(file: epath.Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+    for number, line in lines:
+        if len(line) > MAX_DOCUMENT_CHARACTERS:
+            raise UserError(
+                f"{file}:{number} is over {MAX_DOCUMENT_CHARACTERS:,} characters long, which is "
+                "the limit for a line of JSON."
+            )
+        if line and not line.isspace():
+            yield number, _value(line)
 
 
 def _value(line: str) -> Any:
@@ -71,7 +80,7 @@ def _listed(file: epath.Path, lines: Iterable[tuple[int, str]]) -> Iterator[tupl
         if whole.tell() + len(line) > MAX_DOCUMENT_CHARACTERS:
             raise UserError(
                 f"{file} is a JSON document of over {MAX_DOCUMENT_CHARACTERS:,} characters, which "
-                "is the limit. Save it as JSON Lines, with one object a line, which has none."
+                "is the limit. Save it as JSON Lines, with one object a line."
             )
         whole.write("\n" * (1 if whole.tell() else number - 1) + line)
     return enumerate(_items(file, whole.getvalue().rstrip()), start=1)

@@ -8,7 +8,7 @@ for number, (text, label) in table.rows(["text", "label"], warnings): ...
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -129,21 +129,3 @@ def as_text(cell: Any) -> str | None:
     text = str(cell)
     # JSON can spell half of a surrogate pair, which UTF-8 cannot.
     return (text if text.isascii() else text.encode(errors="replace").decode()).strip()
-
-
-def read_table(
-    file: epath.Path,
-    choose: Callable[[Sequence[str]], Sequence[str] | None],
-    warnings: ReadWarnings,
-    advice: Callable[[Sequence[str]], str],
-) -> Rows:
-    """Yields the columns that `choose` picks by their normal names, as text."""
-    table = Table(file)
-    if (columns := choose(list(map(normal, table.columns)))) is None:
-        listed = ", ".join(name[:40] for name in table.columns[:12]) or "(none)"
-        raise UserError(f"{file} has the columns {listed}. {advice(table.columns)}")
-    for number, cells in table.rows(columns, warnings):
-        try:
-            yield number, list(map(as_text, cells))
-        except ValueError as error:
-            warnings.add(f"rows skipped for {error}", file, number)

@@ -5,7 +5,7 @@ import contextlib
 import io
 import itertools
 import lzma
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import xopen
@@ -65,6 +65,10 @@ class ReadWarnings:
         return [message for cause, message in paired if "skipped" in cause]
 
 
+class UndecodableError(UserError):
+    """A file's bytes are not text in the encoding that it is read in."""
+
+
 class _Nameless(io.BufferedReader):
     """Given a name, xopen goes by it, and fails on a .gz that a browser has unzipped."""
 
@@ -105,26 +109,25 @@ def read_lines(
     stream: BinaryIO | None = None,
     keep_returns: bool = False,
     encoding: str | None = None,
-) -> Iterator[tuple[int, str]]:
+) -> Generator[tuple[int, str], None, None]:
     """Yields each line's number, from 1, and its text without the ending or a byte-order mark.
 
     Args:
         warnings: unused, since nothing is repaired: bytes that do not decode raise UserError.
         stream: read in place of the file, which then only names it.
         keep_returns: a stray carriage return does not end a line, unless the file has no other
-            endings. Not for a `stream`.
+            endings.
         encoding: the user's ENCODING. None is for files that it does not apply to, such as a
             published benchmark's, which must be UTF-8.
     """
-    ending = "\n" if keep_returns and _has_line_feeds(file) else None
     with open_bytes(file, stream) as opened:
-        yield from decoded_lines(opened, file, encoding, ending)
+        ending = "\n" if keep_returns and _has_line_feeds(opened) else None
+        yield from _decoded_lines(opened, file, encoding, ending)
 
 
-def decoded_lines(
+def _decoded_lines(
     opened: io.BufferedReader, file: epath.Path, encoding: str | None, ending: str | None = None
 ) -> Iterator[tuple[int, str]]:
-    """`read_lines` for bytes that are open already. `ending` is the `newline` of Python's open."""
     text, number = open_text(opened, file, encoding, ending), 0
     try:
         for number in itertools.count(1):
@@ -169,7 +172,9 @@ def undecodable(
         )
         line += 0 if exact else before.count("\n") or before.count("\r")
         detail = f"the byte 0x{error.object[error.start]:02x}"
-    return UserError(f"{file}:{line} is not {name} ({detail}). {_advice(encoding, 'cp1252')}")
+    return UndecodableError(
+        f"{file}:{line} is not {name} ({detail}). {_advice(encoding, 'cp1252')}"
+    )
 
 
 def checked_encoding(encoding: str) -> str:
@@ -193,6 +198,7 @@ def _advice(encoding: str | None, example: str) -> str:
     )
 
 
-def _has_line_feeds(file: epath.Path) -> bool:
-    with open_bytes(file) as opened:
-        return any(b"\n" in block for block in iter(lambda: opened.read(2**16), b""))
+def _has_line_feeds(opened: io.BufferedReader) -> bool:
+    found = any(b"\n" in block for block in iter(lambda: opened.read(2**16), b""))
+    opened.seek(0)
+    return found

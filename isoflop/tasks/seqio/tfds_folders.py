@@ -16,9 +16,13 @@ def rows(folder: epath.Path, split: str) -> Iterator[dict[str, Any]]:
         builder = tfds.builder_from_directory(str(folder))
         if split not in builder.info.splits:
             raise UserError(f"{folder} has no split {split!r}.")
-        found = map(_plain, tfds.as_numpy(builder.as_dataset(split, shuffle_files=False)))
+        if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:  # tf.data cannot read it.
+            stored = builder.as_data_source(split)
+        else:
+            stored = tfds.as_numpy(builder.as_dataset(split, shuffle_files=False))
+        found = map(_plain, stored)
         yield from sorted(found, key=_place) if "idx" in builder.info.features else found
-    except (tf.errors.OpError, OSError) as error:
+    except (tf.errors.OpError, OSError, RuntimeError) as error:
         raise UserError(f"{folder} is incomplete or damaged: {error}") from error
 
 

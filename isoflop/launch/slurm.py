@@ -8,7 +8,7 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import submitit
@@ -100,9 +100,7 @@ def launch(
     ids: dict[str, str] = {}
     for number, submission in enumerate(submissions, start=1):
         executor = _Executor(folder, max_num_timeout=requeues)
-        needed = [ids[key] for key in submission.needs]
-        if submission.gathers:  # An array's own id stands for all of its tasks.
-            needed = list(dict.fromkeys(name.partition("_")[0] for name in needed))
+        needed = _by_array([ids[key] for key in submission.needs], ids.values())
         executor.update_parameters(
             job_name="isoflop", time=minutes, signal_delay_s=notice, cpus_per_task=cpus,
             nodes=1 if submission.gathers else hosts,
@@ -122,6 +120,14 @@ def launch(
         frontend.say(f"The logs are in {folder}. The last is {sent[-1].paths.stdout.name}.")
         if wait:
             _wait_for(frontend, sent[-1])
+
+
+def _by_array(needed: Sequence[str], queued: Iterable[str]) -> list[str]:
+    """Names an array in place of its tasks, if all are needed. A search may wait for thousands."""
+    in_part = {name.partition("_")[0] for name in set(queued) - set(needed)}
+    arrays = (name.partition("_")[0] for name in needed)
+    names = (one if array in in_part else array for one, array in zip(needed, arrays, strict=True))
+    return sorted(set(names))
 
 
 def _log_folder(workload: Workload) -> str:

@@ -139,6 +139,20 @@ def test_slurms_arrays_wait_for_the_jobs_they_need(isoflop, programs, study_flag
     assert not (tmp_path / "out").exists()
 
 
+def test_slurm_queues_a_searchs_extension_before_it_is_known(
+    isoflop, programs, study_flags, tmp_path
+):
+    flags = [*study_flags(tmp_path / "out"), "--gin.FINETUNE_LEARNING_RATES=[0.01, 0.1]"]
+    flags += ["--gin.SEARCH_BUDGET=1e8", "--gin.SEARCH_SEEDS=[8, 9]", "--gin.SEARCH_EXTENSIONS=1"]
+    scripts = isoflop("launch", "slurm", "--dry_run", *flags).out.split("#!/bin/bash")[1:]
+    found = [dict(re.findall(r"#SBATCH --([\w-]+)=(.*)", script)) for script in scripts]
+    assert [(s.get("array"), s.get("dependency")) for s in found[5:8]] == [
+        (None, "afterany:JOB2:JOB3:JOB4:JOB5"),  # After every trial, the grid is extended.
+        ("0-3%4", "afterany:JOB6"),  # The new trials, by seed, of the arm and of its baseline.
+        (None, "afterany:JOB7_0:JOB7_1"),  # The arm's rate is picked.
+    ]
+
+
 def test_slurms_logs_of_a_run_in_a_bucket_are_under_the_current_folder(
     isoflop, programs, bucket_servers, corpus, tmp_path, monkeypatch
 ):

@@ -71,7 +71,7 @@ def test_each_task_gets_its_best_rate_and_pretraining_the_best_for_those(study):
     plan = planned(*study, *ONE_ARM, *GRIDS, "--gin.TASKS=[glue_sst2, ud_pos]")
     scores = {  # At the read-out's lower and higher rate.
         0.01: {"glue_sst2": (70, 70), "ud_pos": (70, 70)},
-        0.03: {"glue_sst2": (75, 20), "ud_pos": (np.nan, 72)},
+        0.03: {"glue_sst2": (85, 20), "ud_pos": (np.nan, 76)},
         1e9: {"glue_sst2": (99, 99), "ud_pos": (np.nan, np.nan)},
     }
     result = pick_rates(
@@ -80,7 +80,7 @@ def test_each_task_gets_its_best_rate_and_pretraining_the_best_for_those(study):
         for task, pair in by_task.items()
         for own, score in zip((1e-6, 0.1), pair, strict=True)
     )
-    assert result.pretraining.scores == [70, 73.5, None]
+    assert result.pretraining.scores == [70, 80.5, None]
     assert not result.pretraining.is_at_edge
 
     assert not plan.points()

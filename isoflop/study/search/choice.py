@@ -12,6 +12,8 @@ from jaxtyping import Bool, Float
 _TOLERANCE = 2
 # The next lower rate, a rate itself, and the next higher, where instability begins.
 _NEIGHBOURHOOD = (0.15, 0.5, 0.35)
+# Just below a rate that fails, this share of runs is taken to fail too, unseen by a few seeds.
+_HIDDEN_RISK = 0.05
 # Among tasks, a failed trial counts as this many standard deviations below the worst of the others.
 _FAILURE = 3
 
@@ -175,9 +177,11 @@ def _steadiest(
 def _arrays(
     trials: Sequence[Sequence[Score]],
 ) -> tuple[Float[np.ndarray, "rates seeds"], Bool[np.ndarray, "rates seeds"], float]:
-    """Returns the values, which are healthy, and the mean error of those."""
+    """Returns the values less their hidden risk, which trials are healthy, and their mean error."""
     values = np.array([[score.value for score in row] for row in trials], float)
     healthy = np.array([[score.is_healthy for score in row] for row in trials])
+    fails_above = np.append(1 - healthy.mean(axis=1)[1:], 0)
+    values -= _HIDDEN_RISK * fails_above[:, None] * np.abs(values)
     errors = [score.error for row in trials for score in row if score.is_healthy]
     return values, healthy, float(np.nan_to_num(errors).mean()) if errors else 0.0
 

@@ -1,8 +1,10 @@
 """Scores one model on one split of a task."""
 
+import contextlib
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -22,7 +24,7 @@ from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner, Params
 from isoflop.tasks import data_caveats, training_data
-from isoflop.tasks.kinds.base import Kind, TunedModel, kind_named
+from isoflop.tasks.kinds.base import Kind, TunedModel, kind_named, target_of
 from isoflop.tasks.sources import Source
 
 
@@ -111,6 +113,24 @@ class Evaluator:
         return self.own_metrics or self.kind.metrics_named(
             about["metrics"], about["labels"], about["name"]
         )
+
+    @functools.cached_property
+    def trivial_scores(self) -> dict[str, float]:
+        """By metric, what a model that ignores its input scores on these examples, or NaN."""
+        references = [reference_of(self.store, int(n)) for n in np.flatnonzero(self.chosen)]
+        written = isinstance(self.learner.objective, TextToText)
+        targets = [target_of(reference, written) for reference in references]
+
+        def score(metric: Metric, predictions: list[Any]) -> float:
+            # A user's metric may not take a target as a prediction, and its real scores stand.
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                return metric(*self.metric_inputs(Answers(targets, predictions)))
+            return math.nan
+
+        return {
+            name: self.kind.trivial_score(references, functools.partial(score, metric))
+            for name, metric in self.metrics.items()
+        }
 
     def predict(self, params: Params, vocabulary: Vocabulary, batch_size: int) -> Answers:
         """Raises DivergedError if the loss is not finite: an argmax would still give answers."""

@@ -6,7 +6,7 @@ A reference's "target" has the source and all annotators' corrections.
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from isoflop import UserError
@@ -104,6 +104,11 @@ class CorrectionKind(Kind):
 
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
         return METRICS
+
+    def trivial_score(
+        self, references: Sequence[Reference], score: Callable[[list[Any]], float]
+    ) -> float:
+        return score([reference["target"]["source"] for reference in references])
 
 
 def _tweaks(job: Any, otherwise: Tweaks) -> Tweaks:

@@ -124,11 +124,15 @@ class JobExecutor:
         evaluators = list(filter(None, (readout.evaluator, readout.held_out)))
         choosers = [*readout.tuning.choosers.values()] * len(Checkpoint.all_in(folder))
         size = run.training.batch_size
-        with self.meter.scoring(folder, [*evaluators, *choosers], size):
-            if chooses:
-                readout.tuning.choose_best(folder)
-                params = params_of(Checkpoint.find(folder), run.learner, run.rows)
-            answers, *held_out = (one.predict(params, run.vocabulary, size) for one in evaluators)
+        try:
+            with self.meter.scoring(folder, [*evaluators, *choosers], size):
+                if chooses:
+                    readout.tuning.choose_best(folder)
+                    params = params_of(Checkpoint.find(folder), run.learner, run.rows)
+                answers, *held_out = (e.predict(params, run.vocabulary, size) for e in evaluators)
+        except DivergedError as error:
+            self._mark_diverged([job.output])
+            return f"diverged. {error}"
 
         def record() -> str:
             answers.write(folder / "predictions.jsonl")
@@ -210,4 +214,8 @@ class JobExecutor:
 
 def _scores(evaluator: Evaluator, answers: Answers) -> dict[str, dict[str, Any]]:
     inputs, metrics = evaluator.metric_inputs(answers), evaluator.metrics
-    return {name: resamples.scored(metrics[name], *inputs) for name in evaluator.values(answers)}
+    trivial = evaluator.trivial_scores
+    return {
+        name: resamples.scored(metrics[name], *inputs) | {"trivial_score": trivial[name]}
+        for name in evaluator.values(answers)
+    }

@@ -16,6 +16,7 @@ from isoflop.errors import UserError, suggest
 from isoflop.metrics import Metric
 from isoflop.metrics.labels import Grouped
 from isoflop.metrics.official import OFFICIAL
+from isoflop.metrics.trivial import Scorer, best_constant
 from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.learner import Learner, Params
 from isoflop.tasks.prompts import Prompt
@@ -156,6 +157,14 @@ class Kind(abc.ABC):
     @abc.abstractmethod
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
         """Returns every metric that a task with these labels may name."""
+
+    def trivial_score(self, references: Sequence[Reference], score: Scorer) -> float:
+        """Returns what a model that ignores its input scores on these examples, or NaN.
+
+        By default it gives them all the commonest target.
+        """
+        targets = (reference["target"] for reference in references)
+        return best_constant(targets, lambda answer: score([answer] * len(references)))
 
     def metrics_named(
         self, names: Sequence[str], labels: Sequence[str], task: str = ""

@@ -31,6 +31,7 @@ from isoflop.metrics.labels import (
     any_right,
 )
 from isoflop.metrics.text import TEXT_METRICS
+from isoflop.metrics.trivial import Scorer
 from isoflop.models import KeyStream, Transformer, TransformerConfig
 from isoflop.models.heads import LabelHead
 from isoflop.objectives.base import Batch, Outcome
@@ -48,6 +49,7 @@ from isoflop.tasks.kinds.base import (
 from isoflop.tasks.prompts import Prompt
 
 _CHOICES_A_ROW = 8
+_MOST_TURNS = 10  # Up to so many choices, chance is exact.
 
 
 class MultipleChoiceKind(Kind):
@@ -84,6 +86,13 @@ class MultipleChoiceKind(Kind):
 
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
         return TEXT_METRICS | {"accuracy": any_right}
+
+    def trivial_score(self, references: Sequence[Reference], score: Scorer) -> float:
+        """Chance: each example takes its choices in turn. A head cannot see where a choice is."""
+        choices = [reference["choices"] for reference in references]
+        turns = range(min(max(map(len, choices)), _MOST_TURNS))
+        guesses = ([its[(n + turn) % len(its)] for n, its in enumerate(choices)] for turn in turns)
+        return float(np.mean(list(map(score, guesses))))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ from isoflop.data.vocabulary import Vocabulary
 from isoflop.metrics import Metric
 from isoflop.metrics.official import SQUAD_METRICS, squad_words
 from isoflop.metrics.text import TEXT_METRICS
+from isoflop.metrics.trivial import Scorer, best_constant
 from isoflop.models import KeyStream, TokenHead, Transformer, TransformerConfig
 from isoflop.models.heads import EndHead, LabelHead
 from isoflop.models.layers import States
@@ -88,6 +89,10 @@ class SpanKind(Kind):
 
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
         return TEXT_METRICS | SQUAD_METRICS
+
+    def trivial_score(self, references: Sequence[Reference], score: Scorer) -> float:
+        answers = (next(iter(reference["target"]), "") for reference in references)
+        return best_constant(answers, lambda answer: score([answer] * len(references)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,7 @@ from isoflop.metrics.entities import ENTITY_METRICS, entity_types, marks_entitie
 from isoflop.metrics.labels import (
     word_accuracy,
 )
+from isoflop.metrics.trivial import Scorer, best_constant
 from isoflop.models import KeyStream, Transformer, TransformerConfig
 from isoflop.models.heads import LabelHead
 from isoflop.models.randomness import dropout
@@ -136,6 +137,11 @@ class TaggingKind(Kind):
 
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
         return {**(ENTITY_METRICS if marks_entities(labels) else {}), "accuracy": word_accuracy}
+
+    def trivial_score(self, references: Sequence[Reference], score: Scorer) -> float:
+        targets = [reference["target"] for reference in references]
+        tags = (tag for target in targets for tag in target)
+        return best_constant(tags, lambda tag: score([[tag] * len(target) for target in targets]))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -215,6 +215,8 @@ class Grid:
         for point in itertools.chain(*by_arm.values()):
             if point.run and point.spec.seed == self.design.seeds[0]:
                 point.run.warn_of_length(f"{point.arm} at {flops_text(point.spec.budget)}")
+        for readout in (r for points in by_arm.values() for r in points[0].readouts):
+            _ = readout.built.evaluator.caveats  # Warns of them before anything is trained.
         keys = {one: {point.readouts[0].built.key for point in by_arm[one]} for one in by_arm}
         for one, other in itertools.combinations(by_arm, 2):
             if (one.arm, one.model) == (other.arm, other.model):

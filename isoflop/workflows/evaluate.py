@@ -209,8 +209,11 @@ def _of_choice(checkpoint: Checkpoint, evaluator: Evaluator) -> Iterator[Caveat]
     best = checkpoint.choices.get(name, {})
     if best.get("step") != checkpoint.step:
         return
-    # By content too, since one split can stand in for another.
-    if best["split"] == split or best.get("fingerprint") == evaluator.store.fingerprint:
+    same = best["split"] == split
+    with contextlib.suppress(UserError):  # By content too: one split can stand in for another.
+        chosen_on = open_store(evaluator.source, best["split"], checkpoint.vocabulary)
+        same = chosen_on.fingerprint == evaluator.store.fingerprint or same
+    if same:
         text = f"{name}: the checkpoint was chosen on this split, which flatters it."
         (caveat := Caveat("chosen_on_split", text)).warn()
         yield caveat

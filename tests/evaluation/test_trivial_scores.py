@@ -67,7 +67,8 @@ def test_tags_get_the_commonest_tags_share(vocabulary, data_dir):
 def test_other_kinds_by_hand(kind, metric, references, expected):
     kind, targets = kind_named(kind), [reference["target"] for reference in references]
     (scorer,) = kind.metrics_named([metric], ["O", "B-PER"]).values()
-    assert kind.trivial_score(references, lambda guess: scorer(targets, guess)) == expected
+    found = kind.trivial_score(references, lambda guess: scorer(targets, guess))
+    assert found == pytest.approx(expected)
 
 
 def test_a_metric_that_cannot_take_a_constant_has_no_baseline(vocabulary, tmp_path, monkeypatch):

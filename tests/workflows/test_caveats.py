@@ -106,7 +106,9 @@ def test_a_score_carries_the_caveats_of_its_data_and_of_every_run_before_it(
     assert all(expected[kind] in found[kind] and found[kind] in out for kind in expected)
     assert figures["partial"]
     # Under its own name, the test split is still the one that chose the checkpoint.
-    again = texts(package.evaluate(model, folder, split="test")["t"])
+    both = shutil.copytree(folder, tmp_path / "t")
+    shutil.copy(both / "test.csv", both / "validation.csv")
+    again = texts(package.evaluate(model, both, split="test")["t"])
     assert ("chosen_on_split" in again, "stand_in_split" in again) == (True, False)
 
 

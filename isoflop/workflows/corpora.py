@@ -20,9 +20,10 @@ from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.store import MANIFEST_NAME, TokenStore
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.data.workers import Workers
-from isoflop.errors import EmptySplitError, UserError
+from isoflop.errors import EmptySplitError, UserError, suggest
 from isoflop.logs import warnings_once
 from isoflop.storage import PathLike
+from isoflop.tasks.built_in import BUILT_IN
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.sources import Prepared, Source, open_store
@@ -172,7 +173,9 @@ def told_apart(
     """Returns the task and the corpus as a catalog takes them. `data` may be either, and wins."""
     if not (names := _names(data)):
         return _names(task), _names(corpus)
-    return (names, None) if catalog.are_tasks(list(names)) else (None, names)
+    first = next(iter(names))
+    is_misspelt = first.isidentifier() and not storage.matching(first) and suggest(first, BUILT_IN)
+    return (names, None) if is_misspelt or catalog.are_tasks(list(names)) else (None, names)
 
 
 def _require_apart(output: epath.Path, names: Sequence[str]) -> None:

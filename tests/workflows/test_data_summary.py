@@ -48,6 +48,11 @@ def test_the_command_prints_it_and_a_users_text_stays_text(isoflop, task):
     assert "\x1b" not in out
 
 
+def test_a_misspelt_task_is_not_looked_for_as_a_corpus():
+    with pytest.raises(isoflop.UserError, match="Did you mean glue_stsb"):
+        isoflop.summarise_data("glue_stsbb")
+
+
 def test_a_long_sentence_to_tag_is_divided_and_not_cut(data_dir):
     summary = isoflop.summarise_data("ud_pos", data_dir=data_dir, feature_lengths={"inputs": 10})
     sentences = (data_dir / "ud/xx-ud-dev.conllu").read_text().strip().split("\n\n")

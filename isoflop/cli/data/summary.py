@@ -11,8 +11,8 @@ _FILES_LISTED, _CLASSES_LISTED, _CHARACTERS_SHOWN = 3, 30, 2000
 
 def show(summary: DataSummary) -> None:
     is_corpus, splits = not summary.metrics, summary.splits
-    what = "a corpus" if is_corpus else f"{summary.kind}, scored by {', '.join(summary.metrics)}"
-    _say(f"{summary.name}: {what}", style="bold")
+    task = f"{summary.name}: {summary.kind}, scored by {', '.join(summary.metrics)}"
+    _say("A corpus: text to pretrain on, without labels" if is_corpus else task, style="bold")
     for role, names in summary.columns.items():
         _say(f"The {role} is from {' and '.join(map(repr, names))}.")
 
@@ -64,6 +64,8 @@ def _remarks(summary: DataSummary, is_corpus: bool) -> Iterator[str]:
     splits, room = summary.splits.values(), f"{summary.max_length:,} {summary.unit}"
     if is_corpus:
         yield f"Documents are joined and cut into rows of {room}, so none is too long."
+        if summary.columns:
+            yield "A task would be a folder with tables for train and validation, with labels."
     else:
         yield f"A row has {room}. TASK_FEATURE_LENGTHS sets that."
     if not all(split.complete for split in splits):

@@ -78,10 +78,11 @@ class Delimited:
         for number, cells in self._parsed(self.separator != "\t" or self._tabs_are_quoted):
             if self.title and _trimmed(cells) in self.title:
                 continue
-            if not _fits(cells, width):
+            if len(cells) != width and not _fits(cells, width):
                 warnings.add(f"rows skipped for not having {width} columns", self.file, number)
                 continue
-            if len(cells[0]) <= longest_name and normal(cells[0]) in names:
+            last = cells[width - 1]  # Most often a label, whose normal form is cached.
+            if len(last) <= longest_name and normal(last) in names:
                 again = list(map(normal, cells[:width]))
                 if sorted(again) == sorted(names):  # A joined file may have another order.
                     places = _places(wanted, again)
@@ -101,7 +102,7 @@ class Delimited:
         number = self.header_line + 1
         try:
             for cells in reader:
-                if any(map(str.strip, cells)):
+                if (cells and cells[0].strip()) or any(map(str.strip, cells)):
                     yield number, cells
                 number = self.header_line + reader.line_num + 1
         except csv.Error as error:

@@ -28,7 +28,7 @@ def import_modules(flags: GinFlags) -> None:
     sources.append(gin_sources.GinSource("isoflop", wanted, gin_sources.Rank.RUN, packaged=True))
     resolved = gin_config.resolve(sources, "MODULES", unneeded=gin_sources.packaged_macros())
     if not flags.files:
-        gin_config.check_all_used([resolved])
+        gin_config.check_all_used([resolved], lenient=True)
     Catalog(modules=resolved.value).user_tasks()
 
 
@@ -43,7 +43,7 @@ def _resolved(flags: GinFlags, more: str = "None") -> tuple[Catalog, Any, Any, A
     sources = gin_sources.collect(flags, ["runs/data.gin"])
     resolved = gin_config.resolve(sources, "DATA", unneeded=gin_sources.packaged_macros())
     if not flags.files:
-        gin_config.check_all_used([resolved])
+        gin_config.check_all_used([resolved], lenient=True)
     catalog, task, corpus, value = resolved.value
     return catalog, task, (corpus,) if isinstance(corpus, str) else corpus, value
 

@@ -1,4 +1,4 @@
-"""Resolves gin to frozen settings, in cleared state, and refuses what would be silently ignored.
+"""Resolves gin to frozen settings, in cleared state, and traces what each line does.
 
 Gin 0.5 offers no public view of its tables, so this module alone reads the private ones.
 """
@@ -7,7 +7,6 @@ import dataclasses
 import inspect
 import io
 import itertools
-import logging
 import os
 import re
 import sys
@@ -17,14 +16,12 @@ from typing import Any
 
 import gin
 
-from isoflop.config import configurables, gin_sources, t5x_lines, t5x_names
+from isoflop.config import configurables, effects, gin_sources, t5x_lines, t5x_names
+from isoflop.config.effects import MACRO, Binding, Line, Trace
 from isoflop.config.gin_flags import GinFlags
-from isoflop.config.gin_sources import GinSource
+from isoflop.config.gin_sources import GinSource, Rank
 from isoflop.errors import UserError, suggest
 
-logger = logging.getLogger(__name__)
-
-_MACRO = "gin.macro"
 # Setting one macro of a group unsets the others, so TRAIN_FLOPS replaces a recipe's TRAIN_STEPS.
 _ALTERNATIVES = (
     ("TRAIN_STEPS", "TRAIN_FLOPS", "TRAIN_TOKENS", "TRAIN_EPOCHS"),
@@ -40,9 +37,6 @@ _HOW_TO_SET = {
     "ARMS": "Name a study, as in --gin_file=studies/quickstart.gin.",
 }
 
-# A scope and a configurable's full name. A macro's name is the scope of gin.macro.
-Key = tuple[str, str]
-
 
 @dataclasses.dataclass(frozen=True)
 class Resolved:
@@ -50,22 +44,11 @@ class Resolved:
 
     Attributes:
         text: the gin that gives this value, with every default spelt out.
-        used: what was looked up on the way.
-        set_by_user: where each thing that a user's file or flag sets was set.
     """
 
     value: Any
     text: str
-    used: frozenset[Key]
-    set_by_user: dict[Key, str]
-
-    def uses(self, key: Key) -> bool:
-        """A binding also reaches the scopes within its own."""
-        scope, name = key
-        if name == _MACRO:
-            return key in self.used
-        prefix = f"{scope}/" if scope else ""
-        return any(n == name and f"{s}/".startswith(prefix) for s, n in self.used)
+    trace: Trace
 
 
 def resolve(
@@ -76,16 +59,16 @@ def resolve(
     gin.clear_config()
     try:
         _refuse_t5x_lines(sources)
-        set_by_user = _parse(sources)
+        lines, in_force = _parse(sources)
         _drop_unset_overrides()
         _check_references(sources)
-        _check_required(macro, unneeded, set_by_user)
+        _check_required(macro, unneeded, lines)
         try:
-            value = gin.get_configurable(f"{macro}/{_MACRO}")()
+            value = gin.get_configurable(f"{macro}/{MACRO}")()
         except (UserError, TypeError, RuntimeError) as error:
             raise UserError(_with_macro(str(error).split("\n  In call to")[0])) from None
-        used = frozenset(gin.config._OPERATIVE_CONFIG)
-        return Resolved(value, gin.operative_config_str(), used, set_by_user)
+        built = {key: gin.config._REGISTRY[key[1]].wrapped for key in gin.config._OPERATIVE_CONFIG}
+        return Resolved(value, gin.operative_config_str(), Trace(lines, in_force, built))
     finally:
         gin.clear_config()
 
@@ -99,22 +82,17 @@ def resolve_job(flags: GinFlags, kind: type, run_file: str | None, refusal: str)
     return resolved
 
 
-def check_all_used(resolutions: Sequence[Resolved]) -> None:
-    """Complains of what the user set and none of these resolutions looked at."""
-    used = {key for resolved in resolutions for key in resolved.used}
-    set_by_user = {key: place for r in resolutions for key, place in r.set_by_user.items()}
-    for (scope, name), place in set_by_user.items():
-        if any(resolved.uses((scope, name)) for resolved in resolutions):
-            continue
-        if name == _MACRO:
-            _refuse_unknown_macro(scope, place, [s for s, n in used if n == _MACRO])
-            logger.warning("%s: %s has no effect here.", place, scope)
-        else:
-            short = "/".join(filter(None, (scope, name.rsplit(".")[-1])))
-            raise UserError(
-                f"{place}: {short} is configured, but this config never builds it, so the "
-                "binding would be ignored. Remove it, or refer to it with @Name()."
-            )
+def check_all_used(
+    resolutions: Sequence[Resolved], only_flags: bool = False, lenient: bool = False
+) -> None:
+    """Refuses a line of the user's that has an effect in none of these resolutions.
+
+    With `only_flags`, files may hold more than the command needs. With `lenient`, a macro that
+    other commands read gets only a warning.
+    """
+    traces = [resolved.trace for resolved in resolutions]
+    flags = [line for line in traces[0].users_lines if line.source.rank == Rank.FLAG]
+    effects.require_effects(traces, flags if only_flags else None, lenient=lenient)
 
 
 def _refuse_t5x_lines(sources: Sequence[GinSource]) -> None:
@@ -137,7 +115,8 @@ def _drop_unset_overrides() -> None:
                 del bound[parameter]
 
 
-def _parse(sources: Sequence[GinSource]) -> dict[Key, str]:
+def _parse(sources: Sequence[GinSource]) -> tuple[list[Line], dict[Binding, Line]]:
+    """Returns every line, and for each binding the one that is in force."""
     names = {source.name for source in sources if source.packaged}
     if {"runs/pretrain.gin", "runs/finetune.gin"} <= names:
         raise UserError(
@@ -148,20 +127,52 @@ def _parse(sources: Sequence[GinSource]) -> dict[Key, str]:
         if (absolute := os.path.abspath(folder)) not in sys.path:
             sys.path.append(absolute)
 
-    set_by_user = {}
+    lines: list[Line] = []
+    in_force: dict[Binding, Line] = {}
+    defining: set[Binding] = set()
     for source in sources:
         _unset_alternatives(source)
-        before = {key: dict(bound) for key, bound in gin.config._CONFIG.items()}
-        _parse_one(source)
-        if not source.packaged:
-            changed = [key for key, bound in gin.config._CONFIG.items() if bound != before.get(key)]
-            for scope, name in [*changed, *((macro, _MACRO) for macro in source.macros)]:
-                written = scope if name == _MACRO else name.rsplit(".")[-1]
-                set_by_user[scope, name] = _place(source, rf"\b{re.escape(written)}\b")
-    for macro, value in _macros().items():
-        if t5x_names.is_already_so(macro, value):
-            set_by_user.pop((macro, _MACRO), None)
-    return set_by_user
+        for binding, value in _bindings_of(source).items():
+            lines.append(line := _as_line(binding, value, source))
+            if source.of_arm and source.rank == Rank.BLOCK:
+                (defining.add if _defines_objective(binding, value) else defining.discard)(binding)
+            elif binding in defining and not source.of_arm:
+                continue
+            in_force[binding] = line
+            gin.config._CONFIG.setdefault(binding[:2], {})[binding.parameter] = value
+    return lines, in_force
+
+
+def _bindings_of(source: GinSource) -> dict[Binding, Any]:
+    """Parses a source, and leaves gin's bindings as they were."""
+    config = gin.config._CONFIG
+    before = dict(config)
+    config.clear()
+    _parse_one(source)
+    own = {Binding(*key, name): v for key, bound in config.items() for name, v in bound.items()}
+    config.clear()
+    config.update(before)
+    return own
+
+
+def _as_line(binding: Binding, value: Any, source: GinSource) -> Line:
+    macro = binding.macro
+    place = _place(source, rf"(?<!%)\b{re.escape(macro or binding.parameter)}\s*=")
+    is_idle = bool(macro and (value is None or t5x_names.is_already_so(macro, value)))
+    return Line(binding, place, source, frozenset(_macros_in(value)), is_idle)
+
+
+def _defines_objective(binding: Binding, value: Any) -> bool:
+    """Whether a line of an objective's file makes it what it is, so a study must leave it alone.
+
+    Lines that read a macro or restore a default do not, nor does the choice of stacks.
+    """
+    if binding.macro or binding.name.endswith(".TransformerConfig") or _macros_in(value):
+        return binding.macro == "OBJECTIVE"
+    default = getattr(gin.config._REGISTRY[binding.name].wrapped, binding.parameter, None)
+    if isinstance(value, gin.config.ConfigurableReference):
+        return type(default) is not value.configurable.wrapped
+    return value != default
 
 
 def _unset_alternatives(source: GinSource) -> None:
@@ -218,24 +229,24 @@ def _nearest_name(complaint: str) -> str:
 
 
 def _macros() -> dict[str, Any]:
-    return {scope: b["value"] for (scope, name), b in gin.config._CONFIG.items() if name == _MACRO}
+    return {scope: b["value"] for (scope, name), b in gin.config._CONFIG.items() if name == MACRO}
 
 
-def _referenced_macros() -> set[str]:
-    references = gin.config.iterate_references(gin.config._CONFIG)
-    return {"/".join(r.scopes) for r in references if r.configurable.selector == _MACRO}
+def _macros_in(value: Any) -> set[str]:
+    references = gin.config.iterate_references([value])
+    return {"/".join(r.scopes) for r in references if r.configurable.selector == MACRO}
 
 
 def _check_references(sources: Sequence[GinSource]) -> None:
     defined = _macros()
-    for name, source in itertools.product(_referenced_macros() - set(defined), sources):
+    for name, source in itertools.product(_macros_in(gin.config._CONFIG) - set(defined), sources):
         if not source.packaged and re.search(use := rf"%{re.escape(name)}\b", source.text):
             raise UserError(
                 f"{_place(source, use)}: %{name} is not defined.{suggest(name, defined)}"
             )
 
 
-def _check_required(wanted: str, unneeded: Collection[str], set_by_user: dict[Key, str]) -> None:
+def _check_required(wanted: str, unneeded: Collection[str], lines: Sequence[Line]) -> None:
     macros = _macros()
     missing = [name for name, value in macros.items() if repr(value) == "%gin.REQUIRED"]
     if wanted not in macros:
@@ -244,18 +255,10 @@ def _check_required(wanted: str, unneeded: Collection[str], set_by_user: dict[Ke
         if name in unneeded:
             gin.parse_config(f"{name} = ''")
             continue
-        for (other, kind), place in set_by_user.items():
-            if kind == _MACRO and suggest(other, [name]):  # The likeliest cause is a typo.
-                _refuse_unknown_macro(other, place, _referenced_macros())
+        for line in lines:  # The likeliest cause is a typo.
+            if (other := line.binding.macro) and suggest(other, [name]):
+                effects.refuse_unknown_macro(other, line.place, _macros_in(gin.config._CONFIG))
         raise UserError(f"{name} is not set. " + _HOW_TO_SET.get(name, f"Pass --gin.{name}=…"))
-
-
-def _refuse_unknown_macro(name: str, place: str, in_use: Collection[str]) -> None:
-    known = {*gin_sources.packaged_macros(), *in_use}
-    if name not in known:
-        raise UserError(
-            f"{place}: nothing uses a macro named {name}.{suggest(name, sorted(known))}"
-        )
 
 
 def _with_macro(message: str) -> str:

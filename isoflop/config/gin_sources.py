@@ -37,13 +37,17 @@ class Rank(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class GinSource:
-    """Lines of gin. `folder` is where a user's file lies, and so where its imports may."""
+    """Lines of gin. `folder` is where a user's file lies, and so where its imports may.
+
+    `of_arm` says that an arm or a size of a study names it.
+    """
 
     name: str
     text: str
     rank: Rank
     packaged: bool = False
     folder: str | None = None
+    of_arm: bool = False
 
     @property
     def macros(self) -> list[str]:
@@ -55,18 +59,31 @@ class GinSource:
         return pathlib.Path(os.path.realpath(self.name)).is_relative_to(EXAMPLES.resolve())
 
 
-def collect(flags: GinFlags, base: Sequence[str] = (), arm: Sequence[str] = ()) -> list[GinSource]:
-    """`base` names isoflop's files that a command implies; `arm` has files and lines of gin."""
+def collect(
+    flags: GinFlags, base: Sequence[str] = (), arm: Sequence[str] = (), size: Sequence[str] = ()
+) -> list[GinSource]:
+    """`base` names isoflop's files that a command implies.
+
+    `arm` and `size` have files and lines of gin. A model in `size` gives only its size.
+    """
     folders = [storage.path_of(path) for path in (".", *flags.search_paths)]
     sources = [source for name in base for source in _read(name, [], Rank.FILE)]
     sources += [source for name in flags.files for source in _read(name, folders, Rank.FILE)]
     sources += _inline("the command line", flags.bindings, folders, Rank.FLAG)
 
     folders += [storage.path_of(source.folder) for source in sources if source.folder]
-    files = [item for item in arm if item.endswith(".gin")]
-    own = [source for name in files for source in _read(name, folders, Rank.ARM)]
-    sources += [*_models_on_top(own, sources), *own]
-    sources += _inline("ARMS", [item for item in arm if item not in files], folders, Rank.ARM)
+    files = [item for item in (*arm, *size) if item.endswith(".gin")]
+    own: list[GinSource] = []
+    sizes: list[GinSource] = []
+    for name in files:
+        read = list(_read(name, folders, Rank.ARM))
+        if name in size and _is_sized_model(read[-1]):
+            sizes.append(_only_size(read[-1]))
+        else:
+            own += read
+    own = [*_models_on_top(own, sizes, sources), *own]
+    own += _inline("ARMS", [item for item in (*arm, *size) if item not in files], folders, Rank.ARM)
+    sources += [dataclasses.replace(source, of_arm=source.rank != Rank.RUN) for source in own]
 
     # A run file that is named twice must not reset what another run file set in between.
     runs = dict.fromkeys(source for source in sources if source.rank == Rank.RUN)
@@ -80,11 +97,38 @@ def packaged_macros() -> frozenset[str]:
     return frozenset(name for text in texts for name in _MACRO_DEFINITION.findall(text))
 
 
-def _models_on_top(own: Sequence[GinSource], shared: Sequence[GinSource]) -> Iterator[GinSource]:
+def packaged_files_with(macro: str) -> list[str]:
+    """The names of isoflop's files that read the macro."""
+    files = sorted(PACKAGED.rglob("*.gin"))
+    reading = (file for file in files if re.search(rf"%{macro}\b", file.read_text("utf-8")))
+    return [file.relative_to(PACKAGED).as_posix() for file in reading]
+
+
+def models_among(size: Sequence[str]) -> list[str]:
+    """Those of a size's files and lines that are isoflop's model files."""
+    known = {f"models/{file.name}" for file in PACKAGED.glob("models/*.gin")}
+    return [item for item in size if item in known]
+
+
+def _is_sized_model(source: GinSource) -> bool:
+    return source.packaged and source.name.rpartition("/")[0] == "models"
+
+
+def _only_size(model: GinSource) -> GinSource:
+    """A model file's block has its size. Its style is in the file that it includes."""
+    (block,) = re.findall(r"(?m)^TransformerConfig:\n(?:  .*\n?)+", model.text)
+    return dataclasses.replace(model, text=block)
+
+
+def _models_on_top(
+    own: Sequence[GinSource], sizes: Sequence[GinSource], shared: Sequence[GinSource]
+) -> Iterator[GinSource]:
     """An arm that names a model gets it with every variant. A user's VOCABULARY_SIZE holds."""
     models = [s for s in own if s.rank == Rank.BLOCK and s.name.startswith("models/")]
-    applying = [*shared, *own] if models else own
-    for source in [*models, *(s for s in applying if s.rank == Rank.VARIANT)]:
+    # A size overwrites only the variants that set a width.
+    undone = [s for s in shared if models or (sizes and "embedding_size" in s.text)]
+    applying = [*undone, *own]
+    for source in [*models, *sizes, *(s for s in applying if s.rank == Rank.VARIANT)]:
         text = re.sub(r"(?m)^VOCABULARY_SIZE.*", "", source.text)
         yield dataclasses.replace(source, text=text, rank=Rank.ARM)
 

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from isoflop.config import gin_config, gin_sources
+from isoflop.config import effects, gin_config, gin_sources
 from isoflop.config.configurables import StudyBindings
 from isoflop.config.gin_config import Resolved
 from isoflop.config.gin_flags import GinFlags
@@ -15,7 +15,9 @@ from isoflop.study.design import ArmSettings, Design
 _BASE = ("runs/study.gin",)
 _SET_BY_THE_STUDY = {
     "TRAIN_STEPS": "BUDGETS", "TRAIN_FLOPS": "BUDGETS", "TRAIN_TOKENS": "BUDGETS",
-    "TRAIN_EPOCHS": "BUDGETS", "RANDOM_SEED": "SEEDS",
+    "TRAIN_EPOCHS": "BUDGETS", "RANDOM_SEED": "SEEDS", "Training.seed": "SEEDS",
+    "Training.duration": "BUDGETS", "Duration.steps": "BUDGETS", "Duration.flops": "BUDGETS",
+    "Duration.tokens": "BUDGETS", "Duration.epochs": "BUDGETS",
 }  # fmt: skip
 
 
@@ -37,10 +39,12 @@ def resolve_study(flags: GinFlags) -> ResolvedStudy:
     if not isinstance(study, StudyBindings):
         raise UserError("This config is not a study. Use `isoflop train` or `isoflop eval`.")
 
-    arms, resolutions = [], [shared]
+    # A size gives no block style, so a study that names no model takes its first size's.
+    base = (*_BASE, *gin_sources.models_among(study.sizes[0] if study.sizes else ()))
+    arms, traces = [], [shared.trace]
     for name, parts in study.arms.items():
         for size in study.sizes or [()]:
-            sources = gin_sources.collect(flags, _BASE, (*parts, *size))
+            sources = gin_sources.collect(flags, base, parts, size)
             try:
                 job, own = (gin_config.resolve(sources, macro) for macro in ("PRETRAINING", "JOB"))
                 _check_own_lines(job, own, shared)
@@ -49,9 +53,9 @@ def resolve_study(flags: GinFlags) -> ResolvedStudy:
             arms.append(
                 ArmSettings(name, job.value, own.value.readout, own.value.budgets, job.text)
             )
-            resolutions += [job, own]
+            traces += [job.trace, own.trace]
             every_source += sources
-    gin_config.check_all_used(resolutions)
+    effects.require_effects(traces, shared.trace.users_lines, " on any arm")
     return ResolvedStudy(
         Design.of(study, arms), study.model_dir, tuple(dict.fromkeys(every_source))
     )
@@ -68,18 +72,11 @@ def _refuse_repeated_names(sources: Sequence[GinSource]) -> None:
 
 def _check_own_lines(job: Resolved, own: Resolved, shared: Resolved) -> None:
     """Refuses a line of an arm that the study would override or ignore."""
-    for (macro, _), place in job.set_by_user.items():
-        if macro in _SET_BY_THE_STUDY:
-            raise UserError(
-                f"{place}: a study sets {macro} itself. Use {_SET_BY_THE_STUDY[macro]}."
-            )
-    # The read-out pins its optimiser, so only a binding with its scope reaches that.
-    unpinned = frozenset(key for key in own.used if not key[0].startswith("readout"))
-    for key, place in job.set_by_user.items() - shared.set_by_user.items():
-        reader = own if key[0] else dataclasses.replace(own, used=unpinned)
-        if not job.uses(key) and not reader.uses(key):
-            gin_config.check_all_used([dataclasses.replace(job, set_by_user={key: place})])
-            raise UserError(f"{place}: {key[0]} has no effect on this arm.")
+    for line in job.trace.users_lines:
+        if instead := _SET_BY_THE_STUDY.get(str(line.binding)):
+            raise UserError(f"{line.place}: a study sets {line.binding} itself. Use {instead}.")
+    lines = [line for line in job.trace.users_lines if line.source.of_arm]
+    effects.require_effects([job.trace, own.trace], lines, " on this arm")
     for field in dataclasses.fields(StudyBindings):
         mine, everyones = (getattr(study.value, field.name) for study in (own, shared))
         if field.name not in ("readout", "budgets") and mine != everyones:

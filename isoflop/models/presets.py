@@ -43,6 +43,22 @@ PRESETS: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
 }
 
 
+def with_size_of(size: TransformerConfig, model: TransformerConfig) -> TransformerConfig:
+    """Returns `model` with the depth and widths of `size`, which may differ in a preset's style.
+
+    Raises:
+        UserError: if `size` has other settings of its own, which would be lost.
+    """
+    fields = {name: getattr(size, name) for name in (*_SIZES, "embedding_size")}
+    fields |= {"num_decoder_layers": size.num_decoder_layers} if size.num_decoder_layers else {}
+    if all(dataclasses.replace(one, **fields) != size for one in (model, *map(preset, PRESETS))):
+        raise UserError(
+            "A size changes only the depth and the widths. Give its other settings to the "
+            "study's model, or make it an arm."
+        )
+    return dataclasses.replace(model, **fields)
+
+
 def preset(name: str, **changes: Any) -> TransformerConfig:
     """Returns the model of `models/NAME.gin`, with any fields of TransformerConfig changed.
 

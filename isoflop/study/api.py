@@ -11,6 +11,7 @@ from isoflop.analysis.merging import load_results
 from isoflop.analysis.terms import Variable
 from isoflop.errors import UserError
 from isoflop.models import TransformerConfig
+from isoflop.models.presets import with_size_of
 from isoflop.objectives import PretrainingObjective
 from isoflop.storage import PathLike
 from isoflop.study.design import ArmSettings, Design, SharedSettings
@@ -100,7 +101,8 @@ class Study:
 
     Args:
         arms: for each name, an objective or an `Arm`.
-        sizes: every arm is run at each. A size is a model, or keywords that override the arm's.
+        sizes: every arm is run at each. A size is a model, of which only the depth and the
+            widths count, or keywords that override the arm's.
 
     Raises:
         UserError: for a wrong setting, or if the arms differ in what `variables` does not name.
@@ -128,6 +130,10 @@ class Study:
         for_all = {name: given.pop(name) for name in given.keys() & _FOR_ALL_ARMS}
         readout = _readout(_with_vocabulary_size(given))
         shared = SharedSettings(budgets=given["budgets"], readout=readout, **for_all)
+
+        first = sizes[0] if sizes else {}
+        # A size gives no block style, so a study without a model takes its first size's.
+        given.setdefault("model", first.get("model") if isinstance(first, Mapping) else first)
 
         resolved = []
         for name, arm in arms.items():
@@ -174,7 +180,11 @@ def _arm_settings(
     shared: SharedSettings,
 ) -> ArmSettings:
     arm, studys_model = arm if isinstance(arm, Arm) else Arm(arm), given.get("model")
-    for own in (arm.settings, size if isinstance(size, Mapping) else {"model": size}):
+    sized: dict[str, Any] = dict(size) if isinstance(size, Mapping) else {"model": size}
+    style = arm.settings.get("model", studys_model)
+    if isinstance(style, TransformerConfig) and isinstance(sized.get("model"), TransformerConfig):
+        sized["model"] = with_size_of(sized["model"], style)
+    for own in (arm.settings, sized):
         if for_all := own.keys() & _FOR_ALL_ARMS:
             raise UserError(f"all arms share {min(for_all)}. Give it to Study.")
         given = _overridden(given, options.checked(own, ArmOptions))

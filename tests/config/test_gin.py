@@ -138,10 +138,6 @@ def test_first_mistakes_in_an_objective_name_the_fix(
     assert message in isoflop(*FLOPS, f"--gin_file={tmp_path}/own.gin", status=2).err
 
 
-def test_a_macro_without_effect_is_pointed_out(isoflop):
-    assert "MEAN_SPAN_LENGTH has no effect" in isoflop(*FLOPS, "--gin.MEAN_SPAN_LENGTH=2").err
-
-
 def test_a_missing_macro_is_named_or_traced_to_its_typo(isoflop):
     train = ("train", *FLOPS[1:])
     assert "MODEL_DIR is not set" in isoflop(*train, status=2).err

@@ -191,7 +191,7 @@ def test_an_arm_overrides_what_it_says_and_keeps_the_rest(settings):
     assert arm.readout.training.optimizer == package.Lamb(layer_decay=0.5)
 
 
-def test_a_size_has_its_models_vocabulary_as_in_gin():
+def test_a_size_keeps_the_studys_vocabulary_as_in_gin():
     ours = Study(
         {"mlm": MLM}, model=models.preset("tiny"), sizes=[models.preset("bert_small")],
         budgets=[1e8], tasks=["cola"], corpus="text",
@@ -202,7 +202,7 @@ def test_a_size_has_its_models_vocabulary_as_in_gin():
     )  # fmt: skip
     gins = resolve_study(GinFlags(("models/tiny.gin",), (), lines)).design
     for design in (ours._design, gins):
-        assert design.arms[0].pretraining.catalog.vocabulary_size == 30_522
+        assert design.arms[0].pretraining.catalog.vocabulary_size == 1024
     assert ours._design.arms[0].readout.catalog == gins.arms[0].readout.catalog
 
 

@@ -42,8 +42,7 @@ def run(flags: GinFlags, data: list[str], examples: int, checkpoint: str | None)
     choices = [sources] if chosen else [gin_sources.collect(flags, [*_BASE, o]) for o in _BUILT_IN]
     unneeded = gin_sources.packaged_macros()
     resolutions = [gin_config.resolve(choice, "PRETRAINING", unneeded) for choice in choices]
-    if not flags.files:
-        gin_config.check_all_used(resolutions)
+    gin_config.check_all_used(resolutions, only_flags=bool(flags.files))
 
     for one in preview.of_jobs([resolved.value for resolved in resolutions], examples):
         _print(one, examples)

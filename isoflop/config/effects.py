@@ -46,14 +46,14 @@ class Line:
 
     Attributes:
         reads: the macros in its value.
-        is_idle: it only unsets a macro, or asks for what isoflop does anyway.
+        unsets: its value is None.
     """
 
     binding: Binding
     place: str
     source: GinSource
     reads: frozenset[str]
-    is_idle: bool
+    unsets: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,13 +116,15 @@ def require_effects(
     for line in lines:
         having = [trace for trace in traces if line in trace.lines]
         macro = line.binding.macro
-        if line.is_idle or macro in _JOBS or (macro in _FOR_T5XS_MODELS and not trains):
+        if macro in _JOBS or (macro in _FOR_T5XS_MODELS and not trains):
             continue
         if any(trace.counts(line) for trace in having):
             continue
         if macro:
             read = {name for trace in traces for one in trace.lines for name in one.reads}
             refuse_unknown_macro(macro, line.place, read)
+            if line.unsets:
+                continue
         message = f"{line.place}: {line.binding} has no effect{where}: {_why(line, having, built)}"
         if not (macro and lenient):
             raise UserError(message)
@@ -148,7 +150,10 @@ def _why(line: Line, traces: Sequence[Trace], built: Mapping[tuple[str, str], ob
     binding = line.binding
     if stronger := next((one for trace in traces for one in trace.deciders(binding)), None):
         if stronger.binding != binding:
-            return f"{stronger.binding} ({stronger.place}) takes its place. Bind that instead."
+            return (
+                f"{binding.owner} is configured, but this config never builds it outside scopes "
+                f"with their own value, such as {stronger.binding} ({stronger.place})."
+            )
         return f"{stronger.place} sets it again. Remove it, or set it for an arm."
     if binding.macro:
         return _why_unread(binding.macro, traces, built)

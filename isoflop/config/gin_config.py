@@ -133,6 +133,8 @@ def _parse(sources: Sequence[GinSource]) -> tuple[list[Line], dict[Binding, Line
     for source in sources:
         _unset_alternatives(source)
         for binding, value in _bindings_of(source).items():
+            if t5x_names.is_already_so(binding.scope, value) and not _is_read(binding, sources):
+                continue
             lines.append(line := _as_line(binding, value, source))
             if source.of_arm and source.rank == Rank.BLOCK:
                 (defining.add if _defines_objective(binding, value) else defining.discard)(binding)
@@ -155,11 +157,13 @@ def _bindings_of(source: GinSource) -> dict[Binding, Any]:
     return own
 
 
+def _is_read(macro: Binding, sources: Sequence[GinSource]) -> bool:
+    return any(re.search(rf"%{macro.scope}\b", source.text) for source in sources)
+
+
 def _as_line(binding: Binding, value: Any, source: GinSource) -> Line:
-    macro = binding.macro
-    place = _place(source, rf"(?<!%)\b{re.escape(macro or binding.parameter)}\s*=")
-    is_idle = bool(macro and (value is None or t5x_names.is_already_so(macro, value)))
-    return Line(binding, place, source, frozenset(_macros_in(value)), is_idle)
+    place = _place(source, rf"\b{re.escape(binding.macro or binding.parameter)}\s*=")
+    return Line(binding, place, source, frozenset(_macros_in(value)), value is None)
 
 
 def _defines_objective(binding: Binding, value: Any) -> bool:

@@ -78,7 +78,7 @@ def test_a_stored_config_raises_no_alarm(tmp_path, name):
 @pytest.mark.parametrize(
     ("names", "line", "message"),
     [
-        (["mlm", "rtd"], "AdamW.b2 = 0.9", "AdamW.b2 has no effect on any arm: readout/AdamW.b2"),
+        (["mlm", "rtd"], "AdamW.b2 = 0.9", "no effect on any arm: .* such as readout/AdamW.b2"),
         (["causal_lm", "prefix_lm"], "NOISE_DENSITY = 0.3", "no effect on any arm"),
         ([["mlm", "NOISE_DENSITY = 0.2"]], "NOISE_DENSITY = 0.3", "ARMS sets it again"),
         (["prefix_lm"], "Denoising.noise_density = 0.3", "prefix_lm.gin:5 sets it again"),

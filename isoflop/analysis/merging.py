@@ -15,7 +15,9 @@ _SCORE = [*_POINT, "pretrain_seed", "finetune_seed"]
 _VARIABLES = typing.get_args(Variable)
 
 
-def load_results(*paths: storage.PathLike, variables: Collection[str] = ()) -> pd.DataFrame:
+def load_results(
+    *paths: storage.PathLike, variables: Collection[str] = (), encoding: str = "utf-8"
+) -> pd.DataFrame:
     """Returns the scores of one or more studies, as a DataFrame with a row for each score.
 
         results = load_results("out/first", "out/second")
@@ -26,6 +28,7 @@ def load_results(*paths: storage.PathLike, variables: Collection[str] = ()) -> p
         paths: each study's folder, or its results.csv.
         variables: which of "corpus", "vocabulary" and "protocol" the studies may differ in. If they
             do, each arm is renamed after its folder, as in "mlm in first".
+        encoding: of a results.csv that a spreadsheet saved again.
     """
     variables = [variables] if isinstance(variables, str) else variables
     for name in set(variables) - set(_VARIABLES):
@@ -35,7 +38,7 @@ def load_results(*paths: storage.PathLike, variables: Collection[str] = ()) -> p
         )
     if not paths:
         raise UserError("Name a study's folder, or its results.csv.")
-    tables = [read_results(path) for path in paths]
+    tables = [read_results(path, encoding) for path in paths]
     keys = [f"{name}_key" for name in variables]
     if "protocol" not in variables:
         _refuse_unlike_dtypes(tables)

@@ -13,6 +13,7 @@ from etils import epath
 from isoflop import storage
 from isoflop.analysis import ledger, notes
 from isoflop.analysis.terms import BASELINE
+from isoflop.data.readers.text_files import UTF_8, read_lines
 from isoflop.errors import UserError
 
 FORMAT_VERSION = 1
@@ -76,14 +77,14 @@ _NUMBERS = {*REQUIRED, *_MAY_BE_EMPTY, "format_version"} - {"arm", "task", "metr
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
-def read_results(path: storage.PathLike) -> pd.DataFrame:
+def read_results(path: storage.PathLike, encoding: str = UTF_8) -> pd.DataFrame:
     """Returns one study's scores, from its folder or its results.csv, with every column."""
     file = storage.path_of(path)
     if file.is_dir():
         file /= FILE_NAME
     if not file.exists():
         raise UserError(f"There is no {file}. `isoflop compare` writes it.")
-    results = pd.DataFrame(list(_records(file)))
+    results = pd.DataFrame(list(_records(file, encoding)))
     if results.empty:
         raise UserError(f"{file} holds no scores.")
     results = completed(results).assign(folder=str(file.parent))
@@ -127,8 +128,8 @@ def write_results(folder: epath.Path, results: pd.DataFrame) -> None:
     storage.write_atomically(folder / FILE_NAME, table.to_csv(index=False, lineterminator="\n"))
 
 
-def _records(file: epath.Path) -> Iterator[dict[str, Any]]:
-    text = _decoded(file.read_bytes())
+def _records(file: epath.Path, encoding: str) -> Iterator[dict[str, Any]]:
+    text = "\n".join(line for _, line in read_lines(file, encoding=encoding))
     header_line = next((line for line in text.splitlines() if "budget" in line.lower()), "")
     delimiter = max(",;\t", key=header_line.count)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
@@ -153,15 +154,6 @@ def _records(file: epath.Path) -> Iterator[dict[str, Any]]:
             yield record
     if "budget" not in header:
         raise UserError(f"{file} lacks a header with the columns {', '.join(REQUIRED)}.")
-
-
-def _decoded(content: bytes) -> str:
-    try:
-        return content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
 
 
 def _parsed(name: str, cell: str, place: str, decimal_comma: bool) -> Any:

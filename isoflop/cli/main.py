@@ -249,6 +249,7 @@ def _add_report(report: argparse.ArgumentParser) -> None:
     report.add_argument(
         "--variables", default="", help="what merged studies differ in: corpus,vocabulary,protocol"
     )
+    report.add_argument("--encoding", default="utf-8", help="of results.csv (default: utf-8)")
     report.add_argument("--watts", type=float, help="one device's power, for the ledger's energy")
 
 

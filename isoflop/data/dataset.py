@@ -109,6 +109,10 @@ class Dataset(abc.ABC):
         """Data sets that other processes can read, and whose examples in turn are this one's."""
         return [self]
 
+    def digests(self, split: str) -> dict[str, bool]:
+        """For a user's corpus, its files' digests, and whether some of each file is held out."""
+        return {}
+
     def require_split(self, split: str) -> None:
         if split not in self.splits:
             raise UserError(

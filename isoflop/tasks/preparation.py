@@ -116,6 +116,7 @@ def store_of(
             "columns": declaration.columns,
             "official_size": (declaration.sizes or {}).get(split),
             "vocabulary": vocabulary.fingerprint,
+            "files": dataset.digests(split),
             **_warnings_about(declaration, split, list(done.values())),
         }
         store.join_parts(folder, done, about)
@@ -176,6 +177,7 @@ def _empty(declaration: Declaration, split: str, warnings: ReadWarnings) -> Empt
     empty = f"The {split} split of {declaration.name} is empty"
     if declaration.is_corpus and split != "train":
         empty += ": it gets one document in a hundred, or from `isoflop clean` one in a thousand."
+        empty += " To choose it yourself, add a file named as in validation.txt."
     else:
         empty += ". Check its files."
     return EmptySplitError("\n".join([empty, *warnings.messages()]))

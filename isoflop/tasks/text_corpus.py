@@ -30,6 +30,7 @@ _SHARD_NAME = re.compile(r"(?i)(part|shard|chunk|wiki|train|valid\w*|dev|test)[-
 _PIECE = re.compile(r"(?s)\S.{0,1048575}(?=\s|$)|\S{1,1048576}")
 _LEAST_BYTES_A_PART = 2**22
 _MOST_PARTS = 1024
+_MOST_DIGESTS = 4096  # Each checkpoint has them.
 
 
 class Corpus(FileDataset):
@@ -59,7 +60,7 @@ class Corpus(FileDataset):
             found = corpus_files.find(patterns)
         except UserError as error:
             raise type(error)(f"CORPUS: {error}") from None
-        self._members = _members(found)
+        self._members, self._named_splits = _members(found), dict(found)
         names = {storage.path_of(pattern) for pattern in patterns if not hub.is_name(pattern)}
         self.may_be_test_data = all(f in names or s in ("validation", "test") for f, s in found)
         self.splits = tuple(
@@ -78,11 +79,16 @@ class Corpus(FileDataset):
         return any(self._members["validation"].values())
 
     def all_as(self, split: str) -> Self:
-        """The same files with nothing held out: all of them are this one split."""
-        whole = copy.copy(self)
-        every = (file for members in self._members.values() for file in members)
+        """With nothing held out: the files that are named for this split, or else all, are it."""
+        whole, named = copy.copy(self), self._named_splits
+        every = [file for file in named if named[file] == split] or named
         whole._members, whole.splits = {split: dict.fromkeys(every, False)}, (split,)
         return whole
+
+    def digests(self, split: str) -> dict[str, bool]:
+        files = self.files(split)[:_MOST_DIGESTS]
+        digests = storage.for_each_path(storage.digest, files)
+        return {d[:16]: self._members[split][f] for f, d in zip(files, digests, strict=True)}
 
     def text_columns(self) -> list[str]:
         """The columns that the text is taken from, in the first file of each split."""
@@ -141,6 +147,7 @@ class Corpus(FileDataset):
     def _part(self, split: str, files: Sequence[epath.Path]) -> Self:
         part = copy.copy(self)
         part._members = {split: {file: self._members[split][file] for file in files}}
+        part._named_splits = {}  # Each part is sent to a worker.
         # What was decided over the whole corpus holds for each part.
         part.stories, part._spare_story = self.stories.intersection(files), self._spare_story
         return part

@@ -82,6 +82,7 @@ class Run:
         alike: about how many runs use the same compiled step, and so share its compile time.
         validation_loss: measures weights on held-out data, for `training.eval_period`.
         own_caveats: what its job knows that a reader of its scores must know. No key has them.
+        corpus: how its corpus was read, for `eval`. No key has it.
         is_pretraining: so that going over the same rows many times is a caveat.
     """
 
@@ -96,6 +97,7 @@ class Run:
     validation_loss: Callable[[Params], float] | None = None
     own_caveats: tuple[Caveat, ...] = ()
     is_pretraining: bool = False
+    corpus: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def batch_shape(self) -> flops.BatchShape:

@@ -202,6 +202,7 @@ class _StepTracker:
             "total_steps": self._run.steps,
             "provenance": self._run.provenance,
             "caveats": caveats.to_json(self._run.caveats),
+            "corpus": self._run.corpus,
             "tokens": self._tokens,
             "unlogged": self._means.sums,
         }

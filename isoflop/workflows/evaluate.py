@@ -32,6 +32,7 @@ from isoflop.tasks.sources import Source, open_store, streams
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
 from isoflop.workflows import jobs, options
+from isoflop.workflows.jobs.scored_text import text_to_score
 from isoflop.workflows.load import Model
 from isoflop.workflows.options import DataOptions, Names
 
@@ -94,7 +95,9 @@ def run_evaluation(
     if job.task:
         sources = [member.source for member in job.catalog.members(job.task, job.feature_lengths)]
     else:
-        sources = [job.catalog.named_or_corpus(None, job.corpus)]
+        sources = [
+            text_to_score(Checkpoint.find(job.checkpoint), job.catalog, job.corpus, job.split)
+        ]
     # Whatever can be refused is refused before anything is scored.
     prepared = [_prepare(job, source) for source in sources]
     # An encoder has a checkpoint for each task, so its scores come from several calls.

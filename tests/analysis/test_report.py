@@ -89,14 +89,21 @@ def test_a_report_needs_only_the_required_columns(load, isoflop, tmp_path):
     "content",
     [
         MINIMAL.replace("\n", "\r\n").encode("utf-8-sig"),
-        MINIMAL.replace(",", "\t").encode("utf-16"),
-        MINIMAL.replace(",", ";").replace(".", ",").encode("cp1252"),
+        MINIMAL.replace(",", "\t").encode(),
+        MINIMAL.replace(",", ";").replace(".", ",").encode(),
         "My results\n\n" + MINIMAL.replace("arm,budget", " Arm , BUDGET") + ",,,\n",
     ],
-    ids=["excel", "unicode text", "european", "title"],
+    ids=["excel", "tabs", "european", "title"],
 )
 def test_results_survive_a_spreadsheet(load, content):
     pd.testing.assert_frame_equal(load(content), load(MINIMAL))
+
+
+def test_results_in_another_encoding_need_its_name(tmp_path):
+    (file := tmp_path / "results.csv").write_text(MINIMAL, "cp1252")
+    with pytest.raises(UserError, match=r"results\.csv:2 .*--encoding"):
+        load_results(file)
+    assert load_results(file, encoding="cp1252").map(lambda cell: "é" in str(cell)).any(axis=None)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ def report(
     x: str = "flops",
     variables: Sequence[str] = (),
     watts: float | None = None,
+    encoding: str = "utf-8",
 ) -> Report:
     """Writes the figures, the tables and report.html of a study, or of several merged.
 
@@ -66,6 +67,7 @@ def report(
         x: "flops", "electra", "6nd", "tokens", "hours" or "parameters".
         variables: what merged studies differ in, of "corpus", "vocabulary" and "protocol".
         watts: one device's power, for the ledger's energy.
+        encoding: of a results.csv that a spreadsheet saved again.
     """
     if more and not output:
         raise UserError("A report on several studies needs a folder of its own. Pass --output.")
@@ -74,7 +76,9 @@ def report(
     place = storage.path_of(output) if output else _folder_of(folder)
     adopt_released(place)
     storage.require_own(place, names([x]))
-    made = draw(folder, *more, reference=reference, x=x, variables=variables, watts=watts)
+    made = draw(
+        folder, *more, reference=reference, x=x, variables=variables, watts=watts, encoding=encoding
+    )
     storage.publish(place, made.contents)
     return Report(made.analysis, [place / name for name in made.to_look_at])
 
@@ -86,9 +90,10 @@ def draw(
     variables: Sequence[str] = (),
     watts: float | None = None,
     jobs_in: epath.Path | None = None,
+    encoding: str = "utf-8",
 ) -> Drawn:
     """Returns the report's files, and writes none. `jobs_in` is the study's folder."""
-    results = load_results(*studies, variables=variables)
+    results = load_results(*studies, variables=variables, encoding=encoding)
     results = results.assign(folder=str(jobs_in)) if jobs_in else results
     folders = list(dict.fromkeys(map(_folder_of, studies)))
     ledgers = [Ledger.read(one) for one in folders]

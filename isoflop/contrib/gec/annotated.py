@@ -19,6 +19,7 @@ _EDIT = re.compile(
 )
 _EDIT_FORM = "A start stop|||type|||correction|||REQUIRED|||-NONE-|||annotator"
 _SOURCES = (".src", ".source", ".orig")
+_COMPRESSION = re.compile(r"\.(gz|bz2|xz|zst)$")
 _REFERENCES = re.compile(r"\.(ref\d*|tgt|trg|target|cor)")
 
 
@@ -80,11 +81,11 @@ def is_source(file: epath.Path) -> bool:
 
 def references_beside(source: epath.Path) -> list[epath.Path]:
     """dev.ref0, dev.ref1 and so on for dev.src, or dev.tgt."""
-    stem = source.name.removesuffix(".gz").rpartition(".")[0]
+    stem = _COMPRESSION.sub("", source.name).rpartition(".")[0]
     found = [
         file
         for file in sorted(source.parent.iterdir())
-        if _REFERENCES.fullmatch(file.name.removesuffix(".gz").removeprefix(stem))
+        if _REFERENCES.fullmatch(_COMPRESSION.sub("", file.name).removeprefix(stem))
     ]
     if not found:
         raise UserError(
@@ -93,36 +94,46 @@ def references_beside(source: epath.Path) -> list[epath.Path]:
     return found
 
 
-def read_annotated(file: epath.Path, warnings: ReadWarnings) -> Iterator[Annotated]:
+def read_annotated(
+    file: epath.Path, warnings: ReadWarnings, encoding: str | None = None
+) -> Iterator[Annotated]:
     """`file` is M2, or has its references beside it."""
     if is_m2(file):
-        return read_m2(file, warnings)
-    return read_parallel(file, references_beside(file), warnings)
+        return read_m2(file, warnings, encoding)
+    return read_parallel(file, references_beside(file), warnings, encoding)
 
 
 def read_parallel(
-    source: epath.Path, references: Sequence[epath.Path], warnings: ReadWarnings
+    source: epath.Path,
+    references: Sequence[epath.Path],
+    warnings: ReadWarnings,
+    encoding: str | None = None,
 ) -> Iterator[Annotated]:
     """Each file that is not tokenised yet is split into words."""
-    files, usual = [source, *references], is_tokenised(source)
-    splits = [str.split if is_tokenised(file, usual) else plain_text.split_words for file in files]
-    for number, lines in enumerate(read_together(files, warnings), start=1):
+    files, usual = [source, *references], is_tokenised(source, encoding=encoding)
+    splits = [
+        str.split if is_tokenised(file, usual, encoding) else plain_text.split_words
+        for file in files
+    ]
+    for number, lines in enumerate(read_together(files, warnings, encoding), start=1):
         first, *others = (split(line) for split, line in zip(splits, lines, strict=True))
         if first and not all(others):
             warnings.add("empty corrections, which delete their whole sentence", source, number)
         yield Annotated.between(first, others)
 
 
-def is_tokenised(file: epath.Path, if_unclear: bool = False) -> bool:
-    lines = (line for _, line in read_lines(file, ReadWarnings()))
+def is_tokenised(file: epath.Path, if_unclear: bool = False, encoding: str | None = None) -> bool:
+    lines = (line for _, line in read_lines(file, encoding=encoding))
     return plain_text.is_tokenised(lines, if_unclear)
 
 
-def read_m2(file: epath.Path, warnings: ReadWarnings) -> Iterator[Annotated]:
+def read_m2(
+    file: epath.Path, warnings: ReadWarnings, encoding: str | None = None
+) -> Iterator[Annotated]:
     """As in the official scorer, a sentence's annotators are those that have a line under it."""
     source: Words | None = None
     edits: dict[int, list[Edit]] = {}
-    for number, whole in read_lines(file, warnings):
+    for number, whole in read_lines(file, encoding=encoding):
         line = whole.strip()
         if line.split(maxsplit=1)[:1] == ["S"]:
             if source is not None:

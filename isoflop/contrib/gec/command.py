@@ -6,7 +6,7 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -28,19 +28,24 @@ _LINES_AT_ONCE = 2**14
 _USUAL_SIZES = (100, 1000, 5000)
 
 
-def run(action: str, **arguments: Any) -> OutputTable | None:
+class _Reading(NamedTuple):
+    warnings: ReadWarnings
+    encoding: str
+
+
+def run(action: str, encoding: str, **arguments: Any) -> OutputTable | None:
     actions: dict[str, Callable[..., OutputTable | None]] = {
         "correct": _correct, "score": _score, "tune": _tune, "tags": _tags, "coverage": _coverage,
     }  # fmt: skip
     warnings = ReadWarnings()
-    table = actions[action](warnings, **arguments)
+    table = actions[action](_Reading(warnings, encoding), **arguments)
     for message in warnings.messages():
         logger.warning("%s", message)
     return table
 
 
 def _correct(
-    warnings: ReadWarnings,
+    reading: _Reading,
     file: str | None,
     output: str | None,
     checkpoints: list[str],
@@ -53,10 +58,10 @@ def _correct(
     given = {name: value for name, value in tweaks.items() if value is not None}
     correct = correct_with(checkpoints, batch_size, given, beams)
     if file and annotated.is_m2(path_of(file)):
-        lines = [" ".join(one.source) for one in annotated.read_m2(_existing(file), warnings)]
+        lines = [" ".join(one.source) for one in annotated.read_m2(_existing(file), *reading)]
         tokenised = True
     else:
-        lines = _lines(file, warnings)
+        lines = _lines(file, reading)
         if any(map(annotated.is_edit, lines[:100])):
             raise UserError(
                 f"{file or 'The input'} is M2. Pass it as a file whose name ends in .m2."
@@ -69,10 +74,10 @@ def _correct(
 
 
 def _score(
-    warnings: ReadWarnings, hypotheses: str, as_json: bool, official: bool, **gold: Any
+    reading: _Reading, hypotheses: str, as_json: bool, official: bool, **gold: Any
 ) -> OutputTable | None:
     del official  # There are no other rules.
-    targets, lines = _targets(warnings, **gold), _lines(hypotheses, warnings)
+    targets, lines = _targets(reading, **gold), _lines(hypotheses, reading)
     while len(lines) > len(targets) and not lines[-1].strip():
         lines.pop()
     if len(lines) != len(targets):
@@ -80,7 +85,9 @@ def _score(
             f"{hypotheses} has {len(lines):,} lines, and {gold['m2'] or gold['source']} has "
             f"{len(targets):,} sentences. Each needs one line."
         )
-    tokenised = bool(gold["m2"]) or annotated.is_tokenised(_existing(gold["source"]))
+    tokenised = bool(gold["m2"]) or annotated.is_tokenised(
+        _existing(gold["source"]), encoding=reading.encoding
+    )
     if not plain_text.is_tokenised(lines, if_unclear=tokenised):
         if tokenised:
             logger.warning("%s is not tokenised, so its punctuation is split off here.", hypotheses)
@@ -91,7 +98,7 @@ def _score(
 
 
 def _tune(
-    warnings: ReadWarnings,
+    reading: _Reading,
     checkpoints: list[str],
     iterations: int | None,
     batch_size: int,
@@ -99,7 +106,7 @@ def _tune(
     **gold: Any,
 ) -> OutputTable | None:
     targets, taggers = (
-        _targets(warnings, **gold),
+        _targets(reading, **gold),
         taggers_of(list(map(Checkpoint.find, checkpoints))),
     )
     iterations = iterations or taggers[0].head.tweaks.iterations
@@ -108,19 +115,17 @@ def _tune(
     return _report(title, dataclasses.asdict(tweaks) | {"f05": f05}, as_json)
 
 
-def _tags(warnings: ReadWarnings, files: list[str]) -> None:
-    for sentence in list(_sentences(files, warnings)):
+def _tags(reading: _Reading, files: list[str]) -> None:
+    for sentence in list(_sentences(files, reading)):
         for reference in dict.fromkeys(sentence.references):
             tags = alignment.tags_between(sentence.source, reference)
             print(as_line({"words": ["$START", *sentence.source], "tags": tags}))
 
 
-def _coverage(
-    warnings: ReadWarnings, files: list[str], on: str, sizes: list[int] | None
-) -> OutputTable:
+def _coverage(reading: _Reading, files: list[str], on: str, sizes: list[int] | None) -> OutputTable:
     if min(sizes or _USUAL_SIZES) < 3:
         raise UserError("--size must be 3 or more: $KEEP and $UNKNOWN are two.")
-    sides = list(_sentences(files, warnings)), list(_sentences([on], warnings))
+    sides = list(_sentences(files, reading)), list(_sentences([on], reading))
     counts = [
         [annotated.changes_in(side, transform) for side in sides] for transform in (False, True)
     ]
@@ -136,34 +141,37 @@ def _coverage(
     return OutputTable(f"The share of the changes in {on}", columns, rows)
 
 
-def _sentences(files: Sequence[str], warnings: ReadWarnings) -> Iterator[Annotated]:
+def _sentences(files: Sequence[str], reading: _Reading) -> Iterator[Annotated]:
     for file in files:
-        yield from annotated.read_annotated(_existing(file), warnings)
+        yield from annotated.read_annotated(_existing(file), *reading)
 
 
 def _targets(
-    warnings: ReadWarnings, m2: str | None, source: str | None, references: list[str]
+    reading: _Reading, m2: str | None, source: str | None, references: list[str]
 ) -> list[Target]:
     if m2 and references:
         raise UserError("--reference goes with --source. An M2 file has its own corrections.")
     file = _existing(m2 or source or "")
     if m2:
-        sentences = annotated.read_m2(file, warnings)
+        sentences = annotated.read_m2(file, *reading)
     else:
         beside = list(map(_existing, references)) or annotated.references_beside(file)
-        sentences = annotated.read_parallel(file, beside, warnings)
+        sentences = annotated.read_parallel(file, beside, *reading)
     if targets := [sentence.as_target() for sentence in sentences]:
         return list(targets)
     raise UserError(f"{file} has no sentence.")
 
 
-def _lines(file: str | None, warnings: ReadWarnings) -> list[str]:
+def _lines(file: str | None, reading: _Reading) -> list[str]:
     if file in (None, "-"):
         path, stream = epath.Path("standard input"), io.BytesIO(sys.stdin.buffer.read())
     else:  # It may be a pipe, which can be read only once.
         path = _existing(str(file))
         stream = io.BytesIO(path.read_bytes())
-    return [line for _, line in read_lines(path, warnings, stream, keep_returns=True)]
+    return [
+        line
+        for _, line in read_lines(path, None, stream, keep_returns=True, encoding=reading.encoding)
+    ]
 
 
 def _existing(name: str) -> epath.Path:

@@ -25,6 +25,7 @@ from isoflop.extend.data import (
     path_of,
     split_files,
     split_sentences,
+    suffix,
 )
 
 PREFIX = "correct:"
@@ -92,12 +93,16 @@ def _declared(name: str, metrics: tuple[str, ...], size: int | None = None) -> D
 class CorrectionTask(FileDataset):
     """Each different correction of a sentence is trained on, and it is scored against them all."""
 
+    reads_own_files = False  # Or else published ones, to which ENCODING does not apply.
+
     def __init__(self, data_dir: str | None = None, options: Corrections = _AS_THEY_ARE) -> None:
         self.data_dir, self.options = data_dir, options
 
     @classmethod
     def from_catalog(cls, catalog: Any) -> Self:
-        return cls(catalog.data_dir, _options_in(catalog))
+        task = cls(catalog.data_dir, _options_in(catalog))
+        task.encoding = catalog.encoding if task.reads_own_files else task.encoding
+        return task
 
     @abc.abstractmethod
     def sentences(self, split: str, warnings: ReadWarnings) -> Iterator[Annotated]: ...
@@ -130,8 +135,9 @@ class _FromFiles(CorrectionTask):
         return [*sources, *itertools.chain(*map(annotated.references_beside, parallel))]
 
     def sentences(self, split: str, warnings: ReadWarnings) -> Iterator[Annotated]:
+        encoding = self.encoding if self.reads_own_files else None
         for file in self.sources(split):
-            yield from annotated.read_annotated(file, warnings)
+            yield from annotated.read_annotated(file, warnings, encoding)
 
 
 class _Benchmark(_FromFiles):
@@ -178,9 +184,11 @@ class Jfleg(_Benchmark):
 class CorrectionFolder(_FromFiles):
     """A user's train.m2 and dev.m2, or train.src with train.ref0 and so on."""
 
+    reads_own_files = True
+
     def __init__(self, folder: epath.Path, catalog: Any) -> None:
         super().__init__(None, _options_in(catalog))
-        self._folder = folder
+        self._folder, self.encoding = folder, catalog.encoding
         self.declaration = _declared(folder.resolve().name, (*_EDIT_METRICS, "gleu"))
         self.splits = tuple(s for s in ("train", "validation", "test") if self.sources(s))
         if self.splits[:2] != ("train", "validation"):
@@ -192,7 +200,7 @@ class CorrectionFolder(_FromFiles):
     @staticmethod
     def is_at(folder: epath.Path) -> bool:
         files = [*files_named_for(folder, "train"), *files_named_for(folder, "validation")]
-        return any(re.search(r"\.(m2|ref\d+)(\.gz)?$", file.name.lower()) for file in files)
+        return any(re.fullmatch(r"\.(m2|ref\d+)", suffix(file)) for file in files)
 
     def sources(self, split: str) -> Sequence[epath.Path]:
         files = split_files(self._folder, split)
@@ -202,6 +210,7 @@ class CorrectionFolder(_FromFiles):
 class Synthetic(CorrectionTask):
     about = "Errors made on purpose in the text that Corrections.clean_text names."
     declaration = _declared("gec_synthetic", _EDIT_METRICS)
+    reads_own_files = True
 
     def files(self, split: str) -> Sequence[epath.Path]:
         return self._corpus().files(split)
@@ -235,4 +244,4 @@ class Synthetic(CorrectionTask):
             raise UserError(
                 "gec_synthetic needs clean text. Pass --gin.Corrections.clean_text=FILES."
             )
-        return Corpus(self.options.clean_text)
+        return Corpus(self.options.clean_text, self.encoding, text_documents="paragraphs")

@@ -11,7 +11,9 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     actions = command.add_subparsers(dest="action", required=True, metavar="ACTION")
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
-        return actions.add_parser(name, help=summary, description=summary)
+        action = actions.add_parser(name, help=summary, description=summary)
+        action.add_argument("--encoding", default="utf-8", help="of the files (default: utf-8)")
+        return action
 
     correct = add("correct", "Correct text. Output line n is input line n.")
     correct.add_argument("file", nargs="?", help="text or M2; by default standard input")

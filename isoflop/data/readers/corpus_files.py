@@ -60,6 +60,8 @@ def _is_file(path: epath.Path) -> bool:
 
 def _expanded(path: epath.Path) -> list[CorpusFile]:
     if data_folders.is_folder(path):
+        if (path / "study.json").exists() and (path / "pretrain").is_dir():
+            raise UserError(f"{path} has a study's files too. Name the text alone, by a glob.")
         own = _main_split(split_files.split_named(path.name))  # As in saved/validation.
         found = [
             CorpusFile(f, split or own) for f, split in _readable(_sorted(DataFolder.at(path)))

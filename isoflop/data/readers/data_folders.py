@@ -26,6 +26,7 @@ Files = tuple[epath.Path, ...]
 
 # What marks a folder that isoflop wrote: a run, a study or a token store.
 _OUTPUT_MARKS = (["run.json"], ["study.json"], ["manifest.json", "vocabulary.model"])
+_RUNS_NAMES = ("run.json", "metrics.jsonl", "best.json", "checkpoints")
 # A study gets its mark only with its first results.
 _STUDYS_JOB = re.compile(r"(.*)/(pretrain|trunk|finetune|search|jobs)/([^/]*-)?[0-9a-f]{16}\b")
 _LIBRARY_SHARD = re.compile(r"-\d+-of-\d+")
@@ -172,6 +173,8 @@ def without_bookkeeping(folder: epath.Path, files: Sequence[epath.Path]) -> list
         return str(inner) in studies or any(marked)
 
     kept = [f for f in files if not split_files.is_bookkeeping(f) and not is_output(f.parent)]
+    if (folder / "run.json").exists():  # The folder is the MODEL_DIR too.
+        kept = [file for file in kept if _within(folder, file)[0] not in _RUNS_NAMES]
     return c4_format.finished(kept)
 
 

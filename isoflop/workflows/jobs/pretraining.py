@@ -23,7 +23,7 @@ from isoflop.tasks.training_data import TaskData
 from isoflop.training import user_code
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.run import Run
-from isoflop.workflows.jobs import validation
+from isoflop.workflows.jobs import scored_text, validation
 from isoflop.workflows.jobs.base import TrainingJob, vocabulary_of
 
 Corpora = Sequence[tuple[TokenStore, float]]  # Each with its weight.
@@ -142,6 +142,7 @@ class Pretraining(TrainingJob):
             raise UserError("PACKING is for labelled tasks. JOIN_DOCUMENTS fills a corpus's rows.")
         else:
             rows, identity = self._corpus_rows(data, vocabulary)
+        stores = data.stores if isinstance(data, TaskData) else [store for store, _ in data]
         run = Run(
             learner=Learner(self.architecture, vocabulary.ids, objective),
             training=self.training,
@@ -154,6 +155,7 @@ class Pretraining(TrainingJob):
             },
             start=self.start,
             is_pretraining=True,
+            corpus=scored_text.corpus_record(self.catalog, stores),
         )
         return validation.with_validation(run, self._sources)
 

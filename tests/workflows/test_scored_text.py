@@ -1,0 +1,67 @@
+"""Which text of a corpus `eval` scores."""
+
+import json
+import logging
+import types
+
+from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.tasks.catalog import Catalog
+from isoflop.tasks.sources import open_store
+from isoflop.workflows.jobs.scored_text import corpus_record, text_to_score
+from tests import made_up
+
+TEXTS = made_up.documents(900)
+
+
+def write(file, texts, **more):
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("".join(json.dumps({"text": text, **more}) + "\n" for text in texts))
+    return file
+
+
+def trained_on(path, vocabulary, recorded=True, **options):
+    catalog = Catalog(**options)
+    store = open_store(catalog.named_or_corpus(None, (str(path),)), "train", vocabulary)
+    about = {"provenance": {"data": {"tokens": store.fingerprint}}}
+    about |= {"corpus": corpus_record(catalog, [store])} if recorded else {}
+    return types.SimpleNamespace(about=json.loads(json.dumps(about)), vocabulary=vocabulary)
+
+
+def scored(checkpoint, path, split="validation"):
+    corpus = text_to_score(checkpoint, Catalog(), (str(path),), split)
+    return [example.texts[0] for example in corpus.read(split, ReadWarnings())]
+
+
+def test_a_file_that_training_never_saw_is_scored_whole(tmp_path, vocabulary):
+    checkpoint = trained_on(write(tmp_path / "a.jsonl", TEXTS[:600]), vocabulary)
+    for name in ("validation.jsonl", "other.jsonl"):
+        assert scored(checkpoint, write(tmp_path / name, TEXTS[600:])) == TEXTS[600:]
+    assert scored(checkpoint, write(tmp_path / "test.jsonl", TEXTS[800:]), "test") == TEXTS[800:]
+    assert scored(checkpoint, write(tmp_path / "dev/0.jsonl", TEXTS[700:]).parent) == TEXTS[700:]
+
+
+def test_of_a_training_file_only_what_was_held_out_is_scored(tmp_path, vocabulary):
+    first, second = (write(tmp_path / f"c/{n}.jsonl", TEXTS[n::2]) for n in range(2))
+    checkpoint = trained_on(tmp_path / "c", vocabulary)
+    held_out = scored(checkpoint, tmp_path / "c")
+    assert 0 < len(held_out) < 30
+    assert scored(checkpoint, first) + scored(checkpoint, second) == held_out
+    released = trained_on(first, vocabulary, recorded=False)
+    saved_again = write(tmp_path / "copy.jsonl", TEXTS[::2], url="a")
+    assert scored(released, saved_again) == scored(checkpoint, first)
+
+
+def test_a_file_that_was_all_trained_on_gets_a_warning(tmp_path, vocabulary, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("isoflop"), "propagate", True)
+    write(tmp_path / "dev.jsonl", TEXTS[:5])
+    train = write(tmp_path / "train.jsonl", TEXTS[5:])
+    assert scored(trained_on(tmp_path, vocabulary), train) == TEXTS[5:]
+    assert "trained on CORPUS, which flatters it" in caplog.text
+
+
+def test_the_column_of_training_is_read_again(tmp_path, vocabulary):
+    checkpoint = trained_on(
+        write(tmp_path / "a.jsonl", TEXTS, body="the cook"), vocabulary, corpus_column="body"
+    )
+    assert scored(checkpoint, write(tmp_path / "b.jsonl", ["no"], body="yes")) == ["yes"]
+    assert scored(checkpoint, write(tmp_path / "c.jsonl", ["only"])) == ["only"]

@@ -102,8 +102,8 @@ def test_results_survive_a_spreadsheet(load, content):
 def test_results_in_another_encoding_need_its_name(tmp_path):
     (file := tmp_path / "results.csv").write_text(MINIMAL, "cp1252")
     with pytest.raises(UserError, match=r"results\.csv:2 .*--encoding"):
-        load_results(file)
-    assert load_results(file, encoding="cp1252").map(lambda cell: "é" in str(cell)).any(axis=None)
+        package.load_results(file)
+    assert package.load_results(file, encoding="cp1252")["task"][0] == "café"
 
 
 @pytest.mark.parametrize(

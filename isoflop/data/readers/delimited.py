@@ -52,7 +52,7 @@ class Delimited:
         cls, file: epath.Path, encoding: str, known: Collection[str], prefer_tabs: bool
     ) -> "Delimited":
         """The header is the first line that the rows under it fit, unless `known` names tell."""
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+        csv.field_size_limit(MAX_CELL_CHARACTERS)
         names, sample = {*map(normal, (*known, *_USUAL_NAMES))}, _sample(file, encoding)
         candidates = []
         for separator in dict.fromkeys("\t" * prefer_tabs + _SEPARATORS):  # Ties go to the first.

@@ -45,7 +45,8 @@ class TransformerConfig(Settings):
         prefix_attention: a decoder-only model attends both ways over its inputs: a prefix LM.
         grafted: the decoder was added to a pretrained encoder, which still reads [CLS] and [SEP].
         adapter_size: the width of a small layer after each feed-forward layer, if there is one.
-        pooler: the activation of a layer between [CLS] and a classifier, or None for no layer.
+        pooler: the activation of a layer between [CLS] and a classifier, or None for no layer. With
+            "mean", a classifier reads the mean over the tokens instead.
         rotary_share: the share of each head that rotary positions rotate.
         skipped_positions: unused rows at the start of the position table. RoBERTa has 2.
         vocabulary_multiple: the embedding table is padded to a multiple of this.
@@ -82,7 +83,7 @@ class TransformerConfig(Settings):
     prefix_attention: bool = False
     grafted: bool = False
     adapter_size: int | None = None
-    pooler: Literal["tanh", "gelu"] | None = None
+    pooler: Literal["tanh", "gelu", "mean"] | None = None
 
     positions: Literal["relative", "learned", "rotary"] = "relative"
     rotary_share: float = 1.0

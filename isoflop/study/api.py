@@ -36,7 +36,7 @@ _ALSO_FOR_THE_READOUT = (
     "keep_period", "peak_flops", "fsdp_shards", "tensor_shards", "microbatch_size", "recompute",
 )  # fmt: skip
 _READOUT_KEYWORDS = (
-    "feature_lengths", "batch_size", "learning_rate", "dropout_rate", "epochs", "steps",
+    "feature_lengths", "batch_size", "learning_rate", "dropout_rate", "epochs", "steps", "protocol",
 )  # fmt: skip
 
 
@@ -46,11 +46,13 @@ class ArmOptions(PretrainingOptions, total=False):
     Attributes:
         budgets: in executed pretraining FLOPs.
         readout: how each checkpoint learns each task, with AdamW and a linear decay.
+        finetune_protocol: "shared" reads every architecture alike, and "native" each its own way.
         finetune_options: any other keywords of `finetune`, as in {"candidates": 4}.
     """
 
     budgets: Sequence[float]
     readout: Literal["finetune", "adapters", "probe"]
+    finetune_protocol: Literal["shared", "native"]
     finetune_feature_lengths: Mapping[str, int]
     finetune_batch_size: int
     finetune_learning_rate: float
@@ -222,6 +224,7 @@ def _with_vocabulary_size(given: Mapping[str, Any], studys_model: object = None)
 def _readout(given: Mapping[str, Any]) -> FineTuning:
     keywords = {key: given[key] for key in _ALSO_FOR_THE_READOUT if key in given}
     keywords |= {k: given[f"finetune_{k}"] for k in _READOUT_KEYWORDS if f"finetune_{k}" in given}
+    keywords.setdefault("protocol", "shared")
     keywords["method"] = given.get("readout", "finetune")
     more = options.checked(given.get("finetune_options", {}), FineTuningOptions)
     optimizer = more.pop("optimizer", AdamW())

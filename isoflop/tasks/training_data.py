@@ -8,6 +8,7 @@ import numpy as np
 
 from isoflop.data.batching import Mixture, Rows
 from isoflop.data.rows.examples import ExampleRows
+from isoflop.data.rows.named_fields import T5S_FIELDS, FieldNames, Truncation
 from isoflop.data.rows.text_to_text import PackedRows, TextRows, Widened
 from isoflop.data.rows.windows import Windows
 from isoflop.data.store import TokenStore
@@ -21,7 +22,7 @@ from isoflop.tasks.catalog import Catalog, Member
 from isoflop.tasks.kinds import Kind, kind_named
 from isoflop.tasks.kinds.generation import GenerationKind
 from isoflop.tasks.mixing import Mixing
-from isoflop.tasks.sources import Source, open_store, streams
+from isoflop.tasks.sources import Prepared, Source, open_store, streams
 from isoflop.training import user_code
 
 
@@ -103,6 +104,15 @@ def target_length(stores: Sequence[TokenStore], given: int | None) -> int:
     return given or max(needed, default=GenerationKind.longest_answer)
 
 
+def own_field_names(source: Source, store: TokenStore) -> tuple[FieldNames, ...]:
+    """Returns the names of a task's fields as `TextToText` takes them: none, if they are T5's."""
+    if isinstance(source, Prepared):
+        names = tuple(store.about.get("fields", ()))
+    else:
+        names = source.declaration.fields
+    return (names,) if len(names) > 1 and names not in T5S_FIELDS else ()
+
+
 def fitted(objective: TextToText, model: TransformerConfig) -> TextToText:
     """Returns the objective with its lengths cut to fit the model's learned positions."""
     if model.positions != "learned":
@@ -122,6 +132,7 @@ def text_run(
     packing: bool,
     corruption: Denoising,
     held_out: Mapping[str, np.ndarray] | None = None,
+    truncation: Truncation = "longest_field",
 ) -> tuple[TextToText, Rows, dict[str, Any]]:
     """Returns the objective, its rows, and their part of the run's key.
 
@@ -139,12 +150,16 @@ def text_run(
     has_corpus = len(labelled) < len(data.parts)
     if has_corpus and corruption.columns:
         raise UserError("A corpus among labelled tasks cannot be corrupted by whole words.")
+    truncation = "end" if data.streamed else truncation  # seqio cuts what it streams.
+    names = [n for part in data.parts for n in own_field_names(part.source, part.store)]
     objective = TextToText(
         input_length=lengths["inputs"],
         target_length=targets,
         z_loss=corruption.z_loss,
         label_smoothing=corruption.label_smoothing,
         corruption=corruption if has_corpus else None,
+        truncation=truncation,
+        field_names=() if truncation == "end" else tuple(dict.fromkeys(names)),
     )
     objective = fitted(objective, model)
     if data.streamed:

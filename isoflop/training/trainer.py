@@ -137,10 +137,8 @@ def _new(run: Run) -> State:
     state, placement = _compiled(run, 0)[0](run.training.seed, blank), run.placement()
     if run.start is None:
         return state
-    wanted = run.start.warm_start_shapes(run.learner, state.params)
-    params = run.learner.begin(
-        merge_params(state.params, run.start.restore_params(wanted, placement))
-    )
+    handed_on = run.start.warm_start(run.learner, state.params, placement)
+    params = run.learner.begin(merge_params(state.params, handed_on))
     return state._replace(params=jax.device_put(params, placement.shardings(params)))
 
 

@@ -136,7 +136,8 @@ def _prepare(
     learner = checkpoint.learner().with_model(**{"dtype": job.dtype} if job.dtype != "auto" else {})
     if store.is_corpus:
         return checkpoint, store, None
-    learner = dataclasses.replace(learner, objective=_objective(job, checkpoint, learner, store))
+    objective = _objective(job, checkpoint, learner, source, store)
+    learner = dataclasses.replace(learner, objective=objective)
     trained_on = _training_set(checkpoint, source)
     return checkpoint, store, Evaluator.of(learner, source, store, job.max_examples, trained_on)
 
@@ -151,7 +152,11 @@ def _training_set(checkpoint: Checkpoint, source: Source) -> TokenStore | None:
 
 
 def _objective(
-    job: jobs.Evaluation, checkpoint: Checkpoint, learner: Learner, store: TokenStore
+    job: jobs.Evaluation,
+    checkpoint: Checkpoint,
+    learner: Learner,
+    source: Source,
+    store: TokenStore,
 ) -> DownstreamObjective:
     objective, about, lengths = learner.objective, store.about, job.feature_lengths
     kind = kind_named(about["kind"])
@@ -180,8 +185,10 @@ def _objective(
         usual = {"inputs": _T5S_INPUTS, "targets": kind.longest_answer or 1}
     lengths = usual | lengths
     written = TextToText(
-        input_length=lengths["inputs"], target_length=lengths["targets"], decoding=job.decoding
-    )
+        input_length=lengths["inputs"], target_length=lengths["targets"], decoding=job.decoding,
+        truncation=getattr(objective, "truncation", TextToText.truncation),
+        field_names=training_data.own_field_names(source, store),
+    )  # fmt: skip
     return training_data.fitted(written, learner.model)
 
 

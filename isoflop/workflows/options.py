@@ -91,6 +91,7 @@ class TrainingOptions(DataOptions, total=False):
     feature_lengths: Mapping[str, int]
     mixing: Mixing
     packing: bool
+    truncation: Literal["longest_field", "end"]
     log_period: int
     eval_period: int | None
     eval_steps: int | None
@@ -122,6 +123,7 @@ class FineTuningOptions(TrainingOptions, total=False):
     """The fields of `FineTuning`, which describes them."""
 
     method: Literal["finetune", "adapters", "probe"]
+    protocol: Literal["auto", "shared", "native"]
     view: Literal["text", "head"] | None
     dtype: Dtype
     adapter_size: int

@@ -10,18 +10,30 @@ from jaxtyping import Bool, Int
 from isoflop.data.batching import HostBatch, Rows
 from isoflop.data.rows.examples import Fields, padded, width_for
 from isoflop.data.rows.framing import Framing
+from isoflop.data.rows.named_fields import FieldTruncator
 from isoflop.data.shuffle import shuffled
 
 _OPEN_PACKS = 32
 
 
 class TextRows:
-    """One example a row. `tokens` are its inputs, and its targets end in EOS."""
+    """One example a row. `tokens` are its inputs, and its targets end in EOS.
+
+    Without a `truncator`, inputs that are too long lose their end.
+    """
 
     def __init__(
-        self, store: Fields, framing: Framing, eos: int, max_inputs: int, max_targets: int
+        self,
+        store: Fields,
+        framing: Framing,
+        eos: int,
+        max_inputs: int,
+        max_targets: int,
+        truncator: FieldTruncator | None = None,
     ) -> None:
         self._inputs, self._targets = store["inputs"], store["targets"]
+        self._seconds = next((store[n] for n in ("second", "choices") if n in store), None)
+        self._truncator = truncator
         self.framing, self._eos = framing, eos
         self._room = np.array([framing.room(max_inputs), max_targets - 1])
         whole = np.column_stack([self._inputs.lengths(), self._targets.lengths()])
@@ -49,7 +61,11 @@ class TextRows:
         return fewer
 
     def example(self, number: int) -> tuple[list[int], list[int]]:
-        inputs = self.framing.join(self._inputs[number][: self._room[0]]).tokens
+        tokens, room = self._inputs[number], int(self._room[0])
+        if self._truncator and len(tokens) > room:
+            second = None if self._seconds is None else self._seconds[number]
+            tokens = self._truncator.cut(tokens, room, second)
+        inputs = self.framing.join(tokens[:room]).tokens
         return inputs, [*self._targets[number][: self._room[1]].tolist(), self._eos]
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> HostBatch:

@@ -9,15 +9,18 @@ Ids = Int[np.ndarray, " length"]
 
 
 def truncate_longest_first(texts: Sequence[Ids], room: int) -> list[Ids]:
-    """Returns one text or a pair, cut at the end to `room` tokens in all.
+    """Returns the texts, cut at their ends to `room` tokens in all.
 
-    As in BERT, the longer of a pair loses tokens first. Of an odd `room`, the first text gets the
-    spare token: with room for 7, lengths (10, 2) become (5, 2), and (10, 10) become (4, 3).
+    As in BERT, the longest loses tokens first, and of equally long ones the later: with room for
+    7, lengths (10, 2) become (5, 2), and (10, 10) become (4, 3).
     """
-    first, *others = texts
-    fair_share = -(-room // len(texts))
-    kept = min(len(first), max(room - sum(map(len, others)), fair_share))
-    return [first[:kept], *(text[: room - kept] for text in others)]
+    for whole, length in enumerate(sorted(map(len, texts))):
+        if length * (len(texts) - whole) > room:
+            share, spare = divmod(room, len(texts) - whole)
+            longer = [n for n, text in enumerate(texts) if len(text) > share]
+            return [text[: share + (n in longer[:spare])] for n, text in enumerate(texts)]
+        room -= length
+    return list(texts)
 
 
 def split_between_words(word_starts: Ids, length: int, room: int) -> Iterator[tuple[int, int]]:

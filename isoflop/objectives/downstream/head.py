@@ -22,6 +22,7 @@ from isoflop.objectives.losses import accuracy, cross_entropy
 
 LABEL_HEAD = "label_head"
 TEXT_COLUMNS = frozenset({"tokens", "segments"})
+_BERTS_STD = 0.02
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,9 +58,9 @@ class Head(DownstreamObjective):
         return read.final
 
     def pooled(self, model: Transformer, batch: Batch) -> Float[Array, "batch hidden"]:
-        """[CLS] if the model has one and may learn to use it, or else the mean over the text."""
+        """The mean over the text, or [CLS] if the model pools so and may learn to use it."""
         config, states, length = model.config, self.states(model, batch), batch["length"]
-        if config.reads_cls and self.method != "probe":
+        if config.reads_cls and config.pooler != "mean" and self.method != "probe":
             x = Pooler(config, name="pooler")(states[:, 0]) if config.pooler else states[:, 0]
         else:
             real = real_positions(length, states.shape[1])
@@ -80,7 +81,8 @@ class PooledHead(Head):
 
     def outputs(self, count: int, model: Transformer, batch: Batch) -> Float[Array, "batch count"]:
         """The head starts as BERT's does. From zero, a short run falls 3 points short on STS-B."""
-        std = None if self.method == "probe" else model.config.weight_std
+        std = _BERTS_STD if model.config.pooler == "mean" else model.config.weight_std
+        std = None if self.method == "probe" else std
         return LabelHead(count, std, name=LABEL_HEAD)(self.pooled(model, batch))
 
 

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from isoflop.data.rows.examples import Fields
+from isoflop.data.rows.named_fields import FieldNames, FieldTruncator, Truncation
 from isoflop.data.rows.text_to_text import TextRows
+from isoflop.data.store import TokenStore
 from isoflop.data.token_ids import TokenIds
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.models import KeyStream, Transformer, TransformerConfig
@@ -19,6 +21,7 @@ from isoflop.objectives.base import Batch, Outcome, real_positions
 from isoflop.objectives.denoising import Denoising
 from isoflop.objectives.downstream.base import DownstreamObjective, PredictedRow, framing_of
 from isoflop.objectives.losses import accuracy, cross_entropy
+from isoflop.settings import revised
 
 _GREEDY = Greedy()
 
@@ -33,6 +36,9 @@ class TextToText(DownstreamObjective):
     Attributes:
         target_length: targets are cut to so many tokens, and no more are generated.
         corruption: makes inputs and targets of the rows of a mixture that come without any.
+        truncation: what inputs that are too long lose: the end of their longest field, or their
+            own end, as in T5.
+        field_names: for each task whose fields are not named as T5's, their names.
     """
 
     stacks = ("encoder_decoder", "decoder")
@@ -42,10 +48,18 @@ class TextToText(DownstreamObjective):
     label_smoothing: float = 0.0
     decoding: Strategy = _GREEDY
     corruption: Denoising | None = None
+    truncation: Truncation = revised("longest_field", released="end")
+    field_names: tuple[FieldNames, ...] = ()
+
+    def truncator(self, vocabulary: Vocabulary) -> FieldTruncator | None:
+        return None if self.truncation == "end" else FieldTruncator(vocabulary, self.field_names)
 
     def rows(self, store: Fields, model: TransformerConfig, ids: TokenIds) -> TextRows:
         framing = framing_of(model, ids)
-        return TextRows(store, framing, ids.eos, self.input_length, self.target_length)
+        truncator = None
+        if isinstance(store, TokenStore):
+            truncator = self.truncator(Vocabulary.load(store.folder))
+        return TextRows(store, framing, ids.eos, self.input_length, self.target_length, truncator)
 
     def padded_columns(self, columns: Collection[str]) -> frozenset[str]:
         are_full = self.corruption or "input_segment_ids" in columns

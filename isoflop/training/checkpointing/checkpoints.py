@@ -20,6 +20,7 @@ from isoflop.caveats import Caveat, from_json
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import AccessError, DamagedError, FailedError, UserError, is_the_machines
 from isoflop.models import TransformerConfig
+from isoflop.models.as_encoder import decoder_shapes, encoder_weights
 from isoflop.objectives.continuation import Continuation, continuation_of
 from isoflop.objectives.downstream.head import LABEL_HEAD
 from isoflop.objectives.learner import BACKBONE, Learner, Params, filter_params
@@ -153,6 +154,17 @@ class Checkpoint:
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), self.shapes)
         return self._read("params", ocp.args.PyTreeRestore(restore_args=as_numpy))
 
+    def warm_start(self, learner: Learner, shapes: Params, placement: Placement) -> Params:
+        """Reads the weights that `warm_start_shapes` names. A lone decoder may be an encoder's."""
+        wanted = self.warm_start_shapes(learner, shapes)
+        if self.model.has_encoder or not learner.model.has_encoder:
+            return self.restore_params(wanted, placement)
+        backbone = dict(wanted[BACKBONE])
+        backbone["decoder"] = decoder_shapes(backbone.pop("encoder"))
+        params = self.restore_params(wanted | {BACKBONE: backbone}, placement)
+        params[BACKBONE]["encoder"] = encoder_weights(params[BACKBONE].pop("decoder"), self.model)
+        return params
+
     def warm_start_shapes(self, learner: Learner, shapes: Params) -> Params:
         """The part of a new model's `shapes` that is initialised from this checkpoint.
 
@@ -166,6 +178,7 @@ class Checkpoint:
             if path[0] != BACKBONE:
                 return path[0] in self.shapes and (same_task or path[0] != LABEL_HEAD)
             added = path[2].startswith("output") or "adapter" in path
+            path = path if self.model.has_encoder else _in_decoder(path)
             return path in saved or not (added or (adds_decoder and path[1] == "decoder"))
 
         return filter_params(shapes, is_restored)
@@ -226,6 +239,10 @@ class Checkpoint:
 
     def _damaged(self, reason: str) -> DamagedError:
         return DamagedError(f"The checkpoint {self.folder} cannot be read: {reason}.")
+
+
+def _in_decoder(path: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple("decoder" if name == "encoder" else name for name in path)
 
 
 def is_complete(step_folder: epath.Path) -> bool:

@@ -6,13 +6,14 @@ import numpy as np
 
 from isoflop.data.batching import Rows
 from isoflop.data.rows.annotated_windows import rows_as_recorded
+from isoflop.data.rows.named_fields import Truncation
 from isoflop.data.store import TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError, suggest
 from isoflop.objectives import PretrainingObjective
 from isoflop.objectives.learner import Learner, Params
 from isoflop.objectives.no_pretraining import NoPretraining
-from isoflop.settings import Settings
+from isoflop.settings import Settings, revised
 from isoflop.tasks.catalog import Catalog, Member, TaskNames
 from isoflop.tasks.mixing import Mixing
 from isoflop.training.checkpointing.checkpoints import Checkpoint
@@ -29,6 +30,8 @@ class TrainingJob(Settings):
         feature_lengths: T5X's TASK_FEATURE_LENGTHS.
         mixing: the rates of several tasks.
         packing: put several examples in a row. BATCH_SIZE counts rows.
+        truncation: a task's inputs that are too long for a model that writes lose the end of their
+            longest field, or as in T5 their own end.
         checkpoint: training goes on from its weights, with its architecture and vocabulary.
     """
 
@@ -39,6 +42,7 @@ class TrainingJob(Settings):
     task: TaskNames | None = None
     mixing: Mixing = _PROPORTIONAL
     packing: bool = False
+    truncation: Truncation = revised("longest_field", released="end")
     checkpoint: str | None = None
 
     def check(self) -> None:

@@ -17,6 +17,7 @@ from isoflop.errors import UserError
 from isoflop.evaluation import evaluator
 from isoflop.evaluation.evaluator import Evaluator
 from isoflop.models import TransformerConfig
+from isoflop.models.as_encoder import as_encoder
 from isoflop.models.config import Dtype
 from isoflop.models.decoding import Greedy, Strategy
 from isoflop.objectives import Denoising, SpanCorruption
@@ -38,6 +39,8 @@ from isoflop.workflows.jobs import base, validation
 
 logger = logging.getLogger(__name__)
 
+# Houlsby et al. (2019) and T5 both tuned adapters at 1e-3.
+_RATES = {"adapters": 1e-3, "probe": 0.03}
 _GREEDY, _SPAN_CORRUPTION = Greedy(), SpanCorruption()
 
 
@@ -73,8 +76,11 @@ class FineTuning(base.TrainingJob):
     Attributes:
         method: "finetune" trains everything, "adapters" small layers added to each block and the
             norms, and "probe" a head on the frozen model.
-        view: "text" has a decoder write the answer, and "head" adds a head. By default a model
-            with a decoder writes, unless it is probed or must tag.
+        protocol: "shared" reads every architecture alike: as an encoder, with a head on the mean
+            over its tokens. "native" has a model with a decoder write, unless it is probed or must
+            tag, and reads an encoder's [CLS]. "auto" is "native", but "shared" for a head on a
+            lone decoder, which would otherwise not see the words to its right.
+        view: "text" has a decoder write the answer, and "head" adds a head, whatever the protocol.
         decoder_layers: of the decoder that an encoder gets when it must write; by default as
             many as it has itself.
         swap_pairs: a head also learns MRPC and STS-B with their sentences swapped.
@@ -94,6 +100,7 @@ class FineTuning(base.TrainingJob):
 
     checkpoint: str = ""
     method: Literal["finetune", "adapters", "probe"] = "finetune"
+    protocol: Literal["auto", "shared", "native"] = revised("auto", released="native")
     view: Literal["text", "head"] | None = None
     dropout_rate: float = 0.1
     dtype: Dtype = "auto"
@@ -127,7 +134,8 @@ class FineTuning(base.TrainingJob):
 
     @property
     def default_rate(self) -> float | None:
-        return 0.03 if self.method == "probe" else self.training.optimizer.finetuning_rate
+        """Layers that start from nothing need larger steps than pretrained ones."""
+        return _RATES.get(self.method, self.training.optimizer.finetuning_rate)
 
     def plan(
         self, data: TaskData, model: TransformerConfig, vocabulary: Vocabulary, start: Any
@@ -149,9 +157,10 @@ class FineTuning(base.TrainingJob):
         if writes:
             loss = {"z_loss": self.z_loss, "label_smoothing": self.label_smoothing}
             given: dict[str, Any] = {name: v for name, v in loss.items() if v is not None}
+            lengths = self.feature_lengths | {"inputs": self.input_length(model)}
             objective, rows, identity = training_data.text_run(
-                data, model, vocabulary, self.feature_lengths, self.mixing, self.packing,
-                dataclasses.replace(self.corruption, **given), held,
+                data, model, vocabulary, lengths, self.mixing, self.packing,
+                dataclasses.replace(self.corruption, **given), held, self.truncation,
             )  # fmt: skip
             objective = dataclasses.replace(objective, method=self.method, decoding=self.decoding)
         else:
@@ -185,6 +194,10 @@ class FineTuning(base.TrainingJob):
         run = validation.with_validation(run, lambda: sources or [m.source for m in self.members()])
         return Tuning(self._with_step_settings(run), choosers)
 
+    def input_length(self, model: TransformerConfig) -> int:
+        """Under the shared protocol, a model without [CLS] gets no more room for text."""
+        return self.feature_lengths["inputs"] - (self.protocol == "shared" and not model.reads_cls)
+
     def _writes(self, data: TaskData, model: TransformerConfig) -> bool:
         """Whether a decoder writes the answers. Otherwise the one task gets a head."""
         kind = data.parts[0].kind if len(data.parts) == 1 else None
@@ -195,7 +208,8 @@ class FineTuning(base.TrainingJob):
                 "A mixture, a streamed Task or a task whose answer is free text needs a decoder "
                 "that learns, and so neither a probe nor FineTuning.view = 'head'."
             )
-        usually = model.has_decoder and not by_head and (kind is None or kind.as_text)
+        natively = model.has_decoder and self.protocol != "shared"
+        usually = natively and not by_head and (kind is None or kind.as_text)
         writes = needs_decoder or usually or self.view == "text"
         if writes and self.method != "finetune" and not model.has_decoder:
             raise UserError("A fresh decoder must be trained whole. Use the method 'finetune'.")
@@ -217,7 +231,14 @@ class FineTuning(base.TrainingJob):
         if writes and not model.has_decoder:
             changes |= {"stacks": "encoder_decoder", "grafted": True}
             changes |= {"num_decoder_layers": self.decoder_layers}
+        elif writes and self.protocol == "shared":
+            changes |= {"prefix_attention": not model.has_encoder}
+        elif not writes and self._is_shared_by(model):
+            model, changes = as_encoder(model), changes | {"pooler": "mean"}
         return dataclasses.replace(model, **changes)
+
+    def _is_shared_by(self, model: TransformerConfig) -> bool:
+        return self.protocol == "shared" or (self.protocol == "auto" and not model.has_encoder)
 
     def _head(
         self, part: MixtureComponent, model: TransformerConfig, vocabulary: Vocabulary

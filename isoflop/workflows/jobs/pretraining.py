@@ -136,7 +136,7 @@ class Pretraining(TrainingJob):
             assert isinstance(objective, Denoising)
             objective, rows, identity = training_data.text_run(
                 data, self.architecture, vocabulary, self.feature_lengths, self.mixing,
-                self.packing, objective,
+                self.packing, objective, truncation=self.truncation,
             )  # fmt: skip
         elif self.packing:
             raise UserError("PACKING is for labelled tasks. JOIN_DOCUMENTS fills a corpus's rows.")

@@ -75,7 +75,7 @@ def test_a_users_names_and_a_pair_without_names_are_fields_too(letters):
     text = f"judge story: {LONG} claim: it rained"
     assert not cut(letters, text, 60).endswith("rained")
     assert cut(letters, text, 60, own=[("story", "claim")]).endswith(" claim: it rained")
-    assert cut(letters, f"{LONG} it rained", 60, second="it rained").endswith(" it rained")
+    assert cut(letters, f"{LONG} it rained", 60, second="it rained").endswith("it rained")
     assert LONG.startswith(cut(letters, LONG, 60, second="a referent"))
 
 

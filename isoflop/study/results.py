@@ -16,6 +16,7 @@ from isoflop.study.grid import GridPoint, along_trunks
 from isoflop.study.jobs import cost
 from isoflop.study.jobs.job import run_folders
 from isoflop.study.plan import Plan
+from isoflop.study.unshared import Unshared
 from isoflop.training.cost import conventions
 
 _COLUMNS = [*results.REQUIRED, *results.OPTIONAL, "resamples"]
@@ -25,7 +26,8 @@ def write_results(plan: Plan, place: epath.Path) -> pd.DataFrame:
     """Writes the results of the plan's finished read-outs into `place`, and returns them."""
     folder, points = plan.folder, plan.points()
     arms = list(dict.fromkeys(r.arm for point in plan.outline for r in point.readouts))
-    rows = [row for point in points for row in _rows(plan, point)]
+    unshared = Unshared(plan.outline, plan.design.variables)
+    rows = [row for point in points for row in _rows(plan, point, unshared)]
     rows.sort(key=lambda row: (arms.index(row["arm"]), row["budget"]))
     dtypes = folder.auto_dtypes(run_folders(plan.graph()))
     table = pd.DataFrame(rows, columns=_COLUMNS).assign(auto_dtype=" and ".join(dtypes))
@@ -35,7 +37,7 @@ def write_results(plan: Plan, place: epath.Path) -> pd.DataFrame:
     return table
 
 
-def _rows(plan: Plan, point: GridPoint) -> Iterator[dict[str, Any]]:
+def _rows(plan: Plan, point: GridPoint, unshared: Unshared) -> Iterator[dict[str, Any]]:
     folder = plan.folder
     shared = {
         "budget": point.spec.budget,
@@ -54,6 +56,7 @@ def _rows(plan: Plan, point: GridPoint) -> Iterator[dict[str, Any]]:
     for readout in point.readouts:
         if finished := folder.scores(name := folder.readout(point, readout)):
             evaluator = readout.built.evaluator
+            found = *plan.builder.caveats(readout.spec), *unshared.caveats(point, readout)
             diverged = {metric: {"value": math.nan} for metric in evaluator.metrics}
             for metric, scores in (finished["scores"] or diverged).items():
                 yield results.OPTIONAL | shared | scores | {
@@ -66,7 +69,7 @@ def _rows(plan: Plan, point: GridPoint) -> Iterator[dict[str, Any]]:
                     **_outcome(finished["status"], scores["value"]),
                     "partial": evaluator.partial,
                     # As they are now: mending a file's broken rows need not change a job's key.
-                    "caveats": caveats.to_cell(plan.builder.caveats(readout.spec)),
+                    "caveats": caveats.to_cell(found),
                     "finetune_run": name,
                 }  # fmt: skip
 

@@ -113,6 +113,7 @@ def store_of(
             "metrics": declaration.metrics,
             "remark": declaration.remark,
             "symmetric": declaration.symmetric,
+            "fields": declaration.fields,
             "columns": declaration.columns,
             "official_size": (declaration.sizes or {}).get(split),
             "vocabulary": vocabulary.fingerprint,

@@ -116,16 +116,12 @@ def _as_begun(job: jobs.TrainingJob, folder: epath.Path) -> jobs.TrainingJob:
     """The run may have asked for what has since become a default, which `as_released` undid."""
     file = folder / run_folder.RECORD_NAME
     record = hosts.on_first(lambda: storage.read_versioned(file, run_folder.FORMAT_VERSION))
-    # Its one default rate served every optimiser and read-out.
-    rate, schedule = 0.01 if isinstance(job, jobs.Pretraining) else 3e-4, job.training.schedule
-    if (schedule.peak, record["config"]["training"]["schedule"]["peak"]) == (
-        job.default_rate,
-        rate,
-    ):
-        schedule = dataclasses.replace(schedule, peak=rate)
-        job = dataclasses.replace(
-            job, training=dataclasses.replace(job.training, schedule=schedule)
-        )
+    # The release had one default rate for every optimiser and read-out.
+    rate, training = 0.01 if isinstance(job, jobs.Pretraining) else 3e-4, job.training
+    begun_at = record["config"]["training"]["schedule"]["peak"]
+    if (begun_at, training.schedule.peak) == (rate, job.default_rate):
+        schedule = dataclasses.replace(training.schedule, peak=rate)
+        job = dataclasses.replace(job, training=dataclasses.replace(training, schedule=schedule))
     stored = record["config"]["objective"]
     begun = rebuild(stored) if is_defined(stored) else None
     if isinstance(job, jobs.Pretraining) and begun and as_released(begun) == job.objective:

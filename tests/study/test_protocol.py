@@ -216,7 +216,7 @@ def test_every_architecture_finds_the_label_behind_a_long_first_text(twins, tmp_
         (task / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for name in ("encoder", "encoder_decoder", "causal"):
         tuned = package.finetune(
-            twins[name], task, output=tmp_path / name, protocol="shared", view=view, steps=200,
+            twins[name], task, output=tmp_path / name, protocol="shared", view=view, steps=500,
             batch_size=8, learning_rate=0.01, dropout_rate=0, feature_lengths={"inputs": 32},
             optimizer=package.AdamW(),
         )  # fmt: skip

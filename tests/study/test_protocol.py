@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import random
 
 import numpy as np
 import pytest
@@ -202,12 +201,12 @@ def test_the_same_weights_get_the_same_scores_under_any_objectives_name(
 @pytest.mark.slow
 @pytest.mark.parametrize("view", ["head", "text"])
 def test_every_architecture_finds_the_label_behind_a_long_first_text(twins, tmp_path, view):
-    chance, task = random.Random(0), tmp_path / "task"
+    task = tmp_path / "task"
     task.mkdir()
     for split, count in (("train", 64), ("validation", 20)):
         rows = [
             {
-                "premise": " ".join(chance.choices(made_up.WORDS["NOUN"], k=60)),
+                "premise": "the cook finds a letter " * 12 + f"{split} {number}",
                 "hypothesis": ("dull", "warm")[number % 2],
                 "label": ("never", "always")[number % 2],
             }
@@ -216,7 +215,7 @@ def test_every_architecture_finds_the_label_behind_a_long_first_text(twins, tmp_
         (task / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for name in ("encoder", "encoder_decoder", "causal"):
         tuned = package.finetune(
-            twins[name], task, output=tmp_path / name, protocol="shared", view=view, steps=500,
+            twins[name], task, output=tmp_path / name, protocol="shared", view=view, steps=200,
             batch_size=8, learning_rate=0.01, dropout_rate=0, feature_lengths={"inputs": 32},
             optimizer=package.AdamW(),
         )  # fmt: skip

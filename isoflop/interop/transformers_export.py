@@ -113,7 +113,7 @@ def _counterpart(source: Portable) -> _Counterpart:
     if differences[nearest]:
         raise UserError(
             f"Transformers has no such architecture. The nearest is {nearest}, but "
-            f"{'; '.join(differences[nearest])}."
+            f"{'; '.join(differences[nearest])}.{_about_protocol(source)}"
         )
     same = [FAMILIES[name] for name, differing in differences.items() if not differing]
     kind = _head_kind(source)
@@ -177,5 +177,10 @@ def _unmet(family: Family, kind: HeadKind, source: Portable) -> str:
 def _no_such_head(source: Portable, where: str) -> UserError:
     return UserError(
         f"Transformers has no head like this {type(source.objective).__name__}{where}. "
-        "--backbone_only exports the model without it."
+        f"--backbone_only exports the model without it.{_about_protocol(source)}"
     )
+
+
+def _about_protocol(source: Portable) -> str:
+    advice = " It was tuned as an encoder with mean pooling. Set FineTuning.protocol = 'native'."
+    return advice if source.model.pooler == "mean" else ""

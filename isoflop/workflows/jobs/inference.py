@@ -8,7 +8,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from isoflop.data.dataset import Declaration
+from isoflop.data.rows.named_fields import FieldTruncator
 from isoflop.data.store import Record
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
@@ -191,6 +194,10 @@ class _Decoder(Answerer):
         framing = framing_of(checkpoints[0].model, self.vocabulary.ids)
         self.opening, self.closing = list(framing.opening), [framing.closing]
         self.continues, self.start = checkpoints[0].continuation is not None, list[int]()
+        trained = self.learner.objective
+        self._truncator: FieldTruncator | None = FieldTruncator(self.vocabulary)
+        if isinstance(trained, TextToText):
+            self._truncator = trained.truncator(self.vocabulary)
         if how := checkpoints[0].continuation:
             self.opening, self.start, self.closing = list(how.opening), list(how.start), []
 
@@ -201,7 +208,7 @@ class _Decoder(Answerer):
     def inputs(
         self, whole: Sequence[list[int]], longest_target: int
     ) -> tuple[list[list[int]], list[Result]]:
-        """A prompt to continue loses its start if it is too long, and any other its end."""
+        """A prompt to continue loses its start if it is too long, and any other as in training."""
         limit = self.job.feature_lengths.get("inputs", _USUAL_INPUTS)
         if (most := self.ensemble.most_inputs(longest_target)) is not None:
             limit = min(limit, most)
@@ -210,11 +217,16 @@ class _Decoder(Answerer):
                 f"Targets of {longest_target} tokens leave the model no position for its inputs. "
                 "Shorten them, or lower 'targets' in TASK_FEATURE_LENGTHS."
             )
-        kept = [(self.start + t)[-room:] if self.continues else t[:room] for t in whole]
+        kept = [(self.start + t)[-room:] if self.continues else self._cut(t, room) for t in whole]
         cuts: list[Result] = [{"tokens_cut": len(t) - room} if t[room:] else {} for t in whole]
         return [
             (self.opening + tokens + self.closing) or [self.vocabulary.ids.eos] for tokens in kept
         ], cuts
+
+    def _cut(self, tokens: list[int], room: int) -> list[int]:
+        if self._truncator is None:
+            return tokens[:room]
+        return self._truncator.cut(np.array(tokens, np.int32), room).tolist()
 
 
 class _Writer(_Decoder):

@@ -24,7 +24,10 @@ from isoflop.tasks.training_data import TaskData
 from isoflop.workflows import jobs, options
 from tests import made_up, tiny
 
-MODEL = dataclasses.replace(tiny.T5, num_layers=1, hidden_size=32, positions="rotary")
+MODEL = dataclasses.replace(
+    tiny.T5, hidden_size=32, positions="rotary", scale_attention=True, scale_tied_output=False,
+    embedding_std=0.2,
+)  # fmt: skip
 ARCHITECTURES = {
     "encoder": (MODEL, objectives.MaskedLanguageModel()),
     "encoder_decoder": (
@@ -181,7 +184,7 @@ def test_the_same_weights_get_the_same_scores_under_any_objectives_name(
         {"mlm": objectives.MaskedLanguageModel(), "cloze": Cloze()},
         fixed_points={name: (folder, 1e9) for name, folder in twins.items()},
         **tiny.keywords(corpus) | {"model": MODEL},
-        vocabulary_size=made_up.VOCABULARY_SIZE, budgets=[3e7], seeds=[0], tasks=["glue_sst2"],
+        vocabulary_size=made_up.VOCABULARY_SIZE, budgets=[6e7], seeds=[0], tasks=["glue_sst2"],
         data_dir=data_dir, finetune_steps=12, finetune_learning_rate=0.01, log_period=1,
     ).run(tmp_path)  # fmt: skip
 
@@ -200,7 +203,9 @@ def test_the_same_weights_get_the_same_scores_under_any_objectives_name(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("view", ["head", "text"])
-def test_every_architecture_finds_the_label_behind_a_long_first_text(twins, tmp_path, view):
+def test_every_architecture_finds_the_label_behind_a_long_first_text(
+    isoflop, twins, tmp_path, view
+):
     task = tmp_path / "task"
     task.mkdir()
     for split, count in (("train", 64), ("validation", 20)):
@@ -215,11 +220,17 @@ def test_every_architecture_finds_the_label_behind_a_long_first_text(twins, tmp_
         (task / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for name in ("encoder", "encoder_decoder", "causal"):
         tuned = package.finetune(
-            twins[name], task, output=tmp_path / name, protocol="shared", view=view, steps=200,
+            twins[name], task, output=tmp_path / name, protocol="shared", view=view, steps=120,
             batch_size=8, learning_rate=0.01, dropout_rate=0, feature_lengths={"inputs": 32},
             optimizer=package.AdamW(),
         )  # fmt: skip
         assert package.evaluate(tuned, [task])["task"]["accuracy"] == 100, name
+    if view == "text":
+        lines = [f"sentence1: {'the cook ' * 400} sentence2: {word}" for word in ("dull", "warm")]
+        (tmp_path / "lines.txt").write_text("\n".join(lines))
+        flags = f"--checkpoint={tmp_path / name}", "--gin.TASK_FEATURE_LENGTHS={inputs: 31}"
+        out = isoflop("infer", tmp_path / "lines.txt", *flags).out
+        assert [json.loads(line)["prediction"] for line in out.splitlines()] == ["never", "always"]
 
 
 def caveats_of(corpus, benchmarks, **keywords):

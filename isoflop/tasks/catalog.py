@@ -28,6 +28,7 @@ from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.seqio import tensorflow_devices
 from isoflop.tasks.sources import Prepared, Source, streams
 from isoflop.tasks.table_folder import TableFolder
+from isoflop.tasks.tagged.folder import TaggedFolder
 from isoflop.tasks.text_corpus import Corpus, TextDocuments
 
 # Paths, folders and globs, or one name. A mixture gives each of its corpora a weight.
@@ -211,7 +212,7 @@ class Catalog(Settings):
             return []
         from isoflop.tasks.seqio import registry
 
-        registry.set_folders(self.tfds_data_dir, self.cache_dirs)
+        registry.set_folders(self.tfds_data_dir, self.cache_dirs, self.data_dir)
         return registry.names()
 
     def _folder_task(self, folder: epath.Path) -> Dataset:
@@ -223,14 +224,16 @@ class Catalog(Settings):
         for kind in kinds:
             if kind.folder and (columns.kind == kind.name or kind.folder.is_at(folder)):
                 return kind.folder(folder, self)
-        return TableFolder(folder, columns, self.encoding)
+        tagged = TaggedFolder.is_at(folder, columns, self.encoding)
+        return (TaggedFolder if tagged else TableFolder)(folder, columns, self.encoding)
 
     def _is_task_folder(self, name: str) -> bool:
         if not data_folders.is_folder(folder := hub.path_of(name)):
             return False
         own_formats = filter(None, (kind_named(kind).folder for kind in KINDS))
-        return any(own.is_at(folder) for own in own_formats) or TableFolder.is_at(
-            folder, self._columns_of(folder), self.encoding
+        return any(own.is_at(folder) for own in own_formats) or any(
+            one.is_at(folder, self._columns_of(folder), self.encoding)
+            for one in (TableFolder, TaggedFolder)
         )
 
     def _columns_of(self, folder: epath.Path) -> Columns:

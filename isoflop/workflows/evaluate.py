@@ -162,11 +162,9 @@ def _objective(
     kind = kind_named(about["kind"])
     if isinstance(objective, Head):
         ours = getattr(objective, "labels", None) if about["labels"] else None
-        theirs = ours and about["labels"]
-        if (
-            objective.kind != about["kind"]
-            or str(list(ours or ())).lower() != str(theirs or []).lower()
-        ):
+        same_kind = objective.kind == about["kind"]
+        theirs = kind.labels_for(ours, about["labels"]) if ours and same_kind else None
+        if not same_kind or (ours and theirs is None):
             trained = f"the labels {', '.join(ours)}" if ours else f"a {objective.kind} task"
             raise UserError(
                 f"{checkpoint.folder} was trained on {trained}, unlike {about['name']}."

@@ -66,7 +66,26 @@ def write_benchmarks(folder, seed=1):
         lines = [json.dumps({"text": text}) + "\n" for text in documents(count, seed + count)]
         (folder / f"c4/c4-{split}.00000-of-00001.json").write_text("".join(lines))
     (folder / "ud/xx-ud-test.conllu").write_text(conllu(sentence(chance)))
+    write_entities(folder)
     return folder
+
+
+def write_entities(folder):
+    chance = random.Random(3)
+    (folder / "wnut17").mkdir(exist_ok=True)
+    (folder / "uner").mkdir(exist_ok=True)
+    for split, name, count in (
+        ("train", "wnut17train.conll", 24),
+        ("dev", "emerging.dev.conll", 9),
+        ("test", "emerging.test.annotated", 4),
+    ):
+        wnut = uner = ""
+        for words in (with_entities(chance) for _ in range(count)):
+            wnut += "".join(f"{w}\t{tag}\n" for w, tag in words).replace("PER", "person") + "\n"
+            rows = (f"{n}\t{w}\t{tag}\t-\t-\n" for n, (w, tag) in enumerate(words, start=1))
+            uner += f"# text = …\n{''.join(rows)}\n"
+        (folder / "wnut17" / name).write_text(wnut)
+        (folder / f"uner/en_ewt-ud-{split}.iob2").write_text(uner)
 
 
 def conllu(sentence):

@@ -58,12 +58,6 @@ def write_all(folder):
         for task in super_glue_lines(0, text, True):
             lines = [super_glue_lines(n, text, labelled)[task] | {"idx": n} for n in numbers]
             write(f"superglue/{task}/{split.replace('dev', 'val')}.jsonl", lines)
-        tagged = [made_up.with_entities(random.Random(f"{split}{n}")) for n in numbers]
-        wnut = {"train": "wnut17train.conll", "dev": "emerging.dev.conll"}
-        lines = [f"{w}\t{t}".replace("PER", "person") for s in tagged for w, t in (*s, ("", ""))]
-        write(f"wnut17/{wnut.get(split, 'emerging.test.annotated')}", lines)
-        uner = ("".join(f"{n}\t{w}\t{t}\t-\t-\n" for n, (w, t) in enumerate(s, 1)) for s in tagged)
-        write(f"uner/en_ewt-ud-{split}.iob2", [f"# text = …\n{rows}" for rows in uner])
         stories = [{"article": text(4), "highlights": f"{text(1)}\n{text(1)}"} for _ in numbers]
         write(f"cnn_dailymail/{split.replace('dev', 'validation')}.jsonl", stories)
     write("glue/SST-2/test.tsv", ["index\tsentence", f"0\t{text()}"])

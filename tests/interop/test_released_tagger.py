@@ -31,13 +31,14 @@ def test_bert_base_ner_gets_transformers_predictions_and_seqevals_f1(
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     model = transformers.AutoModelForTokenClassification.from_pretrained(NAME)
     targets, expected = [[row[2] for row in one if row[1:]] for one in sentences], []
-    for sentence in sentences:
-        words = [row[1] for row in sentence if row[1:]]
-        batch = tokenizer(words, is_split_into_words=True, return_tensors="pt")
+    words = [[row[1] for row in one if row[1:]] for one in sentences]
+    for some in (words[start : start + 12] for start in range(0, count, 12)):
+        batch = tokenizer(some, is_split_into_words=True, padding=True, return_tensors="pt")
         with torch.no_grad():
-            best = model(**batch).logits[0].argmax(-1).tolist()
-        firsts = map(batch.word_ids().index, range(len(words)))
-        expected.append([model.config.id2label[best[place]] for place in firsts])
+            best = model(**batch).logits.argmax(-1).tolist()
+        for n, sentence in enumerate(some):
+            firsts = map(batch.word_ids(n).index, range(len(sentence)))
+            expected.append([model.config.id2label[best[n][place]] for place in firsts])
 
     assert [json.loads(line)["prediction"] for line in lines] == expected
     f1 = json.loads((tmp_path / "out/metrics.json").read_text())["uner_en"]["f1"]

@@ -160,6 +160,7 @@ class Analysis:
             if not (task == MEAN or math.isnan(mine[0].trivial)):
                 title += f", with a trivial baseline of {mine[0].trivial:.1f}"
             notes = [f"Caveats of every row: {', '.join(shared)}."] * bool(shared)
+            notes += self._mean_notes() if task == MEAN else []
             yield Table(title, columns, rows, notes).without_empty_columns()
 
     def score_table(self) -> Table:

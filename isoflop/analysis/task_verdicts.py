@@ -70,9 +70,9 @@ def collapses(points: Sequence[Point]) -> Iterator[str]:
     counts = []
     for arm in dict.fromkeys(point.arm for point in points if point.collapsed):
         its = [point for point in points if point.arm == arm]
-        counts.append(f"{sum(p.collapsed for p in its)} of {arm}'s {sum(p.runs for p in its)}")
+        counts.append(f"{arm} ({sum(p.collapsed for p in its)} of {sum(p.runs for p in its)})")
     if counts:
-        yield f"{listed(counts)} runs collapsed to one answer, and count at their scores."
+        yield f"Runs of {listed(counts)} collapsed to one answer, and count at their scores."
 
 
 def mean_subject(points: Sequence[Point]) -> str:

@@ -180,7 +180,7 @@ class Run:
             text = f"Pretraining sees the same text {repeats:,.1f} times."
             found.append(Caveat("repeated_text", text))
         if budget and abs(miss := self.total_flops / budget - 1) > _BUDGET_TOLERANCE:
-            found.append(Caveat("missed_budget", f"Training misses its budget by {miss:+.0%}."))
+            found.append(Caveat("missed_budget", f"Training misses its budget by {miss:+.1%}."))
         return distinct(self.start.caveats if self.start else (), found)
 
     def warn_of_length(self, name: str) -> None:

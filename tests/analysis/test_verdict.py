@@ -112,7 +112,7 @@ def test_a_collapsed_run_counts_and_is_shown():
     analysis = Analysis(table)
     assert analysis.points[0].score.mean == 70
     assert "(1 of 3 collapsed)" in analysis.score_table().rows[0][-1]
-    assert "1 of a's 3 runs collapsed" in analysis.verdict[0]
+    assert "Runs of a (1 of 3) collapsed" in analysis.verdict[0]
     assert [point["collapsed"] for point in analysis.summary()["points"]] == [1, 0]
     assert "some runs collapsed" in [t.get_text() for t in package.plot(table).legends[0].texts]
 

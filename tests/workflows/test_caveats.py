@@ -15,6 +15,7 @@ from isoflop.tasks import data_caveats
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.kinds.classification import ClassificationKind
 from isoflop.tasks.sources import open_store
+from isoflop.workflows import options
 from tests import made_up, tiny
 
 MLM = objectives.MaskedLanguageModel()
@@ -66,6 +67,16 @@ def test_unlabelled_rows_are_counted_and_never_refused(vocabulary, tmp_path):
     data_caveats.require_few_skipped(store)
     (caveat,) = data_caveats.of_reading(store)
     assert (caveat.kind, "20 of 24 rows" in caveat.text) == ("unlabelled_rows", True)
+
+
+def test_a_missed_budget_is_measured_in_whole_steps(corpus, tmp_path):
+    def caveats(steps):
+        budget = steps * float(package.count_flops(MLM, steps=1, **tiny.keywords(corpus)))
+        job = options.pretraining_job(MLM, tmp_path, flops=budget, **tiny.keywords(corpus))
+        return [(one.kind, one.text[-7:]) for one in job.plan(*job.open_corpus()).caveats]
+
+    assert caveats(1.6) == [("missed_budget", "+25.0%.")]
+    assert caveats(20.2) == []
 
 
 @pytest.fixture(scope="module")

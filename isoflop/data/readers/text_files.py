@@ -21,7 +21,12 @@ MAX_LINE_CHARACTERS = 2**27  # SQuAD 2.0's training set is one line of 42 millio
 _HEAD_BYTES = 4096
 _PLACES_NAMED = 3
 # Words in a cause that make it a caveat of a score, and the caveat's kind. The first found decides.
-_CAVEAT_WORDS = {"unlabelled": "unlabelled", "skipped": "skipped", "stands in": "stand_in"}
+_CAVEAT_WORDS = {
+    "as empty": "",  # Nothing is lost with an empty document.
+    "unlabelled": "unlabelled",
+    "skipped": "skipped",
+    "stands in": "stand_in",
+}
 
 
 class ReadWarnings:

@@ -47,7 +47,7 @@ def from_json(values: Iterable[Mapping[str, str]]) -> tuple[Caveat, ...]:
 
 
 def to_cell(caveats: Iterable[Caveat]) -> str:
-    """Returns them as results.csv has them: "kind: sentence | kind: sentence"."""
+    """Returns them as scores have them: "kind: sentence | kind: sentence"."""
     return " | ".join(f"{caveat.kind}: {caveat.text}" for caveat in caveats)
 
 

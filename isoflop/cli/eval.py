@@ -22,5 +22,5 @@ def _print(title: str, figures: Figures) -> None:
     rows = [(key, f"{value:.6g}") for key, value in numbers.items()]
     remark = ": a partial split, not comparable with published scores" * ("partial" in figures)
     terminal.print_table(title + remark, ("metric", "value"), rows)
-    for caveat in caveats.from_json(figures.get("caveats", ())):
+    for caveat in caveats.from_cell(figures.get("caveats", "")):
         terminal.say(f"{caveat.label.capitalize()}. {caveat.text}")

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from etils import epath
 
 from isoflop import storage
-from isoflop.caveats import Caveat, distinct, from_json, to_json
+from isoflop.caveats import Caveat, distinct, from_cell, to_cell
 from isoflop.data.store import TokenStore
 from isoflop.errors import UserError
 from isoflop.evaluation import scoring
@@ -199,7 +199,7 @@ def _on_task(
     answers = evaluator.predict(params, checkpoint.vocabulary, job.batch_size)
     require_finite(name, values := evaluator.values(answers))
     if has_collapsed(answers.targets, answers.predictions):
-        found += (Caveat("collapsed", f"{name}: the model gives one answer to all examples."),)
+        found += (Caveat("collapsed", f"{name}: the answers are all but constant."),)
     if output:
         hosts.on_first(lambda: answers.write(output / f"{name}.predictions.jsonl"))
     partial = {"partial": True} if evaluator.partial else {}
@@ -228,7 +228,8 @@ def _of_choice(checkpoint: Checkpoint, evaluator: Evaluator) -> Iterator[Caveat]
 
 
 def _listed(found: Sequence[Caveat]) -> Figures:
-    return {"caveats": to_json(found)} if found else {}
+    """As one text, so that a task's figures stay flat."""
+    return {"caveats": to_cell(found)} if found else {}
 
 
 def _on_text(job: jobs.Evaluation, checkpoint: Checkpoint, store: TokenStore) -> Figures:
@@ -252,6 +253,6 @@ def _averages(scores: dict[str, Figures]) -> dict[str, Figures]:
                 weight * scores[task][metric] for (task, metric), weight in weights.items()
             ),
             **({"partial": True} if any("partial" in figures for figures in tasks) else {}),
-            **_listed(distinct(*(from_json(figures.get("caveats", ())) for figures in tasks))),
+            **_listed(distinct(*(from_cell(figures.get("caveats", "")) for figures in tasks))),
         }
     return averages

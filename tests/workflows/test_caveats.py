@@ -9,6 +9,7 @@ import pytest
 
 import isoflop as package
 from isoflop import objectives
+from isoflop.caveats import from_cell
 from isoflop.evaluation import scoring
 from isoflop.metrics import Metric
 from isoflop.tasks import data_caveats
@@ -40,7 +41,7 @@ def task(folder, **splits):
 
 
 def texts(figures):
-    return {caveat["kind"]: caveat["text"] for caveat in figures.get("caveats", ())}
+    return {caveat.kind: caveat.text for caveat in from_cell(figures["caveats"])}
 
 
 @pytest.mark.parametrize(

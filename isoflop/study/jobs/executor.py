@@ -140,7 +140,7 @@ class JobExecutor:
             for metric, value in evaluators[1].values(held_out[0]).items() if held_out else ():
                 scores.get(metric, {})["held_out"] = value
             for columns in scores.values():
-                columns["caveats"] = caveats.to_json(self.builder.caveats(job.spec))
+                columns["caveats"] = caveats.to_cell(self.builder.caveats(job.spec))
             collapsed = has_collapsed(answers.targets, answers.predictions)
             self.folder.write_scores(job.output, "collapsed" if collapsed else "ok", scores)
             (folder / checkpoints.FOLDER_NAME).rmtree(missing_ok=True)

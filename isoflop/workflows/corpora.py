@@ -15,6 +15,7 @@ from isoflop.corpus.cleaning.job import Cleaning
 from isoflop.corpus.cleaning.rules import Rules
 from isoflop.corpus.statistics import profile
 from isoflop.data.dataset import Dataset
+from isoflop.data.readers import hub
 from isoflop.data.readers.split_files import files_named_for
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.data.store import MANIFEST_NAME, TokenStore
@@ -180,7 +181,7 @@ def told_apart(
 
 def _require_apart(output: epath.Path, names: Sequence[str]) -> None:
     """A folder with token stores is read as those, whatever else is in it or happens to that."""
-    is_named = any(storage.path_of(name).resolve() == output.resolve() for name in names)
+    is_named = any(hub.path_of(name).resolve() == output.resolve() for name in names)
     if is_named or files_named_for(output, "train"):
         raise UserError(
             f"{output} holds data, and token stores there would hide any later change to it. "

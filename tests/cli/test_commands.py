@@ -199,7 +199,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(isoflop, co
     [
         ("--gin.CORPUS={}/gone/*.txt", "no file or folder matches"),
         ("--gin.CORPUS={}/empty.txt", "train split of corpus is empty"),
-        ("--gin.CORPUS={}/nothing", "holds no .txt or .jsonl file"),
+        ("--gin.CORPUS={}/nothing", "holds no data"),
         ("--gin.CORPUS=", "No data is named"),
         ("--gin.CORPUS=glue_sst2", "DATA_DIR"),
         ("--gin.VOCABULARY_SIZE=8000", "too small for a vocabulary of 8000"),

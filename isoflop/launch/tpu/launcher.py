@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from isoflop import storage
+from isoflop.data.readers import hub
 from isoflop.errors import FailedError, UserError, suggest
 from isoflop.launch.tpu import gcloud
 from isoflop.launch.tpu.bundle import Bundle
@@ -144,9 +145,10 @@ def _check_before_billing(
     if name := workload.needs_data_dir():  # This machine's default folders are not the hosts'.
         raise UserError(f"Data is not copied to a TPU. Say where {name} is with DATA_DIR.")
     paths = list(workload.paths_read())
+    in_buckets = [path for path in paths if "://" in path and not hub.is_name(path)]
     if all("://" in path for path in paths):
         workload.require_data()
-    elif path := next((p for p in paths if "://" in p and not storage.matching(p)), None):
+    elif path := next((p for p in in_buckets if not storage.matching(p)), None):
         raise UserError(f"There is nothing at {path}.")
     storage.require_writable(workload.folder)
 

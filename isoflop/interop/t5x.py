@@ -119,6 +119,8 @@ def write_model(folder: epath.Path, source: Portable) -> None:
         raise UserError(f"T5X's network is not this architecture: {'; '.join(differences)}.")
     if "decoder" not in source.params[BACKBONE]:
         raise UserError("This checkpoint was tuned without its decoder, and T5X needs one.")
+    if pad := source.vocabulary.ids.pad:
+        raise UserError(f"T5X pads, and starts its decoder, with id 0. This model uses {pad}.")
     weights = {BACKBONE: source.params[BACKBONE]}
     weights = portable.relative_bias_times(model.relative_bias_scale, weights)
     t5x_files.write_tensors(folder / "checkpoint_0", naming(model.gated_mlp).write(weights))

@@ -45,23 +45,23 @@ _ANY_HEAD = Regression(input_length=4)
 
 def locate(source: str, revision: str | None = None) -> epath.Path:
     """Returns a model's folder. Weights are downloaded only if its config can be imported."""
-    return transformers_files.locate(source, revision, _read_config)
+    return transformers_files.locate(source, revision, lambda file: _read_config(file, source))
 
 
-def _read_config(file: epath.Path) -> tuple[dict[str, Any], Family, TransformerConfig]:
+def _read_config(file: epath.Path, name: str) -> tuple[dict[str, Any], Family, TransformerConfig]:
     config = read_json(file)
     if (family := FAMILIES.get(str(config.get("model_type")))) is None:
         raise UserError(
-            f"{file}: model_type is {config.get('model_type')!r}, and isoflop imports "
+            f"{name}: model_type is {config.get('model_type')!r}, and isoflop imports "
             f"{', '.join(FAMILIES)}."
         )
-    return config, family, family.read_config(config, str(file))
+    return config, family, family.read_config(config, name)
 
 
 def read_model(folder: epath.Path, vocabulary: Vocabulary | None = None) -> Portable:
     """Reads a Transformers folder: its config, its weights and, unless given, its vocabulary."""
     file = folder / transformers_files.CONFIG_NAME
-    config, family, model = _read_config(file)
+    config, family, model = _read_config(file, str(file))
     tensors = _tensors_by_canonical_name(family, folder)
     kind = _head_kind(family, config, model, tensors)
     naming = family.naming(model, kind)

@@ -8,6 +8,9 @@ from typing import Unpack
 from etils import epath
 
 from isoflop import storage
+from isoflop.data.tokenizers import hub
+from isoflop.data.vocabulary import FILE_NAME, Vocabulary
+from isoflop.errors import UserError
 from isoflop.objectives import PretrainingObjective
 from isoflop.objectives.learner import BACKBONE
 from isoflop.settings import as_released, is_defined, rebuild
@@ -76,6 +79,7 @@ def plan_training(job: jobs.TrainingJob) -> Tuning:
     bucket_checkpoints.require_writable(folder)
     if hosts.on_first(lambda: run_folder.was_begun_by_release(folder)):
         job = _as_begun(as_released(job), folder)
+    job = _without_the_hub(job, folder)
     with preparation.shared_in(folder):
         if isinstance(job, jobs.Pretraining):
             plan = Tuning(job.plan(*job.open_corpus()), choosers={})
@@ -126,6 +130,20 @@ def _as_begun(job: jobs.TrainingJob, folder: epath.Path) -> jobs.TrainingJob:
     begun = rebuild(stored) if is_defined(stored) else None
     if isinstance(job, jobs.Pretraining) and begun and as_released(begun) == job.objective:
         return dataclasses.replace(job, objective=begun)
+    return job
+
+
+def _without_the_hub(job: jobs.TrainingJob, folder: epath.Path) -> jobs.TrainingJob:
+    """A run has a copy of its vocabulary, with which it resumes if Hugging Face is out of reach."""
+    name = job.catalog.vocabulary or ""
+    if not (hub.is_name(name) and (folder / FILE_NAME).exists()):
+        return job
+    try:
+        Vocabulary.load(name)
+    except UserError as error:
+        logger.warning("%s The run goes on with the vocabulary that it began with.", error)
+        own = dataclasses.replace(job.catalog, vocabulary=str(folder))
+        return dataclasses.replace(job, catalog=own)
     return job
 
 

@@ -81,6 +81,11 @@ class AnnotatedWindows:
     ) -> None:
         self._windows, self._columns = windows, columns
         self._boundaries = boundaries_of(vocabulary, every_script)
+        if "word_starts" in columns and not vocabulary.pieces.marks_word_starts:
+            raise UserError(
+                "This objective masks whole words, and VOCABULARY's tokens do not show where a "
+                "word starts. Use a WordPiece, byte-level BPE or SentencePiece tokeniser."
+            )
         if "other_document" in columns and len(windows.rows_of_document(0)) == len(windows):
             raise UserError(
                 "Next-sentence prediction takes segments from other documents, and this text is "

@@ -1,12 +1,12 @@
 """Models and tokenisers on Hugging Face. A mistyped path is kept off the network."""
 
-import difflib
 import logging
 import os
 import re
 from collections.abc import Sequence
 
 from etils import epath
+from rapidfuzz.distance import OSA
 
 from isoflop import storage
 from isoflop.errors import UserError
@@ -31,9 +31,8 @@ def is_name(source: storage.PathLike) -> bool:
 def advice(source: storage.PathLike) -> str:
     """The end of a message that says that there is nothing at `source`."""
     nearest = _misspelt(os.fspath(source))
-    return (
-        f" Did you mean {nearest}?" if nearest else ""
-    ) + " On Hugging Face, give the name with its owner, as in google-t5/t5-small."
+    meant = f" Did you mean {nearest}?" if nearest else ""
+    return f"{meant} For Hugging Face, give a name with its owner, as in google-t5/t5-small."
 
 
 def download(name: str, patterns: Sequence[str], revision: str | None = None) -> epath.Path:
@@ -56,8 +55,8 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None) ->
 
 
 def _misspelt(source: str) -> str | None:
-    """The local path that differs from `source` by a slip in its first part, if there is one."""
+    """The local path that differs from `source` by one slip in its first part, if there is one."""
     first, slash, rest = source.partition("/")
-    near = difflib.get_close_matches(first, os.listdir(), cutoff=0.85)
-    paths = (f"{name}{slash}{rest}" for name in near)
+    near = (name for name in os.listdir() if OSA.distance(name.lower(), first.lower()) <= 1)
+    paths = (f"{name}{slash}{rest}" for name in sorted(near))
     return next((path for path in paths if os.path.exists(path)), None)

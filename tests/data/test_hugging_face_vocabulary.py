@@ -65,6 +65,9 @@ def test_ids_are_the_tokenisers_own_and_what_it_lacks_comes_after_them(theirs, t
     assert ours.encode(TEXTS) == ids_by(theirs, TEXTS)
     assert size - 2 in ours.encode(["a quokka"])[0]
     assert Vocabulary.load(tmp_path).model == ours.model
+    other = "gpt2" if isinstance(theirs.model, models.WordPiece) else "bert"
+    write_json(tmp_path / "config.json", {"model_type": other})
+    assert Vocabulary.load(tmp_path).model == ours.model
     file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
     assert Vocabulary.load(file).model == ours.model
 

@@ -73,13 +73,13 @@ def _split_at_spaces(tokenizer: Tokenizer, scheme: str) -> None:
 BERT = TokenizerClass(
     ("vocab.txt",),
     {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"},
-    {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+    {"type": "WordPiece", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
     _bert,
 )
 GPT2 = TokenizerClass(
     ("vocab.json", "merges.txt"),
     {"eos": "<|endoftext|>"},
-    {"unk_token": None, "continuing_subword_prefix": "", "end_of_word_suffix": ""}
+    {"type": "BPE", "unk_token": None, "continuing_subword_prefix": "", "end_of_word_suffix": ""}
     | dict.fromkeys(("fuse_unk", "byte_fallback", "ignore_merges"), False),
     _gpt2,
 )
@@ -92,7 +92,7 @@ ROBERTA = TokenizerClass(
 T5 = TokenizerClass(
     ("spiece.model",),
     {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
-    {"byte_fallback": False},
+    {"type": "Unigram", "byte_fallback": False},
     _t5,
 )
 ALBERT = TokenizerClass(

@@ -79,11 +79,13 @@ def _read_folder(folder: epath.Path, rows: float | None) -> bytes:
     options = _options(folder)
     known = _class_of(folder, options)
     with _damaged(folder):
-        description, pieces = _description(folder, known, options)
+        description, control = _description(folder, known, options)
+        if known and description["model"].get("type", known.model["type"]) != known.model["type"]:
+            known = None  # Its steps would make nonsense of another kind of pieces.
         roles = _named_roles(options, known.tokens if known else {})
-        added = _added_tokens(folder, options, description["added_tokens"])
+        added = _added_tokens(folder, options, description.get("added_tokens", []))
         if known:
-            table = _normalisation_table(description["normalizer"])
+            table = _normalisation_table(description.get("normalizer"))
             unknown = {"unk_token": roles.get("unk", "[UNK]")} if known is BERT else {}
             model = {**description["model"], **known.model, **unknown}
             description |= {"model": model, "added_tokens": []}
@@ -91,20 +93,24 @@ def _read_folder(folder: epath.Path, rows: float | None) -> bytes:
         if known:
             known.configure(tokenizer, options, table)
         tokenizer.add_tokens(added)
-        # Transformers also adds what the options or the class only name, with or without a row.
         named = [*(options.get(f"{r}_token") or roles[r] for r in roles), *_extra_tokens(options)]
         if known is T5:
             named += map(sentinel_name, range(options.get("extra_ids", NUM_SENTINELS)))
-        room = rows or math.inf
-        listed = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        for token in (_token(one, special=True) for one in [*named, *pieces]):
-            there = tokenizer.token_to_id(token.content) is not None
-            if token.content not in listed and (there or tokenizer.get_vocab_size() < room):
-                tokenizer.add_special_tokens([token])
-                listed.add(token.content)
+        _add_special(tokenizer, [*named, *control], room := rows or math.inf)
         if known is T5 and (original := _same_sentence_pieces(folder, tokenizer, room)):
             return original
     return _serialised(tokenizer, roles, folder, rows, guess=not known)
+
+
+def _add_special(tokenizer: Tokenizer, named: list[Any], room: float) -> None:
+    """Adds tokens that are only named, with no id. Transformers would, even without a row."""
+    listed = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for token in (_token(one, special=True) for one in named):
+        if token.content in listed:
+            continue
+        if tokenizer.token_to_id(token.content) is not None or tokenizer.get_vocab_size() < room:
+            tokenizer.add_special_tokens([token])
+            listed.add(token.content)
 
 
 def _serialised(

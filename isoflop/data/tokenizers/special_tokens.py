@@ -28,8 +28,8 @@ def usual_roles(tokenizer: Tokenizer) -> dict[str, str]:
     roles = {
         role: name for role, usual in _USUAL_NAMES.items() for name in usual[::-1] if name in names
     }
-    unknown = getattr(tokenizer.model, "unk_token", None)
-    return roles | ({"unk": unknown} if tokenizer.token_to_id(unknown or "") is not None else {})
+    unknown = getattr(tokenizer.model, "unk_token", None) or ""
+    return roles | ({"unk": unknown} if tokenizer.token_to_id(unknown) is not None else {})
 
 
 def add_missing(tokenizer: Tokenizer, roles: Mapping[str, str]) -> tuple[dict[str, str], str]:

@@ -15,6 +15,7 @@ from isoflop.training.run import Run
 
 _NEW, _UNFINISHED = "new", "unfinished"
 _AWAITED = "only if the search picks a rate at which this was not run yet"
+_DERIVED = ("data.window", "training.duration.steps")  # Mostly they follow from another change.
 _MOST_NAMED = 3
 _KEEP = "KEEP_PRETRAINING = True would keep the earlier run"
 # What a run's key holds as a hash, which would tell a reader nothing.
@@ -119,7 +120,8 @@ def _causes(record: Mapping[str, Any], run: Run, code: Mapping[str, str]) -> lis
         for name in new
         if name.endswith(f".{settings.TYPE_KEY}") and old.get(name) != new[name]
     ]
-    for name in (name for name in new | old if old.get(name) != new.get(name)):
+    changed = [name for name in new | old if old.get(name) != new.get(name)]
+    for name in [name for name in changed if name not in _DERIVED] or changed:
         hashed = (text for key, text in _HASHED.items() if f"{name}.".startswith(f"{key}."))
         if (module := name.partition("code.")[2]) and name.startswith(("code.", "data.code.")):
             causes.append(f"your {module.removeprefix('__main__.')} changed")

@@ -183,7 +183,7 @@ def pack(private):
 
 def record(scratch):
     expected = {}
-    for use in (*uses.QUICK, *uses.SLOW):
+    for use in (*uses.QUICK, *uses.SLOW, uses.resume_study):
         with tarfile.open(HERE / "stored.tar.xz") as archive:
             archive.extractall(scratch / use.__name__, filter="data")
         with contextlib.chdir(scratch / use.__name__):

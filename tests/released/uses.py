@@ -39,8 +39,8 @@ CLEAN = "clean crawl --output=clean --bad_words=bad_words.txt --workers=1"
 TEXTS = ["the warm river often follows a cook .", "Zoë's 7 naïve  horses…", "[MASK] <extra_id_0>"]
 
 
-def run(isoflop, command):
-    return isoflop(*shlex.split(command))
+def run(isoflop, command, **expected):
+    return isoflop(*shlex.split(command), **expected)
 
 
 def read_json(file):
@@ -215,5 +215,5 @@ QUICK = (
 )  # fmt: skip
 SLOW = (
     resume_by_the_stored_config, resume_finetuning, resume_and_score_own_objective,
-    resume_streamed_task, score_pretrained, resume_study,
+    resume_streamed_task, score_pretrained,
 )  # fmt: skip

@@ -18,7 +18,7 @@ from etils import epath
 
 from isoflop.errors import AccessError, FailedError, UserError, disk_is_full
 from isoflop.storage import buckets, files
-from isoflop.storage.locks import LOCK_NAME
+from isoflop.storage.locks import LOCK_NAME, require_lock_or_absent
 from isoflop.storage.paths import cache_dir, for_each_path, is_remote
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,8 @@ def build_once(folder: epath.Path, build: Callable[[epath.Path], None]) -> epath
 
 def _build(folder: epath.Path, build: Callable[[epath.Path], None]) -> epath.Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder.with_name(f".{folder.name}{LOCK_NAME}"))
+    require_lock_or_absent(file := folder.with_name(f".{folder.name}{LOCK_NAME}"))
+    lock = filelock.FileLock(file)
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:

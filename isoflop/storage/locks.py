@@ -30,11 +30,16 @@ def sole_writer(folder: epath.Path) -> Iterator[None]:
     """Creates `folder`, and makes this process its one writer."""
     if folder.is_file():
         raise UserError(f"{folder} is a file. Name a folder to write to.")
-    if (lock := folder / LOCK_NAME).is_dir() or not _TOKEN.fullmatch(_holder(lock) or b""):
-        outputs.refuse([lock])
+    require_lock_or_absent(folder / LOCK_NAME)
     folder.mkdir(parents=True, exist_ok=True)
     with (_taken_over if is_remote(folder) else _locked)(folder):
         yield
+
+
+def require_lock_or_absent(file: epath.Path) -> None:
+    """Taking a lock may empty its file, so one that holds anything else is refused."""
+    if file.is_dir() or not _TOKEN.fullmatch(_holder(file) or b""):
+        outputs.refuse([file])
 
 
 def require_sole_writer() -> None:

@@ -75,8 +75,7 @@ def auto_dtype_of(folder: epath.Path) -> str | None:
 
 def was_begun_by_release(folder: epath.Path) -> bool:
     """Whether the folder has a run of version 0.1.0, which goes on with that version's defaults."""
-    file = folder / RECORD_NAME
-    return file.exists() and "auto_dtype" not in storage.read_versioned(file, FORMAT_VERSION)
+    return (folder / RECORD_NAME).exists() and "isoflop_code" not in read_record(folder)
 
 
 def refuse_other_dtype(folder: epath.Path, begun: str, here: str) -> NoReturn:

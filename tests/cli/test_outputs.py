@@ -85,7 +85,7 @@ def test_a_file_of_the_users_under_any_name_that_a_command_writes_is_refused(
         (out / name).write_bytes(MINE)
         status, message = run(out)
         assert (out / name).read_bytes() == MINE, name
-        assert status == 2 and str(out) in message, (name, message)
+        assert (status, str(out) in message) == (2, True), (name, message)
         assert not tiny.contents(out).keys() - {name}, name
 
 

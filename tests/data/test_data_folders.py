@@ -61,6 +61,7 @@ def names(files):
         {"data/train-00000-of-00002.parquet": "train", "data/test-0-of-1-9f.parquet": "test"},
         {"train/data-00000-of-00001.arrow": "train", "dev/chunk1/a.jsonl.zst": "validation"},
         {"1.0.0/a_b-train.array_record-00000-of-00001": "train", "1.0.0/x-test.tfrecord": "test"},
+        {"train-0-of-1.parquet": "train", "held_out-0-of-1.parquet": "held_out", "a.txt": None},
         {"wiki.train.raw": "train", "wiki.valid.raw": "validation", "notes.txt": None},
         {"eng.train": "train", "eng.testa": "validation", "eng.testb": "test"},
         {"wnut17train.conll": "train", "emerging.dev.conll": "validation"},
@@ -70,7 +71,7 @@ def names(files):
     ids=lambda splits: next(iter(splits)),
 )  # fmt: skip
 def test_names_tell_the_split(tmp_path, splits):
-    papers = "README.md LICENSE LICENSE-DATA.txt licence.txt load.py dataset_dict.json".split()
+    papers = "README.md LICENSE LICENSE-DATA.txt licence.txt load.py state.json".split()
     folder = DataFolder.at(made(tmp_path, *splits, *papers, "out/run.json", "out/train.jsonl"))
     every = {None: folder.unsplit, **folder.splits}
     assert {str(f.relative_to(tmp_path)): s for s in every for f in every[s]} == splits
@@ -87,6 +88,13 @@ def test_a_readme_lists_configs_splits_and_classes(tmp_path):
     assert nli.label_names == {"label": ("yes", "no"), "tags": ("O", "B-PER")}
     web = DataFolder.at(root / "web")
     assert (names(web.files("validation")), web.label_names, web.name) == (["dev.txt"], {}, "web")
+
+
+def test_save_to_disk_lists_its_splits(tmp_path):
+    shards = ("train/data-00000-of-00001.arrow", "hard/data-00000-of-00001.arrow")
+    listing = {"dataset_dict.json": '{"splits": ["train", "hard"]}'}
+    root = made(tmp_path, *shards, "train/cache-0a1b.arrow", "train/state.json", **listing)
+    assert DataFolder.at(root).splits == {"train": (root / shards[0],), "hard": (root / shards[1],)}
 
 
 def test_subfolders_of_shards_are_configs(tmp_path):

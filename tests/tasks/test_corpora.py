@@ -10,11 +10,13 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+import isoflop as package
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import FailedError, UserError
 from isoflop.settings import as_released
 from isoflop.tasks import preparation, text_corpus
 from isoflop.tasks.catalog import Catalog
+from tests import made_up, tiny
 
 MANY = [f"document number {n}" for n in range(400)]
 
@@ -59,6 +61,8 @@ def test_a_snapshot_gives_its_data_in_its_splits_and_never_its_readme(tmp_path):
     expected = {"train": MANY[:300], "validation": MANY[300:350], "test": MANY[350:]}
     write(tmp_path, **files)
     assert splits(tmp_path) == splits(tmp_path / "*") == splits(tmp_path / "**/*.*") == expected
+    write(tmp_path, **{"data/hard-00000-of-00001.parquet": parquet(["held out by its makers"])})
+    assert splits(tmp_path) == splits(tmp_path / "data/*") == expected
     assert splits(*(tmp_path / name for name in files)) == expected
     with pytest.raises(UserError, match="holds no data"):
         corpus(write(tmp_path / "bare", **{"README.md": "Not data."}))
@@ -134,6 +138,20 @@ def test_what_isoflop_writes_inside_a_corpus_is_no_part_of_it(tmp_path, monkeypa
     write(tmp_path, **dict.fromkeys(outputs.split(), "{}"))
     for pattern in ("", "*", "**/*.jsonl"):
         assert corpus(tmp_path / pattern).source_fingerprint("train") == before
+
+
+@pytest.mark.slow
+def test_a_run_inside_its_corpus_resumes_and_scores_a_file_whole(isoflop, tmp_path):
+    folder = made_up.write_corpus(tmp_path)
+    flags = tiny.pretrain_flags(folder, folder / "out")
+    isoflop(*flags)
+    assert "Found the checkpoint" in isoflop(*flags).err
+    other = write(tmp_path / ".other", **{"a.txt": "\n\n".join(made_up.documents(200))})
+    held_out, whole = (
+        package.evaluate(folder / "out", corpus=path)["corpus"]["examples"]
+        for path in (folder / "text.jsonl", other / "a.txt")
+    )
+    assert whole > 3 * held_out > 0
 
 
 def test_a_very_long_line_takes_memory_near_its_size_and_loses_no_word(tmp_path, monkeypatch):

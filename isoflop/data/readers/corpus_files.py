@@ -76,7 +76,9 @@ def _expanded(path: epath.Path) -> list[CorpusFile]:
             by_file |= _readable(_sorted(DataFolder.at(match))) if is_folder else [(match, None)]
         files = data_folders.without_bookkeeping(root, list(by_file))
         by_name = dict(_sorted(DataFolder.of(root, files)))
-        found = [CorpusFile(file, by_file[file] or by_name.get(file)) for file in files]
+        found = [
+            CorpusFile(file, by_file[file] or by_name[file]) for file in files if file in by_name
+        ]
     if not found:
         raise UserError(
             f"{path} holds no data: no text, JSON Lines or table, and a README or a licence is "
@@ -93,7 +95,7 @@ def _sorted(folder: DataFolder) -> list[CorpusFile]:
             found += [CorpusFile(file, _main_split(split)) for file in files]
         else:
             logger.warning(
-                "The split %s of %s is left out. To train on it, name its files by a glob.",
+                "The split %s of %s is left out. To train on it, add a glob of its files alone.",
                 split, folder.path, extra={"once": True},
             )  # fmt: skip
     return sorted(found, key=lambda one: one.file.parts)

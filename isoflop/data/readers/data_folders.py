@@ -43,7 +43,7 @@ class DataFolder:
         splits: each split's files, in order, of any format. "dev" and the like are called
             "validation". Other names are kept, such as "validation_matched" and "unsupervised".
         unsplit: the files that belong to no split.
-        declared: the README lists the files of each split, so their names do not matter.
+        declared: the metadata lists the files of each split, so their names do not matter.
     """
 
     path: epath.Path
@@ -69,7 +69,7 @@ class DataFolder:
             found[split_files.split_named(split)] = tuple(matched)
         if not any(found.values()):
             wanted_globs = ", ".join(one for patterns in globs.values() for one in patterns)
-            raise UserError(f"{root} has none of the files that its README lists: {wanted_globs}.")
+            raise UserError(f"{root} has none of the files that it should have: {wanted_globs}.")
         if "" in found:
             return dataclasses.replace(cls.of(root, found[""]), path=path)
         return cls(path, {split: files for split, files in found.items() if files}, declared=True)
@@ -79,7 +79,12 @@ class DataFolder:
         """Sorts `files`, which lie under `path`, into splits by their names."""
         named = split_files.splits_of([_within(path, file) for file in files])
         splits = collections.defaultdict(list)
-        for file, split in zip(files, named, strict=True):
+        pairs = list(zip(files, named, strict=True))
+        homes = {f.parent for f, s in pairs if s == "train" and _LIBRARY_SHARD.search(f.name)}
+        for file, split in pairs:
+            # Beside a library's training shards, any other shard is named for its split too.
+            if not split and file.parent in homes and _LIBRARY_SHARD.search(file.name):
+                split = split_files.family_of(file)
             splits[c4_format.split_of(file) or split].append(file)
         unsplit = tuple(splits.pop(None, ()))
         return cls(path, {str(split): tuple(found) for split, found in splits.items()}, unsplit)
@@ -183,13 +188,13 @@ def _is_config(path: epath.Path) -> bool:
 
 
 def _config_at(path: epath.Path) -> tuple[epath.Path, dict[str, list[str]] | None]:
-    """The folder that has the files, and each split's globs if a README lists them."""
+    """The folder that has the files, and each split's globs if its metadata lists them."""
     if _is_config(path):
         return path.parent, folder_metadata.configs_in(path.parent)[0][path.name]
     configs, default = folder_metadata.configs_in(path)
     if configs and default is None:
         raise several_configs(path, configs)
-    return path, configs[default] if default else None
+    return path, configs[default] if default else folder_metadata.saved_splits(path)
 
 
 def several_configs(name: object, configs: Collection[str]) -> UserError:

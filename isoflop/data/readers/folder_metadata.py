@@ -40,6 +40,12 @@ def configs_in(folder: epath.Path) -> tuple[Configs, str | None]:
     return configs, next(iter(configs)) if len(configs) == 1 else default
 
 
+def saved_splits(folder: epath.Path) -> dict[str, list[str]] | None:
+    """The globs of each split's files, if `save_to_disk` wrote a data set with splits here."""
+    splits = _json(folder / "dataset_dict.json").get("splits", ())
+    return {split: [f"{split}/*.arrow"] for split in splits} or None
+
+
 def label_names(file: epath.Path, root: epath.Path, config: str | None) -> LabelNames:
     """The names of the numbered classes in each column of `file`, a table under `root`."""
     if documents.suffix(file) in tf_examples.SUFFIXES:

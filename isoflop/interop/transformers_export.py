@@ -125,7 +125,8 @@ def _counterpart(source: Portable) -> _Counterpart:
             return _Counterpart(family, wanted)
     if isinstance(source.objective, Head):
         unmet = [f" (it needs {_unmet(f, kind, source)})" for f in same if kind in f.heads]
-        raise _no_such_head(source, f" on {same[0].model_type}{''.join(unmet[:1])}")
+        needs = "" if source.model.pooler == "mean" else "".join(unmet[:1])
+        raise _no_such_head(source, f" on {same[0].model_type}{needs}")
     return _Counterpart(same[0], None)
 
 

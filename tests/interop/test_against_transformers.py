@@ -151,6 +151,7 @@ def test_bfloat16_files_are_read(tmp_path):
         ("bert", "rtd", None, "ElectraForPreTraining"),
         ("bert", "rtd", "glue_sst2", "ElectraForSequenceClassification"),
         ("t5_1_0", "span_corruption", "ud_pos", "T5ForTokenClassification"),
+        ("t5_1_0", "causal_lm", "wnut17", "T5ForTokenClassification"),
     ],
 )
 def test_a_model_trained_here_gives_the_same_logits_from_raw_text(

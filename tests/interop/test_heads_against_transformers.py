@@ -9,12 +9,15 @@ from etils import epath
 
 from isoflop.data.tokenizers.imported_pieces import plain_ids
 from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
 from isoflop.interop import portable, transformers_export, transformers_import
 from isoflop.interop.portable import Portable
+from isoflop.models.as_encoder import as_encoder
 from isoflop.models.heads import LabelHead, Pooler
 from isoflop.objectives import MaskedLanguageModel
 from isoflop.objectives.learner import Learner
 from isoflop.tasks.kinds.multiple_choice import MultipleChoice
+from isoflop.tasks.kinds.tagging import Tagging
 from tests import tiny
 from tests.interop import peers
 from tests.interop.peers import torch
@@ -71,6 +74,19 @@ def test_a_linear_multiple_choice_head_goes_out_as_electras(tmp_path):
     source = made_here(head, dataclasses.replace(tiny.BERT, stacks="encoder"))
     assert "pooler" not in source.params
     assert_same_choice_logits(source, exported(source, tmp_path / "out"))
+
+
+def test_under_the_shared_protocol_a_head_goes_out_the_same_or_is_refused(tmp_path):
+    tagger = Tagging(labels=("O", "B-PER", "I-PER"), input_length=9)
+    bert = dataclasses.replace(tiny.BERT, stacks="encoder", pooler="mean")
+    model = exported(source := made_here(tagger, bert), tmp_path / "tagger")
+    peers.assert_same_logits(source, model, batch_for(model))
+
+    gpt2 = imported(random_model("GPT2LMHeadModel"), tmp_path / "in").model
+    both_ways = dataclasses.replace(as_encoder(gpt2), pooler="mean")
+    for head, config in ((tagger, both_ways), (MultipleChoice(input_length=9), bert)):
+        with pytest.raises(UserError, match=r"FineTuning\.protocol = 'native'"):
+            transformers_export.write_model(epath.Path(tmp_path), made_here(head, config))
 
 
 def test_gpt2s_span_head_comes_in_and_goes_out(tmp_path):

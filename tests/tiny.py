@@ -9,6 +9,7 @@ import shutil
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 from etils import epath
 from flax import traverse_util
 
@@ -123,6 +124,14 @@ def study_flags(corpus, data_dir, folder):
         "compare", STUDY_GIN, f"--gin.CORPUS={corpus}", f"--gin.DATA_DIR={data_dir}",
         f"--gin.MODEL_DIR={folder}",
     ]  # fmt: skip
+
+
+def approx_figures(figures, **tolerance):
+    """A task's entry of metrics.json, with its numbers approximate and its caveats exact."""
+    return {
+        key: value if isinstance(value, str) else pytest.approx(value, **tolerance)
+        for key, value in figures.items()
+    }
 
 
 def logged(folder):

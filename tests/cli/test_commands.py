@@ -109,7 +109,7 @@ def test_tasks_are_learned_and_scored(
     assert scores["examples"] == len(lines) == 51
     assert scores["accuracy"] == pytest.approx(100 * right.mean())
     assert scores["accuracy"] > 90
-    assert evaluate(tuned, *data, "--gin.BATCH_SIZE=7")[task] == pytest.approx(
+    assert evaluate(tuned, *data, "--gin.BATCH_SIZE=7")[task] == tiny.approx_figures(
         scores, rel=1e-4, abs=1e-6
     )
     assert evaluate(tuned, *data, "--gin.MAX_EXAMPLES=10")[task]["examples"] == 10

@@ -133,7 +133,7 @@ def test_an_encoder_trains_on_every_task(tune, on_tuned, pretrained, tmp_path, n
     table = "backbone/embeddings/tokens/embedding"
     assert (before[table] != after[table]).any()
     if name in ("glue_stsb", "super_glue_record", "squad_v2", "wmt_ende"):
-        assert on_tuned("eval", name, "--gin.BATCH_SIZE=5")[name] == pytest.approx(
+        assert on_tuned("eval", name, "--gin.BATCH_SIZE=5")[name] == tiny.approx_figures(
             figures, rel=1e-4
         )
         assert len(on_tuned("infer", name).out.splitlines()) == figures["examples"]

@@ -61,7 +61,7 @@ def test_two_hosts_lose_one_resume_and_go_on_as_one(isoflop, corpus, tmp_path):
         json.loads((tmp_path / name / "metrics.json").read_text()).values()
         for name in ("one", "two")
     )
-    assert two == pytest.approx(one, rel=1e-5)
+    assert two == tiny.approx_figures(one, rel=1e-5)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Where noise falls: at any place in a row, and on any token of any script."""
 
+import json
 import random
 
 import jax
@@ -89,3 +90,14 @@ def test_trained_pieces_without_spaces_are_words_and_end_sentences():
     parts = np.split(tokens, boundaries.sentence_starts(tokens))
     assert list(map(vocabulary.decode, parts)) == sentences[:5]
     assert Boundaries(vocabulary, every_script=False).word_starts(tokens).sum() <= 6
+
+
+@pytest.mark.slow
+def test_a_released_run_with_some_spans_anywhere_goes_on_as_it_was(isoflop, corpus, tmp_path):
+    """Its record lacks `auto_dtype`. Then, as now, it could ask for spans anywhere."""
+    flags = tiny.pretrain_flags(corpus, tmp_path, "span_corruption", steps=1)
+    isoflop(*flags, "--gin.Spans.anywhere=True")
+    record = json.loads((tmp_path / "run.json").read_text())
+    del record["auto_dtype"]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    assert "Found the checkpoint" in isoflop(*flags, "--gin.Spans.anywhere=True").err

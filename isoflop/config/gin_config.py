@@ -151,7 +151,11 @@ def _bindings_of(source: GinSource) -> dict[Binding, Any]:
     before = dict(config)
     config.clear()
     _parse_one(source)
-    own = {Binding(*key, name): v for key, bound in config.items() for name, v in bound.items()}
+    own = {
+        Binding(scope, name, parameter): value
+        for (scope, name), bound in config.items()
+        for parameter, value in bound.items()
+    }
     config.clear()
     config.update(before)
     return own

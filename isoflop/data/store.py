@@ -70,6 +70,11 @@ class _MemoryArray:
 _Array = _FileArray | _MemoryArray
 
 
+def _separators_before(place: int, offsets: Int[np.ndarray, " records"]) -> int:
+    """Record n's separator is at its offset plus n."""
+    return bisect.bisect_left(range(len(offsets)), place, key=lambda n: offsets.item(n) + n)
+
+
 class Field:
     """One field of every record. `field[i]` is a record, and `read` crosses their boundaries.
 
@@ -134,9 +139,7 @@ class Field:
         while len(out) and shard < len(self._values):
             offsets, here = self._offsets[shard].mapped()[:-1], int(start - first_place[shard])
             count = min(len(out), int(first_place[shard + 1]) - start)
-            passed = bisect.bisect_left(
-                range(len(offsets)), here, key=lambda n, its=offsets: its.item(n) + n
-            )
+            passed = _separators_before(here, offsets)
             coming = offsets[passed:][:count].astype(np.int64)
             marks = coming + np.arange(len(coming)) + passed - here
             is_value = np.ones(count, bool)

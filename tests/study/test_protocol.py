@@ -108,6 +108,13 @@ def test_alone_a_decoder_writes_but_tags_in_both_directions(
     assert not learner.model.prefix_attention
 
 
+def test_a_model_that_is_not_tuned_is_not_scored_by_a_random_head(data_dir, vocabulary):
+    given = ARCHITECTURES["encoder_decoder"][0], "glue_sst2", data_dir, vocabulary
+    with pytest.raises(package.UserError, match="FINETUNE_PROTOCOL = 'native'"):
+        planned(python_study(finetune_steps=0).readout, *given)
+    assert planned(python_study(finetune_steps=0, finetune_protocol="native").readout, *given)
+
+
 @pytest.mark.parametrize("prefix", [False, True])
 def test_a_decoder_as_an_encoder_keeps_what_it_knew_of_positions(prefix):
     """With one layer, a causal model's last token has seen all that an encoder's sees."""

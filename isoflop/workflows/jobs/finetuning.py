@@ -208,11 +208,15 @@ class FineTuning(base.TrainingJob):
                 "A mixture, a streamed Task or a task whose answer is free text needs a decoder "
                 "that learns, and so neither a probe nor FineTuning.view = 'head'."
             )
-        natively = model.has_decoder and self.protocol != "shared"
-        usually = natively and not by_head and (kind is None or kind.as_text)
-        writes = needs_decoder or usually or self.view == "text"
+        could_write = model.has_decoder and not by_head and (kind is None or kind.as_text)
+        writes = needs_decoder or self.view == "text" or (could_write and self.protocol != "shared")
         if writes and self.method != "finetune" and not model.has_decoder:
             raise UserError("A fresh decoder must be trained whole. Use the method 'finetune'.")
+        if self.training.duration.steps == 0 and could_write and not writes:
+            raise UserError(
+                "A head that learns for no steps only guesses. To score what the model writes, set "
+                "FINETUNE_PROTOCOL = 'native'."
+            )
         if self.packing and not writes:
             raise UserError("PACKING is for text-to-text training, and this task gets a head.")
         if (self.z_loss or self.label_smoothing) and not writes:
@@ -228,17 +232,15 @@ class FineTuning(base.TrainingJob):
         }
         changes |= {"dtype": self.dtype} if self.dtype != "auto" else {}
         changes |= {"adapter_size": self.adapter_size} if self.method == "adapters" else {}
+        is_shared = self.protocol == "shared" or (self.protocol == "auto" and not model.has_encoder)
         if writes and not model.has_decoder:
             changes |= {"stacks": "encoder_decoder", "grafted": True}
             changes |= {"num_decoder_layers": self.decoder_layers}
         elif writes and self.protocol == "shared":
             changes |= {"prefix_attention": not model.has_encoder}
-        elif not writes and self._is_shared_by(model):
+        elif not writes and is_shared:
             model, changes = as_encoder(model), changes | {"pooler": "mean"}
         return dataclasses.replace(model, **changes)
-
-    def _is_shared_by(self, model: TransformerConfig) -> bool:
-        return self.protocol == "shared" or (self.protocol == "auto" and not model.has_encoder)
 
     def _head(
         self, part: MixtureComponent, model: TransformerConfig, vocabulary: Vocabulary

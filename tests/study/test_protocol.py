@@ -209,7 +209,13 @@ def test_the_same_weights_get_the_same_scores_under_any_objectives_name(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("view", ["head", "text"])
+@pytest.mark.parametrize(
+    ("name", "view"),
+    [
+        pytest.param(*case, marks=[pytest.mark.exhaustive] * (case != ("causal", "text")))
+        for case in itertools.product(["encoder", "encoder_decoder", "causal"], ["head", "text"])
+    ],
+)
 def test_every_architecture_finds_the_label_behind_a_long_first_text(
     isoflop, twins, tmp_path, view
 ):

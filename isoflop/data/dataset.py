@@ -113,6 +113,13 @@ class Dataset(abc.ABC):
         """For a user's corpus, its files' digests, and whether some of each file is held out."""
         return {}
 
+    def groups(self, split: str) -> Sequence[str] | None:
+        """Optional: names each example's group, such as its video, where its texts do not show it.
+
+        A group is held out whole.
+        """
+        return None
+
     def require_split(self, split: str) -> None:
         if split not in self.splits:
             raise UserError(

@@ -1,13 +1,14 @@
 """Which training examples are held out, to choose a checkpoint or a learning rate on.
 
 Examples that share a text are a group, and a group is never split. Groups are read off the token
-store, so every task has them, however it was declared or prepared.
+store, so every task has them, however it was prepared. A data set may also name its own.
 """
 
 import collections
 import functools
 import hashlib
 import itertools
+import json
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Literal
@@ -16,10 +17,14 @@ import numpy as np
 from jaxtyping import Bool, Int
 from scipy import sparse
 
+from isoflop import settings, storage
+from isoflop.data.dataset import Dataset
 from isoflop.data.rows.examples import reference_of
 from isoflop.data.shuffle import shuffled
 from isoflop.data.store import Field, TokenStore
 from isoflop.data.vocabulary import Vocabulary
+from isoflop.errors import UserError
+from isoflop.tasks.sources import Source
 
 Unit = Literal["groups", "rows"]
 Marks = Bool[np.ndarray, " examples"]
@@ -32,16 +37,9 @@ _LETTERS_AT_AN_END = 50  # About ten words.
 _NOT_LETTERS = re.compile(r"[\W_]+")
 
 
-@functools.lru_cache(maxsize=64)
-def choose(store: TokenStore, unit: Unit) -> Marks:
-    """Marks about a tenth of a training set, and at most about 2,000 examples.
-
-    Where the ties join nearly all examples in one group, the loosest are dropped until they do not.
-    """
-    for ties in _ties(store) if unit == "groups" else ():
-        if (held := _whole_groups(_groups(ties))) is not None:
-            return held
-    return _rows(len(store))
+def choose(source: Source, store: TokenStore, unit: Unit) -> Marks:
+    """Marks about a tenth of a task's training set, and at most about 2,000 examples."""
+    return _rows(len(store)) if unit == "rows" else _by_group(store, _named_groups(source, store))
 
 
 def identity(held: Mapping[str, Marks]) -> dict[str, str]:
@@ -50,6 +48,31 @@ def identity(held: Mapping[str, Marks]) -> dict[str, str]:
         return {}
     content = b"".join(marks.tobytes() for marks in held.values())
     return {"held_out": hashlib.sha256(content).hexdigest()[:16]}
+
+
+@functools.lru_cache(maxsize=64)
+def _by_group(store: TokenStore, named: tuple[str, ...] | None) -> Marks:
+    """Where the ties join nearly all examples, the loosest are dropped until they do not."""
+    for ties in itertools.chain([[named]] if named else [], _ties(store)):
+        if (held := _whole_groups(_groups(ties))) is not None:
+            return held
+    return _rows(len(store))
+
+
+def _named_groups(source: Source, store: TokenStore) -> tuple[str, ...] | None:
+    """They are cached, since reading them may take as long as tokenising did."""
+    if not isinstance(source, Dataset) or type(source).groups is Dataset.groups:
+        return None
+    key = settings.fingerprint([store.fingerprint, source.source_fingerprint("train")])
+    file = storage.cache_dir() / "groups" / f"{key}.json"
+    if not file.exists():
+        groups = list(map(str, source.groups("train") or ()))
+        if len(groups) not in (0, len(store)):
+            raise UserError(
+                f"{store.about['name']} names {len(groups):,} groups for {len(store):,} examples."
+            )
+        storage.write_json(file, groups)
+    return tuple(json.loads(file.read_bytes()))
 
 
 def _ties(store: TokenStore) -> Iterator[list[Ties]]:

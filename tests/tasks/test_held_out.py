@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+from isoflop.data.rows.examples import reference_of
 from isoflop.tasks import held_out
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.sources import open_store
@@ -67,21 +68,21 @@ CASES = {
 def test_a_group_is_never_split(stored, case):
     examples, groups = zip(*map(CASES[case], ROWS), strict=True)
     store = stored(examples)
-    held = held_out.choose(store, "groups")
+    held = held_out.choose(None, store, "groups")
     assert not on_both_sides(groups, held)
     assert 38 <= held.sum() <= 50
-    assert on_both_sides(groups, held_out.choose(store, "rows"))
+    assert on_both_sides(groups, held_out.choose(None, store, "rows"))
     assert held_out.identity({"task": held})
 
 
 def test_a_passage_is_found_inside_a_written_input(stored):
     store = stored([[f"{text(n)} {passage(n // 5)}"] for n in ROWS], ["inputs"])
-    assert not on_both_sides([n // 5 for n in ROWS], held_out.choose(store, "groups"))
+    assert not on_both_sides([n // 5 for n in ROWS], held_out.choose(None, store, "groups"))
 
 
 def test_what_a_metric_scores_together_stays_together(stored):
     store = stored([[text(n)] for n in ROWS], about=lambda n: {"group": f"q{n // 4}"})
-    assert not on_both_sides([n // 4 for n in ROWS], held_out.choose(store, "groups"))
+    assert not on_both_sides([n // 4 for n in ROWS], held_out.choose(None, store, "groups"))
 
 
 @pytest.mark.parametrize(
@@ -97,8 +98,8 @@ def test_what_a_metric_scores_together_stays_together(stored):
 )
 def test_without_groups_the_split_and_the_key_are_by_row(stored, example):
     store = stored(list(map(example, ROWS)))
-    held = held_out.choose(store, "groups")
-    assert (held == held_out.choose(store, "rows")).all()
+    held = held_out.choose(None, store, "groups")
+    assert (held == held_out.choose(None, store, "rows")).all()
     assert (held.sum(), held_out.identity({"task": held})) == (40, {})
 
 
@@ -108,5 +109,15 @@ def test_no_winograd_schema_is_on_both_sides(real, vocabulary):
     passages = [json.loads(line)["text"] for line in lines]
     source = Catalog(data_dir=str(real / "data")).task("super_glue_wsc")
     store = open_store(source, "train", vocabulary)
-    assert on_both_sides(passages, held_out.choose(store, "rows"))
-    assert not on_both_sides(passages, held_out.choose(store, "groups"))
+    assert on_both_sides(passages, held_out.choose(None, store, "rows"))
+    assert not on_both_sides(passages, held_out.choose(None, store, "groups"))
+
+
+def test_star_is_held_out_by_video(real, vocabulary):
+    source = Catalog(data_dir=str(real / "data")).task("star_blind")
+    store = open_store(source, "train", vocabulary)
+    sample = json.loads((real / "data/star/sel_examples.json").read_text())
+    video_of = {question["question_id"]: question["video_id"] for question in sample}
+    videos = [video_of[reference_of(store, n)["id"]] for n in range(len(store))]
+    assert on_both_sides(videos, held_out.choose(source, store, "rows"))
+    assert not on_both_sides(videos, held_out.choose(source, store, "groups"))

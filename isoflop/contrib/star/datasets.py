@@ -82,6 +82,10 @@ class StarBlind(Published):
     ) -> Iterator[tuple[Question, str | None]]:
         return ((question, None) for question in questions)
 
+    def groups(self, split: str) -> Sequence[str]:
+        """By video, as the official splits are."""
+        return [row["video_id"] for row in self.rows(self.files(split), split, ReadWarnings())]
+
     def examples(self, row: Row, split: str) -> Iterator[Example]:
         """Two choices may be the same, and then both are right."""
         choices = dict(zip(string.ascii_uppercase, row["choices"], strict=False))

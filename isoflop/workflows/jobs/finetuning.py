@@ -148,7 +148,9 @@ class FineTuning(base.TrainingJob):
             raise UserError("A streamed Task has no best checkpoint. Score each with `eval`.")
         scored = [*tasks, *(task for task in data.duplicates if not task.store.is_corpus)]
         holds_out = self.candidates > 1 and self.choose_on is None
-        held = {one.name: held_out.choose(one.store, self.hold_out) for one in scored if holds_out}
+        held = {
+            t.name: held_out.choose(t.source, t.store, self.hold_out) for t in scored if holds_out
+        }
         writes = self._writes(data, model)
         model = self._adapted(model, writes)
 

@@ -6,10 +6,16 @@ from typing import Any
 
 from isoflop.data.dataset import labelled
 from isoflop.data.readers.tables import normal
+from isoflop.data.store import TokenStore
 from isoflop.tasks.columns import PAIR_FIELDS, Columns
 from isoflop.tasks.labels import is_a_mark
 
 _NOTHING = Columns()
+
+
+def record_of(stores: Iterable[TokenStore]) -> dict[str, Any]:
+    """Returns what a checkpoint's `about` holds as "columns", given its training sets."""
+    return {store.about["name"]: store.about.get("columns") or {} for store in stores}
 
 
 @dataclasses.dataclass(frozen=True)

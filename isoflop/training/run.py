@@ -83,6 +83,7 @@ class Run:
         validation_loss: measures weights on held-out data, for `training.eval_period`.
         own_caveats: what its job knows that a reader of its scores must know. No key has them.
         corpus: how its corpus was read, for `eval`. No key has it.
+        columns: for each task, how its tables were read, for `eval` and `infer`. No key has it.
         is_pretraining: so that going over the same rows many times is a caveat.
     """
 
@@ -98,6 +99,7 @@ class Run:
     own_caveats: tuple[Caveat, ...] = ()
     is_pretraining: bool = False
     corpus: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def batch_shape(self) -> flops.BatchShape:

@@ -201,6 +201,7 @@ class _StepTracker:
             "provenance": self._run.provenance,
             "caveats": caveats.to_json(self._run.caveats),
             "corpus": self._run.corpus,
+            "columns": self._run.columns,
             "tokens": self._tokens,
             "unlogged": self._means.sums,
         }

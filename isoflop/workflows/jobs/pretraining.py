@@ -16,7 +16,7 @@ from isoflop.objectives import Denoising, Objective, PretrainingObjective
 from isoflop.objectives.continuation import reads_documents
 from isoflop.objectives.learner import Learner
 from isoflop.settings import revised
-from isoflop.tasks import training_data
+from isoflop.tasks import remembered, training_data
 from isoflop.tasks.catalog import CorpusNames
 from isoflop.tasks.sources import Source, open_store
 from isoflop.tasks.training_data import TaskData
@@ -156,6 +156,7 @@ class Pretraining(TrainingJob):
             start=self.start,
             is_pretraining=True,
             corpus=scored_text.corpus_record(self.catalog, stores),
+            columns=remembered.record_of(stores),
         )
         return validation.with_validation(run, self._sources)
 

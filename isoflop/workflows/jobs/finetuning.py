@@ -26,7 +26,7 @@ from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.losses import check_loss_settings
 from isoflop.settings import Settings, incidental, revised
-from isoflop.tasks import held_out, training_data
+from isoflop.tasks import held_out, remembered, training_data
 from isoflop.tasks.kinds.base import HeadContext
 from isoflop.tasks.sources import open_store
 from isoflop.tasks.training_data import MixtureComponent, TaskData
@@ -185,6 +185,7 @@ class FineTuning(base.TrainingJob):
         run = Run(
             learner=learner, training=self.training, rows=rows, vocabulary=vocabulary,
             provenance=provenance, group_size=self.group_size,
+            columns=remembered.record_of(data.stores),
             own_caveats=evaluator.training_caveats(learner, (part.store for part in tasks)),
         )  # fmt: skip
         choosers = {

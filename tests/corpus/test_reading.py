@@ -151,6 +151,10 @@ def test_text_in_another_encoding_stops_the_job_unless_it_is_named(tmp_path):
     assert [d.text for d in read_documents(file, ReadWarnings(), 100, "koi8-r")] == ["one", "кот"]
 
 
+def test_json_lines_are_known_by_their_content(read):
+    assert read(b"".join(json_lines(["one", "two"])), "part-00000") == (["one", "two"], [])
+
+
 def test_wet_is_known_by_its_content_and_with_any_line_ending(read):
     unix = b"".join(records_of(["one", "two"])).replace(b"\r\n", b"\n")
     assert read(b"\xef\xbb\xbf" + unix, "download") == (["one", "two"], [])

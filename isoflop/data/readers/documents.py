@@ -1,5 +1,6 @@
 """Finds files of documents, and reads documents from their lines: plain text or JSON Lines."""
 
+import itertools
 import json
 import logging
 import os
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from isoflop import storage
-from isoflop.data.readers import c4_format, split_files
+from isoflop.data.readers import c4_format, json_files, split_files
 from isoflop.data.readers.text_files import COMPRESSIONS, ReadWarnings
 from isoflop.errors import UserError
 
@@ -55,7 +56,10 @@ def find_files(
 
 def from_lines(lines: Lines, file: epath.Path, warnings: ReadWarnings) -> Iterator[Document]:
     """A document is a JSON object with a "text", or the lines between blank lines of text."""
-    if suffix(file) in _JSON_SUFFIXES:
+    filled = itertools.dropwhile(lambda numbered: not numbered[1].strip(), lines)
+    first = list(itertools.islice(filled, 1))
+    lines = itertools.chain(first, filled)
+    if suffix(file) in _JSON_SUFFIXES or (first and json_files.starts_json(first[0][1])):
         return _json_documents(lines, file, warnings)
     return map(Document, paragraphs(lines))
 

@@ -32,8 +32,8 @@ def configs_in(folder: epath.Path) -> tuple[Configs, str | None]:
             files = [{"split": split, "path": path} for split, path in files.items()]
         root, configs[name] = f"{config.get('data_dir') or ''}/".lstrip("/"), {}
         for entry in files if isinstance(files, list) else [files]:
-            is_split = isinstance(entry, dict)
-            split, paths = (entry.get("split"), entry.get("path")) if is_split else ("", entry)
+            listed = entry if isinstance(entry, dict) else {"path": entry}
+            split, paths = listed.get("split", ""), listed.get("path")
             globs = [f"{root}{path}" for path in (paths if isinstance(paths, list) else [paths])]
             configs[name].setdefault(str(split), []).extend(globs)
         default = name if config.get("default") or name == "default" else default

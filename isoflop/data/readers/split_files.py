@@ -24,7 +24,7 @@ _SPLIT_WORD = re.compile(
 )
 _PAPERS = "licen[cs]e|copying|notice|citation|changelog|changes|authors|contributing|datasheet"
 _BOOKKEEPING = re.compile(
-    rf"(?i:read[-_ ]?me.*|(?:{_PAPERS})(\.(md|rst|cff|bib))?|licen[cs]es?\.txt|.*\.labels\.txt"
+    rf"(?i:read[-_]?me([-_.].*)?|(?:{_PAPERS})(\.(md|rst|cff|bib))?|licen[cs]es?\.txt|.*\.labels\.txt"
     r"|(md5|sha\d+)sums?(\..*)?|checksums\..*|requirements\.txt|cache-[0-9a-f]+.*\.arrow"
     r"|.*\.(py|sh|ipynb|lock|crc|md5|sha\d+)|_success|_(common_)?metadata"
     r"|(dataset_infos?|dataset_dict|dataset-metadata|state|features|metadata|croissant)\.json)"

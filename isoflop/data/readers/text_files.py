@@ -77,7 +77,7 @@ class UndecodableError(UserError):
 class _Nameless(io.BufferedReader):
     """Given a name, xopen goes by it, and fails on a .gz that a browser has unzipped."""
 
-    name = None  # type: ignore[assignment]
+    name = None
 
 
 @contextlib.contextmanager

@@ -238,3 +238,12 @@ def test_tagging_and_rewriting_meet_in_a_study(isoflop, corpus, data_dir, tmp_pa
         assert {"f05", "gleu", "accuracy_sequence", "frequent_sequence"} <= set(own.index)
         assert own["value"].between(0, 100).all()
         assert objective in (tmp_path / own["finetune_run"]["f05"] / "run.json").read_text()
+
+
+def test_files_in_another_encoding_need_its_name(isoflop, tmp_path):
+    edit = "A 1 2|||R|||café|||REQUIRED|||-NONE-|||0"
+    (tmp_path / "a.m2").write_text(f"S A cafe .\n{edit}\n", "cp1252")
+    (tmp_path / "a.txt").write_text("A café .\n", "cp1252")
+    command = "gec", "score", tmp_path / "a.txt", f"--m2={tmp_path}/a.m2", "--json"
+    assert "a.m2:2 is not utf-8" in isoflop(*command, status=2).err
+    assert json.loads(isoflop(*command, "--encoding=cp1252").out)["f05"] == 100

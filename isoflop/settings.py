@@ -179,7 +179,13 @@ def fingerprint(value: Any) -> str:
 
 
 def classes_in(value: Any) -> Iterator[type]:
-    """Yields the classes of all the dataclasses within `value`, with their bases."""
+    """Yields the classes of all the dataclasses within `value`, with their bases.
+
+    A class stands for itself.
+    """
+    if isinstance(value, type):
+        yield from value.__mro__
+        return
     if dataclasses.is_dataclass(value):
         yield from type(value).__mro__
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]

@@ -11,8 +11,6 @@ from isoflop.data.readers.text_files import UTF_8
 
 
 class FileDataset(Dataset):
-    # Raise this with any change that makes the same files give other examples.
-    revision = 1
     encoding = UTF_8  # Set it to the catalog's, if `read` uses that.
 
     @abc.abstractmethod
@@ -24,4 +22,4 @@ class FileDataset(Dataset):
         contents = storage.for_each_path(lambda file: (file.name, storage.digest(file)), files)
         name = settings.stored_name(type(self))
         encoding = [] if self.encoding == UTF_8 else [self.encoding]
-        return settings.fingerprint([name, self.revision, split, contents, *encoding])
+        return settings.fingerprint([name, split, contents, *encoding])

@@ -10,10 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from etils import epath
 from jaxtyping import Int
 
-from isoflop import storage
 from isoflop.data.batching import HostBatch, Rows, ordered_batches
 from isoflop.data.rows.examples import ExampleRows, Fields, reference_of
 from isoflop.data.vocabulary import Vocabulary
@@ -44,12 +42,13 @@ class Answers:
     target_scores: list[float] = dataclasses.field(default_factory=list)
     loss: float = 0.0
 
-    def write(self, file: epath.Path) -> None:
+    def as_lines(self) -> str:
+        """Returns what predictions.jsonl holds."""
         lines = (
             {"target": target.label if isinstance(target, Grouped) else target, "prediction": guess}
             for target, guess in zip(self.targets, self.predictions, strict=True)
         )
-        storage.write_atomically(file, "".join(json.dumps(line) + "\n" for line in lines))
+        return "".join(json.dumps(line) + "\n" for line in lines)
 
 
 def answer(

@@ -20,6 +20,9 @@ from isoflop.study.unshared import Unshared
 from isoflop.training.cost import conventions
 
 _COLUMNS = [*results.REQUIRED, *results.OPTIONAL, "resamples"]
+_KEPT = caveats.Caveat(
+    "kept_pretraining", "Other code of isoflop than today's did the pretraining."
+)
 
 
 def write_results(plan: Plan, place: epath.Path) -> pd.DataFrame:
@@ -57,6 +60,7 @@ def _rows(plan: Plan, point: GridPoint, unshared: Unshared) -> Iterator[dict[str
         if finished := folder.scores(name := folder.readout(point, readout)):
             evaluator = readout.built.evaluator
             found = *plan.builder.caveats(readout.spec), *unshared.caveats(point, readout)
+            found += (_KEPT,) * folder.is_kept(point)
             diverged = {metric: {"value": math.nan} for metric in evaluator.metrics}
             for metric, scores in (finished["scores"] or diverged).items():
                 yield results.OPTIONAL | shared | scores | {

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,13 +21,11 @@ from isoflop.data.workers import Workers
 from isoflop.errors import EmptySplitError, UserError
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.parts import Part, tokenise
-from isoflop.training import user_code
+from isoflop.training import own_code, user_code
 from isoflop.training.distributed import hosts
 
 logger = logging.getLogger(__name__)
 
-# Raise this with any change that makes the same examples give other vocabularies or records.
-_REVISION = 4
 _SHARED_NAME = ".prepared"
 
 _shared: contextvars.ContextVar[epath.Path | None] = contextvars.ContextVar("shared", default=None)
@@ -46,7 +45,16 @@ def shared_in(model_dir: epath.Path) -> Iterator[None]:
     finally:
         _shared.reset(token)
     if hosts.several() and not lasting:
-        hosts.on_first(lambda: folder.rmtree(missing_ok=True))
+        hosts.on_first(lambda: _remove_shared(folder))
+
+
+def _remove_shared(folder: epath.Path) -> None:
+    """Whatever is not named by a key is the user's."""
+    for entry in list(folder.iterdir()) if folder.is_dir() else ():
+        if re.fullmatch(r"[0-9a-f]{16}", entry.name):
+            entry.rmtree()
+    if folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()
 
 
 def vocabulary_of(corpora: Sequence[tuple[Dataset, float]], recipe: VocabularyRecipe) -> Vocabulary:
@@ -57,7 +65,7 @@ def vocabulary_of(corpora: Sequence[tuple[Dataset, float]], recipe: VocabularyRe
         train_vocabulary(sources, recipe).save(folder)
 
     sources = [(corpus.source_fingerprint("train"), weight) for corpus, weight in corpora]
-    key = settings.fingerprint([_REVISION, sources, recipe])
+    key = settings.fingerprint([own_code.of_tokens(labelled=False), sources, recipe])
     folder = storage.cache_dir() / "vocabularies" / key
     if shared := _shared.get():
         file = shared / key / FILE_NAME
@@ -77,10 +85,11 @@ def store_of(
     declaration, workers = dataset.declaration, workers or Workers()
     dataset.require_split(split)
     source = dataset.source_fingerprint(split)
-    identity = [_REVISION, store.FORMAT_VERSION, declaration, split, source, vocabulary.fingerprint]
-    if not declaration.is_corpus:  # An edit to a user's own kind may change its records.
-        identity += user_code.fingerprints(kind_named(declaration.kind)).values()
-    key = settings.fingerprint(identity)
+    # An edit to a reader or a kind of task, isoflop's or the user's, may change the records.
+    kind = None if declaration.is_corpus else kind_named(declaration.kind)
+    code = own_code.of_tokens(labelled=bool(kind))
+    code |= user_code.fingerprints(kind, type(dataset))
+    key = settings.fingerprint([code, declaration, split, source, vocabulary.fingerprint])
     folder, shared = storage.cache_dir() / "stores" / key, _shared.get()
     # Beam's workers may be on other machines, which do not see the cache.
     own = storage.path_of(workers.option("temp_location") or folder.parent) / f".{key}.parts"

@@ -41,8 +41,6 @@ _Row = tuple[int, tuple[str, ...], str | None]
 class TableFolder(FileDataset):
     """`given` is what the user said of it, and `remembered` what a checkpoint knows."""
 
-    revision = 2
-
     def __init__(
         self,
         folder: epath.Path,

@@ -46,7 +46,6 @@ class Corpus(FileDataset):
     """
 
     declaration = Declaration("corpus", "corpus")
-    revision = 3
 
     def __init__(
         self,

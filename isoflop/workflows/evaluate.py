@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import json
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
-
-from etils import epath
 
 from isoflop import storage
 from isoflop.caveats import Caveat, distinct, from_cell, to_cell
@@ -31,14 +29,11 @@ from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.sources import Source, open_store, streams
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
-from isoflop.workflows import jobs, options
+from isoflop.workflows import jobs, options, scores_folder
 from isoflop.workflows.jobs.scored_text import text_to_score
 from isoflop.workflows.load import Model
 from isoflop.workflows.options import DataOptions, Names
-
-Figures = dict[str, Any]
-
-FILE_NAME = "metrics.json"
+from isoflop.workflows.scores_folder import Figures, ScoreSource
 
 _T5S_INPUTS = 512
 _USUAL_SPLIT = "validation"
@@ -71,7 +66,7 @@ def evaluate(
         # {"glue_sst2": {"examples": 872, "accuracy": 77.4, "loss": 0.48}}
 
     Returns what metrics.json holds. With `output`, that file and the predictions are written there.
-    The file keeps the other tasks' scores that it had, whichever model they came from.
+    The file keeps the other tasks' scores that it had. Another model's are refused.
     """
     given: dict[str, Any] = {"feature_lengths": {}, **options.checked(settings, EvaluationOptions)}
     if isinstance(model, Model):
@@ -89,7 +84,6 @@ def run_evaluation(
     `on_scores` is given a title and the figures as each task, and then each average, is known.
     """
     output = storage.path_of(job.output_dir) if job.output_dir else None
-    scores: dict[str, Figures] = {}
     if output:
         storage.require_writable(output)
     if job.task:
@@ -100,30 +94,27 @@ def run_evaluation(
         ]
     # Whatever can be refused is refused before anything is scored.
     prepared = [_prepare(job, source) for source in sources]
-    # An encoder has a checkpoint for each task, so its scores come from several calls.
-    if output and (output / FILE_NAME).exists():
-        scores = json.loads((output / FILE_NAME).read_bytes())
-
-    def save(content: Mapping[str, Figures]) -> None:
-        if output:
-            hosts.on_first(lambda: storage.write_json(output / FILE_NAME, content))
+    origins = {s.about["name"]: ScoreSource.of(model, job.split) for model, s, _ in prepared}
+    scores: dict[str, Figures] = {}
+    if output:  # An encoder has a checkpoint for each task, so its scores come from several calls.
+        scores = hosts.on_first(lambda: scores_folder.scores_to_add_to(output, origins))
+    scores = {name: figures for name, figures in scores.items() if name not in AVERAGES}
 
     for checkpoint, store, evaluator in prepared:
+        name, predictions = store.about["name"], None
         if evaluator:
-            figures = _on_task(job, checkpoint, evaluator, output)
+            figures, predictions = _on_task(job, checkpoint, evaluator)
         else:
             figures = _on_text(job, checkpoint, store)
-        on_scores(f"{store.about['name']} ({job.split})", figures)
-        split = {} if job.split == _USUAL_SPLIT else {"split": job.split}
-        scores[store.about["name"]] = figures | split
-        save(scores)
-    scores = {name: figures for name, figures in scores.items() if name not in AVERAGES}
-    averages = _averages(
-        {name: one for name, one in scores.items() if one.get("split", _USUAL_SPLIT) == job.split}
-    )
+        on_scores(f"{name} ({job.split})", figures)
+        scores[name] = figures | ({} if job.split == _USUAL_SPLIT else {"split": job.split})
+        alike = {n: one for n, one in scores.items() if one.get("split", _USUAL_SPLIT) == job.split}
+        averages = _averages(alike)
+        if output:
+            new = output, scores | averages, name, origins[name], predictions
+            hosts.on_first(functools.partial(scores_folder.publish, *new))
     for name, figures in averages.items():
         on_scores(name, figures)
-    save(scores | averages)
     return scores | averages
 
 
@@ -191,8 +182,9 @@ def _objective(
 
 
 def _on_task(
-    job: jobs.Evaluation, checkpoint: Checkpoint, evaluator: Evaluator, output: epath.Path | None
-) -> Figures:
+    job: jobs.Evaluation, checkpoint: Checkpoint, evaluator: Evaluator
+) -> tuple[Figures, str]:
+    """Returns the figures, and the predictions as JSON Lines."""
     name = evaluator.store.about["name"]
     found = distinct(checkpoint.caveats, evaluator.caveats, _of_choice(checkpoint, evaluator))
     params = jobs.params_of(checkpoint, evaluator.learner, evaluator.rows)
@@ -200,8 +192,6 @@ def _on_task(
     require_finite(name, values := evaluator.values(answers))
     if has_collapsed(answers.targets, answers.predictions):
         found += (Caveat("collapsed", f"{name}: the answers are all but constant."),)
-    if output:
-        hosts.on_first(lambda: answers.write(output / f"{name}.predictions.jsonl"))
     partial = {"partial": True} if evaluator.partial else {}
     return {
         "examples": evaluator.examples,
@@ -209,7 +199,7 @@ def _on_task(
         "loss": answers.loss,
         **partial,
         **_listed(found),
-    }
+    }, answers.as_lines()
 
 
 def _of_choice(checkpoint: Checkpoint, evaluator: Evaluator) -> Iterator[Caveat]:

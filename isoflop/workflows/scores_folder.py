@@ -43,9 +43,8 @@ class ScoreSource:
         return same_run or any(one in (other.checkpoint, other.start) for one in mine)
 
 
-def require_room_for(folder: epath.Path, new: Mapping[str, ScoreSource]) -> None:
-    """Refuses a folder in which these tasks' scores would replace others, or mix with them."""
-    storage.require_writable(folder)
+def scores_to_add_to(folder: epath.Path, new: Mapping[str, ScoreSource]) -> dict[str, Figures]:
+    """Returns the folder's scores, or refuses it if `new` would replace them or mix with them."""
     storage.require_own(folder, [METRICS_NAME, SOURCES_NAME, *map(_predictions_name, new)])
     for task, old in _sources(folder).items():
         for name, source in new.items():
@@ -59,9 +58,10 @@ def require_room_for(folder: epath.Path, new: Mapping[str, ScoreSource]) -> None
                     f"({old.split}), and was left as it is. Those of {source.folder} on {name} "
                     f"({source.split}) need another EVAL_OUTPUT_DIR."
                 )
+    return _scores_in(folder)
 
 
-def scores_in(folder: epath.Path) -> dict[str, Figures]:
+def _scores_in(folder: epath.Path) -> dict[str, Figures]:
     file = folder / METRICS_NAME
     return json.loads(file.read_bytes() or "{}") if file.exists() else {}
 
@@ -89,7 +89,7 @@ def publish(
 
 
 def _sources(folder: epath.Path) -> dict[str, ScoreSource]:
-    if not (scored := scores_in(folder)):  # Deleting metrics.json starts afresh.
+    if not (scored := _scores_in(folder)):  # Deleting metrics.json starts afresh.
         return {}
     tasks = storage.read_versioned(folder / SOURCES_NAME, FORMAT_VERSION)["tasks"]
     return {name: ScoreSource(**one) for name, one in tasks.items() if name in scored}

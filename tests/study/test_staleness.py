@@ -82,6 +82,8 @@ def test_pretraining_can_be_kept_across_an_edit_but_never_passes_for_new(
     assert to_run(isoflop(*study, "--gin.KEEP_PRETRAINING=True").out) == (0, 5)
     after = package.load_results(tmp_path / "out")
     assert list(after["pretrain_run"]) == list(before["pretrain_run"])
+    assert after["caveats"].str.contains("kept_pretraining").all()
+    assert not before["caveats"].str.contains("kept_pretraining").any()
     assert not set(after["finetune_run"]) & set(before["finetune_run"])
     assert to_run(plan(isoflop, *study)) == (5, 5)
 

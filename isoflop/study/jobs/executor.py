@@ -9,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from isoflop import caveats
+from isoflop import caveats, storage
 from isoflop.analysis.statistics import resamples
 from isoflop.errors import DivergedError, FailedError
 from isoflop.evaluation.collapse import has_collapsed
@@ -135,7 +135,7 @@ class JobExecutor:
             return f"diverged. {error}"
 
         def record() -> str:
-            answers.write(folder / "predictions.jsonl")
+            storage.write_atomically(folder / "predictions.jsonl", answers.as_lines())
             scores = _scores(readout.evaluator, answers)
             for metric, value in evaluators[1].values(held_out[0]).items() if held_out else ():
                 scores.get(metric, {})["held_out"] = value

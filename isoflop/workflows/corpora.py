@@ -119,8 +119,10 @@ def prepare(
     vocabulary = catalog.vocabulary_for(mixture)
     prepared = []
     for dataset in datasets:
-        for split, store in _stores(dataset, vocabulary, workers).items():
-            folder = _copied(store, storage.path_of(output) / split) if output else store.folder
+        stores = _stores(dataset, vocabulary, workers)
+        copies = _copied(stores, storage.path_of(output)) if output else {}
+        for split, store in stores.items():
+            folder = copies.get(split, store.folder)
             tokens = store["tokens" if "tokens" in store else "inputs"].total
             prepared.append(PreparedSplit(split, len(store), tokens, folder))
     return prepared
@@ -213,14 +215,17 @@ def _stores(dataset: Dataset, vocabulary: Vocabulary, workers: Workers) -> dict[
     return stores
 
 
-def _copied(store: TokenStore, folder: epath.Path) -> epath.Path:
-    storage.copy_once(store.folder, folder)
-    is_store = (folder / MANIFEST_NAME).exists()
-    if not is_store or TokenStore(folder).fingerprint != store.fingerprint:
-        raise UserError(
-            f"{folder} holds other data, and was left as it is. Choose another --output."
-        )
-    return folder
+def _copied(stores: dict[str, TokenStore], output: epath.Path) -> dict[str, epath.Path]:
+    """Copies each split's store, or none if any has other data in its place."""
+    for split, store in stores.items():
+        is_store = (output / split / MANIFEST_NAME).is_file()
+        is_same = is_store and TokenStore(output / split).fingerprint == store.fingerprint
+        if not is_same and storage.is_written(output / split):
+            raise UserError(
+                f"{output / split} holds other data, and was left as it is. Choose another "
+                "--output."
+            )
+    return {split: storage.copy_once(one.folder, output / split) for split, one in stores.items()}
 
 
 def _validation_passages(dataset: Dataset) -> Iterator[Sequence[str]]:

@@ -26,7 +26,9 @@ from isoflop.storage import PathLike
 from isoflop.tasks import data_caveats, training_data
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.kinds import kind_named
+from isoflop.tasks.remembered import Remembered
 from isoflop.tasks.sources import Source, open_store, streams
+from isoflop.tasks.table_folder import as_trained
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
 from isoflop.workflows import jobs, options, scores_folder
@@ -121,7 +123,9 @@ def run_evaluation(
 def _prepare(
     job: jobs.Evaluation, source: Source
 ) -> tuple[Checkpoint, TokenStore, Evaluator | None]:
-    vocabulary = jobs.vocabulary_of(Checkpoint.find(job.checkpoint), job.catalog)
+    named = Checkpoint.find(job.checkpoint)
+    vocabulary = jobs.vocabulary_of(named, job.catalog)
+    source = as_trained(source, Remembered.of(named.about))
     store = open_store(source, job.split, vocabulary)
     checkpoint = Checkpoint.find(job.checkpoint, store.about["name"])
     learner = checkpoint.learner().with_model(**{"dtype": job.dtype} if job.dtype != "auto" else {})

@@ -4,7 +4,7 @@ from isoflop import caveats, storage
 from isoflop.cli import terminal
 from isoflop.config import gin_config
 from isoflop.config.gin_flags import GinFlags
-from isoflop.workflows import evaluate, jobs
+from isoflop.workflows import evaluate, jobs, scores_folder
 from isoflop.workflows.evaluate import Figures
 
 
@@ -14,7 +14,7 @@ def run(flags: GinFlags) -> None:
         "This config does not evaluate. Use --gin_file=runs/eval.gin alone.",
     ).value  # fmt: skip
     evaluate.run_evaluation(job, _print)
-    terminal.say(f"\nWrote {storage.path_of(job.output_dir) / evaluate.FILE_NAME}.")
+    terminal.say(f"\nWrote {storage.path_of(job.output_dir) / scores_folder.METRICS_NAME}.")
 
 
 def _print(title: str, figures: Figures) -> None:

@@ -33,6 +33,7 @@ with _without("torch"):  # Where it is installed, tensorboardX spends seconds im
     from tensorboardX.record_writer import masked_crc32c
 
 METRICS_NAME = "metrics.jsonl"
+EVENTS_NAME = "tensorboard"
 
 _SECONDS_BETWEEN_UPLOADS = 30  # A bucket cannot append, so each upload is of the whole file.
 
@@ -45,7 +46,7 @@ class Logs:
 
     def __init__(self, folder: epath.Path, step: int, peak_flops: float | None) -> None:
         self._file, self._peak_flops = folder / METRICS_NAME, peak_flops
-        self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._events = folder / EVENTS_NAME / f"events.out.tfevents.{time.time():.6f}"
         self._previous: tuple[float, Mapping[str, float]] | None = None
         self._buffered: dict[epath.Path, bytes] = collections.defaultdict(bytes)
         self._delay = _SECONDS_BETWEEN_UPLOADS if storage.is_remote(folder) else 0

@@ -25,7 +25,7 @@ GIN_NAME = "config.gin"
 
 _WRITTEN = (
     checkpoints.FOLDER_NAME, checkpoints.BEST_NAME, logs.METRICS_NAME, GIN_NAME,
-    vocabulary.FILE_NAME, "stream",
+    logs.EVENTS_NAME, vocabulary.FILE_NAME, "stream",
 )  # fmt: skip
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
 

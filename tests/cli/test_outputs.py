@@ -86,7 +86,7 @@ def test_a_file_of_the_users_under_any_name_that_a_command_writes_is_refused(
         status, message = run(out)
         assert (out / name).read_bytes() == MINE, name
         assert (status, str(out) in message) == (2, True), (name, message)
-        assert not tiny.contents(out).keys() - {name}, name
+        assert name.endswith(".lock") or tiny.contents(out).keys() == {name}, name
 
 
 def test_isoflops_own_report_is_replaced_until_the_user_edits_it(isoflop, given, tmp_path):

@@ -1,6 +1,7 @@
 """In a default study every architecture learns a task in the same way."""
 
 import dataclasses
+import itertools
 import json
 
 import numpy as np
@@ -217,7 +218,7 @@ def test_the_same_weights_get_the_same_scores_under_any_objectives_name(
     ],
 )
 def test_every_architecture_finds_the_label_behind_a_long_first_text(
-    isoflop, twins, tmp_path, view
+    isoflop, twins, tmp_path, name, view
 ):
     task = tmp_path / "task"
     task.mkdir()
@@ -231,14 +232,13 @@ def test_every_architecture_finds_the_label_behind_a_long_first_text(
             for number in range(count)
         ]
         (task / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    for name in ("encoder", "encoder_decoder", "causal"):
-        tuned = package.finetune(
-            twins[name], task, output=tmp_path / name, protocol="shared", view=view, steps=120,
-            batch_size=8, learning_rate=0.01, dropout_rate=0, feature_lengths={"inputs": 32},
-            optimizer=package.AdamW(),
-        )  # fmt: skip
-        assert package.evaluate(tuned, [task])["task"]["accuracy"] == 100, name
-    if view == "text":
+    tuned = package.finetune(
+        twins[name], task, output=tmp_path / name, protocol="shared", view=view, steps=120,
+        batch_size=8, learning_rate=0.01, dropout_rate=0, feature_lengths={"inputs": 32},
+        optimizer=package.AdamW(),
+    )  # fmt: skip
+    assert package.evaluate(tuned, [task])["task"]["accuracy"] == 100
+    if (name, view) == ("causal", "text"):
         lines = [f"sentence1: {'the cook ' * 400} sentence2: {word}" for word in ("dull", "warm")]
         (tmp_path / "lines.txt").write_text("\n".join(lines))
         flags = f"--checkpoint={tmp_path / name}", "--gin.TASK_FEATURE_LENGTHS={inputs: 31}"

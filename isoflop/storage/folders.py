@@ -36,7 +36,7 @@ def build_once(folder: epath.Path, build: Callable[[epath.Path], None]) -> epath
 
     Of several processes that ask at once, one builds and the others wait.
     """
-    if folder.exists():
+    if is_written(folder):
         return folder
     try:
         return _build(folder, build)
@@ -68,7 +68,7 @@ def _build(folder: epath.Path, build: Callable[[epath.Path], None]) -> epath.Pat
         lock.acquire()
     partial = folder.with_name(f".{folder.name}{files.PARTIAL_SUFFIX}")
     try:
-        if not folder.exists():
+        if not is_written(folder):  # Renaming replaces an empty one.
             partial.rmtree(missing_ok=True)
             partial.mkdir()
             build(partial)

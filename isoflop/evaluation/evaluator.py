@@ -96,10 +96,12 @@ class Evaluator:
     def caveats(self) -> tuple[Caveat, ...]:
         """What any score on these examples must say of them."""
         store, training = self.store, self.trained_on
-        overlap = list(data_caveats.of_overlap(store, self.chosen, training)) if training else []
-        for caveat in overlap:
+        found = list(data_caveats.of_overlap(store, self.chosen, training)) if training else []
+        if isinstance(head := self.learner.objective, Head):
+            found += self.kind.caveats(head, store)
+        for caveat in found:
             caveat.warn()
-        return *data_caveats.of_reading(store), *data_caveats.of_cuts(self.rows, store), *overlap
+        return *data_caveats.of_reading(store), *data_caveats.of_cuts(self.rows, store), *found
 
     @functools.cached_property
     def own_metrics(self) -> dict[str, Metric]:

@@ -55,7 +55,7 @@ class PromptReader:
         """
         suffix = documents.suffix(file)
         if self.tags and not input_format and conll.is_conll(file, self.encoding, plain_too=False):
-            layout = conll.Layout.of_words(file, self.encoding)
+            layout = conll.ConllColumns.of_words(file, self.encoding)
             found = layout.sentences(file, self.encoding, _Refusing())
             return (Prompt({"inputs": words}, words, None, f"{file}:{n}") for n, words, _ in found)
         if input_format is None and suffix not in tables.SUFFIXES:

@@ -8,7 +8,7 @@ from isoflop.data.dataset import Declaration, Example
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.metrics.entities import ENTITY_METRICS, OUTSIDE
 from isoflop.tasks.benchmarks.published import Published, Row, sizes
-from isoflop.tasks.tagged.conll import Layout
+from isoflop.tasks.tagged.conll import ConllColumns
 
 
 def _declared(name: str, types: Sequence[str], official: dict[str, int]) -> Declaration:
@@ -19,7 +19,7 @@ def _declared(name: str, types: Sequence[str], official: dict[str, int]) -> Decl
 
 
 class _Entities(Published):
-    layout: Layout
+    layout: ConllColumns
 
     def rows(
         self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
@@ -45,7 +45,7 @@ class Wnut17(_Entities):
         ("corporation", "creative-work", "group", "location", "person", "product"),
         sizes(3394, 1009, 1287),
     )
-    layout = Layout(width=2, word=0, tag=1)
+    layout = ConllColumns(width=2, word=0, tag=1)
 
     def patterns(self, split: str) -> Sequence[str]:
         # emerging.test.conll has several annotators' tags, and not the agreed ones.
@@ -61,7 +61,7 @@ class UniversalNerEnglish(_Entities):
     about = "People, organisations and places in English web text (Mayhew et al. 2024)."
     where_to_get = "The files are in github.com/UniversalNER/UNER_English-EWT."
     declaration = _declared("uner_en", ("PER", "ORG", "LOC"), {"test": 2077})
-    layout = Layout(width=5, word=1, tag=2)
+    layout = ConllColumns(width=5, word=1, tag=2)
 
     def patterns(self, split: str) -> Sequence[str]:
         return [f"uner/en_ewt-ud-{self._stored(split)}.iob2"]

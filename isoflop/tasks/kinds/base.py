@@ -4,10 +4,11 @@ import abc
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from isoflop import registry
+from isoflop.caveats import Caveat
 from isoflop.data.dataset import Declaration, Example, labelled
 from isoflop.data.rows.examples import UNLABELLED
 from isoflop.data.store import Record, TokenStore
@@ -165,6 +166,10 @@ class Kind(abc.ABC):
         """
         targets = (reference["target"] for reference in references)
         return best_constant(targets, lambda answer: score([answer] * len(references)))
+
+    def caveats(self, head: Head, store: TokenStore) -> Iterator[Caveat]:
+        """Yields what a reader of this head's scores on this split must know."""
+        return iter(())
 
     def metrics_named(
         self, names: Sequence[str], labels: Sequence[str], task: str = ""

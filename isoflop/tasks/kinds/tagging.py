@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Float
 
+from isoflop.caveats import Caveat
 from isoflop.data.dataset import Declaration, Example
 from isoflop.data.rows.examples import (
     UNLABELLED,
@@ -17,6 +17,7 @@ from isoflop.data.rows.examples import (
     HeadRows,
     joined_columns,
     padded,
+    reference_of,
 )
 from isoflop.data.rows.framing import Framing
 from isoflop.data.rows.truncation import split_between_words
@@ -48,8 +49,6 @@ from isoflop.tasks.kinds.base import (
 )
 from isoflop.tasks.prompts import Prompt
 from isoflop.tasks.tagged import text as tagged_text
-
-logger = logging.getLogger(__name__)
 
 _NO_TAG = "_"
 # The number of a tag that the head lacks. Its word is tagged and scored, and has no loss.
@@ -125,15 +124,23 @@ class TaggingKind(Kind):
         wanted = entity_types(task)
         spelt = {name.lower(): name for name in wanted}
         labels = [tag[:2] + spelt.get(tag[2:].lower(), tag[2:]) for tag in trained]
-        if not wanted & (known := entity_types(labels)):
-            return None
-        for names, cause in (
-            (known - wanted, "The task has no %s, so each that the model finds counts as wrong."),
-            (wanted - known, "The model knows no %s, so each counts as missed."),
-        ):
-            if names:
-                logger.warning(cause, ", ".join(sorted(names)))
-        return labels
+        return labels if wanted & entity_types(labels) else None
+
+    def caveats(self, head: Head, store: TokenStore) -> Iterator[Caveat]:
+        assert isinstance(head, Tagging)
+        name, listed = store.about["name"], store.about["labels"]
+        if {*listed} == {*head.labels} and not any(_UNSEEN in tags for tags in store["labels"]):
+            return
+        found = {tag for n in range(len(store)) for tag in reference_of(store, n)["target"] or ()}
+        names_of = entity_types if marks_entities(listed) else set
+        known = names_of(head.labels)
+        if extra := ", ".join(sorted(known - names_of({*found, *listed}))):
+            text = f"{name} has no {extra}, so each that the model finds counts as wrong."
+            yield Caveat("unshared_tags", text)
+        if missed := ", ".join(sorted(names_of(found) - known)):
+            yield Caveat(
+                "unshared_tags", f"{name}: the model knows no {missed}, so each is missed."
+            )
 
     def metrics(self, labels: Sequence[str]) -> Mapping[str, Metric]:
         return {**(ENTITY_METRICS if marks_entities(labels) else {}), "accuracy": word_accuracy}

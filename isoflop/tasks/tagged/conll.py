@@ -24,7 +24,7 @@ _NO_WORD = re.compile(r"\d+[-.]\d+")  # In CoNLL-U, "1-2" spans words and "1.1" 
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ConllColumns:
     """How many columns a file has, and which of them, from 0, hold the word and the tag.
 
     Attributes:

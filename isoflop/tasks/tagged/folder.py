@@ -21,7 +21,7 @@ from isoflop.tasks.columns import Columns
 from isoflop.tasks.kinds.tagging import TaggingKind
 from isoflop.tasks.remembered import Remembered
 from isoflop.tasks.tagged import conll, list_columns
-from isoflop.tasks.tagged.conll import Layout
+from isoflop.tasks.tagged.conll import ConllColumns
 from isoflop.tasks.tagged.list_columns import ListColumns
 from isoflop.tasks.tagged.tags import Sentence, TagSet
 
@@ -87,7 +87,7 @@ class TaggedFolder(FileDataset):
             tuple(ENTITY_METRICS) if marks_entities(labels) else ("accuracy",)
         )
         TaggingKind().metrics_named(metrics, labels)
-        if isinstance(layout, Layout):
+        if isinstance(layout, ConllColumns):
             text, label = str(layout.word + 1), layout.attribute or str((layout.tag or 0) + 1)
         else:
             text, label = layout.words, layout.tags
@@ -128,7 +128,7 @@ class TaggedFolder(FileDataset):
         self, split: str, warnings: ReadWarnings
     ) -> Iterator[tuple[epath.Path, Sentence]]:
         for file in self.files(split):
-            if isinstance(layout := self._layout, Layout):
+            if isinstance(layout := self._layout, ConllColumns):
                 layout = layout.of_file(file, self.encoding, may_lack_tags=split == "test")
             yield from ((file, one) for one in layout.sentences(file, self.encoding, warnings))
 
@@ -139,8 +139,8 @@ class TaggedFolder(FileDataset):
         return self.given.over(before)
 
     @functools.cached_property
-    def _layout(self) -> Layout | ListColumns:
-        find = ListColumns.find if self._are_lists else Layout.find
+    def _layout(self) -> ConllColumns | ListColumns:
+        find = ListColumns.find if self._are_lists else ConllColumns.find
         text = next(iter(self._columns.text or ()), None)
         return find(self.files(self._first)[0], self.encoding, text, self._columns.label)
 

@@ -35,14 +35,17 @@ def test_any_tagger_is_scored_by_the_names_of_its_tags_on_every_word(isoflop, vo
     (folder / "dev.conll").write_text("".join(files))
     flags = f"--gin.CHECKPOINT_PATH={tmp_path}/model", f"--gin.MIXTURE_OR_TASK_NAME={folder}"
 
-    ran = isoflop("eval", *flags, f"--gin.EVAL_OUTPUT_DIR={tmp_path}/scores")
-    assert "has no MISC" in ran.err
+    isoflop("eval", *flags, f"--gin.EVAL_OUTPUT_DIR={tmp_path}/scores")
     lines = (tmp_path / "scores/people.predictions.jsonl").read_text().splitlines()
     guesses = [json.loads(line)["prediction"] for line in lines]
     targets = [[word.split("/")[1] for word in one.split()] for one in SENTENCES]
     assert list(map(len, guesses)) == [24, 3, 5]  # A row holds six tokens.
     scores = json.loads((tmp_path / "scores/metrics.json").read_text())["people"]
     assert 0 < scores["f1"] == pytest.approx(100 * seqeval.metrics.f1_score(targets, guesses))
+    assert [one["text"] for one in scores["caveats"] if one["kind"] == "unshared_tags"] == [
+        "people has no MISC, so each that the model finds counts as wrong.",
+        "people: the model knows no ORG, so each is missed.",
+    ]
 
     # `infer` knows nothing of the task's numbering.
     results = list(map(json.loads, isoflop("infer", *flags).out.splitlines()))

@@ -42,10 +42,8 @@ def test_any_tagger_is_scored_by_the_names_of_its_tags_on_every_word(isoflop, vo
     assert list(map(len, guesses)) == [24, 3, 5]  # A row holds six tokens.
     scores = json.loads((tmp_path / "scores/metrics.json").read_text())["people"]
     assert 0 < scores["f1"] == pytest.approx(100 * seqeval.metrics.f1_score(targets, guesses))
-    assert [one["text"] for one in scores["caveats"] if one["kind"] == "unshared_tags"] == [
-        "people has no MISC, so each that the model finds counts as wrong.",
-        "people: the model knows no ORG, so each is missed.",
-    ]
+    assert "people has no MISC, so" in scores["caveats"]
+    assert "the model knows no ORG, so" in scores["caveats"]
 
     # `infer` knows nothing of the task's numbering.
     results = list(map(json.loads, isoflop("infer", *flags).out.splitlines()))

@@ -17,8 +17,8 @@ def summary_keywords(flags: GinFlags) -> dict[str, Any]:
     """`data_keywords`, with the `feature_lengths` that the flags set."""
     sources = gin_sources.collect(flags, ["runs/data.gin"])
     is_set = any("TASK_FEATURE_LENGTHS" in source.macros for source in sources)
-    *data, lengths = _resolved(flags, "%TASK_FEATURE_LENGTHS" if is_set else "None")
-    return _keywords(*data) | {"feature_lengths": lengths}
+    catalog, task, corpus, lengths = _resolved(flags, "%TASK_FEATURE_LENGTHS" if is_set else "None")
+    return _keywords(catalog, task, corpus) | {"feature_lengths": lengths}
 
 
 def import_modules(flags: GinFlags) -> None:

@@ -80,10 +80,8 @@ class PromptReader:
             place = f"standard input:{number}"
             if (input_format := input_format or _format_of(line, place)) == "lines":
                 yield self._of_line(line, place)
-            elif json_files.is_object(line):
-                yield from self.of_records([(place, json.loads(line, strict=False))], place)
             elif line.strip():
-                raise UserError(f"{place} is not a JSON object. {_AS_LINES}")
+                yield from self.of_records([(place, _as_object(line, place))], place)
 
     def of_records(
         self, records: Records, name: object, keys_tell: bool = True
@@ -164,6 +162,13 @@ def _format_of(line: str, place: str) -> str:
             "--input_format=lines if it is an input."
         )
     return "lines"
+
+
+def _as_object(line: str, place: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line, strict=False), dict):
+            return record
+    raise UserError(f"{place} is not a JSON object. {_AS_LINES}")
 
 
 def _texts(cells: Mapping[str, Any], text: Sequence[str], place: str) -> str | tuple[str, ...]:

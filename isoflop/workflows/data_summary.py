@@ -130,7 +130,8 @@ def summarise_data(
     job = dataclasses.replace(
         job, feature_lengths=job.feature_lengths | usual | dict(feature_lengths or {})
     )
-    splits, rows = {}, []
+    splits: dict[str, SplitSummary] = {}
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for split, (summary, sample) in read.items():
             if sample:
@@ -246,7 +247,8 @@ def _measured(summary: SplitSummary, store: TokenStore, learner: Learner | None)
     names = ("first", "second") if by_head else ("tokens", "inputs")
     lengths = sum(store[name].lengths() for name in names if name in store)
     spread = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
-    changes = {"lengths": dict(zip(("min", "median", "p95", "max"), spread, strict=True))}
+    named = dict(zip(("min", "median", "p95", "max"), spread, strict=True))
+    changes: dict[str, Any] = {"lengths": named}
     if learner:
         rows = _rows_of(store, learner)
         changes["cut"] = int(np.count_nonzero(rows.tokens_cut))

@@ -1,5 +1,6 @@
 import datetime
 import json
+import operator
 
 import pandas as pd
 import pytest
@@ -39,6 +40,16 @@ def test_every_row_of_a_table_is_an_input_and_keeps_its_cells(tmp_path, name, co
     found = prompts(tmp_path, content, name)
     assert [prompt.texts for prompt in found] == TEXTS
     assert [prompt.record for prompt in found] == TABLE.to_dict("records")
+
+
+def test_a_typed_line_is_answered_before_the_next_is_read():
+    reader = PromptReader(Columns(), Remembered())
+    assert [prompt.texts for prompt in reader.of_typed(["a\n", "\n"], None)] == ["a", ""]
+    lines = iter(['{"text": "a"}\n', "\n", "b\n"])
+    typed = reader.of_typed(lines, None)
+    assert (next(typed).texts, operator.length_hint(lines)) == ("a", 2)
+    with pytest.raises(UserError, match="standard input:3 is not a JSON object"):
+        next(typed)
 
 
 def test_cells_that_json_lacks_can_still_be_written(tmp_path):

@@ -197,7 +197,7 @@ class Grid:
 
     def _comparable_losses(self) -> dict[Series, HeldOutLoss]:
         """Returns the held-out loss of each size of each arm whose sizes it can rank."""
-        losses = {}
+        losses: dict[Series, HeldOutLoss] = {}
         for name in self.design.arm_names if self.design.num_sizes > 1 else ():
             found = {
                 one: loss

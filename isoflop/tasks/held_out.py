@@ -53,7 +53,8 @@ def identity(held: Mapping[str, Marks]) -> dict[str, str]:
 @functools.lru_cache(maxsize=64)
 def _by_group(store: TokenStore, named: tuple[str, ...] | None) -> Marks:
     """Where the ties join nearly all examples, the loosest are dropped until they do not."""
-    for ties in itertools.chain([[named]] if named else [], _ties(store)):
+    own: list[list[Ties]] = [[named]] if named else []
+    for ties in itertools.chain(own, _ties(store)):
         if (held := _whole_groups(_groups(ties))) is not None:
             return held
     return _rows(len(store))
@@ -71,8 +72,8 @@ def _named_groups(source: Source, store: TokenStore) -> tuple[str, ...] | None:
             raise UserError(
                 f"{store.about['name']} names {len(groups):,} groups for {len(store):,} examples."
             )
-        storage.write_json(file, groups)
-    return tuple(json.loads(file.read_bytes()))
+        storage.write_json(file, {"groups": groups})
+    return tuple(json.loads(file.read_bytes())["groups"])
 
 
 def _ties(store: TokenStore) -> Iterator[list[Ties]]:

@@ -28,7 +28,8 @@ def scores(*values):
     ("by_rate", "best"),
     [
         ([(60, 61, 62), (75, 76, 77), (85, 62, 64), (50, 51, 52)], 3e-4),
-        ([(70, 71, 72), (79, 80, 81), (79.5, 80.5, 81.5), (50, 51, 52)], 3e-4),
+        ([(70, 71, 72), (79, 80, 81), (81.5, 80.5, 79.5), (50, 51, 52)], 3e-4),
+        ([(60, 70, 80), (69, 79, 89), (71, 81, 91), (40, 50, 60)], 1e-3),
         ([(70, 71, 72), (75, 76, 77), (84, 85, 86), (DIVERGED,) * 3], 1e-3),
         ([(70, 71, 72), (78, 78, 78), (80, 80, 80), (COLLAPSED,) * 3], 3e-4),
         ([(85, 85, 86), (88, 88, 89), (93, 93, COLLAPSED), (COLLAPSED,) * 3], 3e-4),
@@ -36,8 +37,8 @@ def scores(*values):
         ([(100, 100)] * 4, 3e-4),
         ([(DIVERGED, DIVERGED)] * 4, 1e-4),
     ],
-    ids=["lucky seed", "by a cliff", "clearly best", "just below a collapse", "one collapse",
-         "one divergence", "flat", "hopeless"],
+    ids=["lucky seed", "by a cliff", "best on every seed", "clearly best",
+         "just below a collapse", "one collapse", "one divergence", "flat", "hopeless"],
 )  # fmt: skip
 def test_the_choice_is_good_across_seeds_and_beside_its_neighbours(by_rate, best):
     assert choose({r: scores(*its) for r, its in zip(RATES, by_rate, strict=True)}).rate == best

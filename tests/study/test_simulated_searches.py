@@ -78,12 +78,13 @@ def coverage(trials, risk):
         arm = Arm(chance, risk)
         place = arm.search(held_out)["ours"]
         (right,), _ = arm.runs([place], validation)
+        resampled = np.einsum("se,ed->sd", right * 1.0, draws)  # BLAS would start threads.
         shared = OPTIONAL | {"arm": name, "budget": 1, "task": "t", "metric": "accuracy"}
         rows = [
             shared | {"pretrain_seed": seed, "finetune_seed": 0, "examples": EXAMPLES,
                       "value": 100 * own.mean(), "example_error": redrawn.std(),
                       "resamples": resamples.packed(redrawn)}
-            for seed, (own, redrawn) in enumerate(zip(right, right @ draws, strict=True))
+            for seed, (own, redrawn) in enumerate(zip(right, resampled, strict=True))
         ]  # fmt: skip
         return uncertainty.estimate(rows, name), arm.truth[place]
 

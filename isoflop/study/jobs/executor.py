@@ -167,7 +167,7 @@ class JobExecutor:
             stopping.check()
             if not hosts.on_first(functools.partial(job.is_finished, self.folder)):
                 logger.info("%s: %s", job.title, self(job))
-        return f"{sum(isinstance(job, ReadoutJob) for job in group.jobs)} more trials"
+        return "done"
 
     def _extend_grids(self, job: ExtendGridsJob) -> str:
         grids = extended(map(self._scores_of, job.sweeps))

@@ -158,20 +158,32 @@ def _steadiest(
 ) -> int:
     """Of the rates that may be as good as the best, returns the one with the best neighbourhood.
 
-    `error` stands in for the standard error where no rate has two healthy seeds to show it.
+    `error` stands in for the standard error where too few trials are healthy to show it.
     """
     means, sound = merits.mean(axis=1), healthy.sum(axis=1)
     if not sound.any():
         return int(means.argmax())
-    if freedom := np.maximum(sound - 1, 0).sum():
-        squares = sum(row.var() * row.size for row in map(np.extract, healthy, merits) if row.size)
-        error = math.sqrt(squares / freedom / merits.shape[1])
+    if (measured := _standard_error(merits, healthy)) is not None:
+        error = measured
     places = range(len(means))
     best = max(places, key=lambda place: (means[place], sound[place]))
-    near = (means >= means[best] - _TOLERANCE * error) & (sound >= sound[best])
-    around = np.correlate(np.pad(means, 1, mode="edge"), _NEIGHBOURHOOD).round(9)
+    near = (means >= means[best] - _TOLERANCE * error - 1e-9) & (sound >= sound[best])
+    # Beyond an edge, falling scores are taken to go on falling, and rising ones to level off.
+    level, onwards = np.pad(means, 1, "edge"), np.pad(means, 1, "reflect", reflect_type="odd")
+    around = np.correlate(np.minimum(level, onwards), _NEIGHBOURHOOD).round(9)
     # A tie goes to the lowest that is not at an edge, so that a flat grid is not extended.
     return max((n for n in places if near[n]), key=lambda n: (around[n], n in places[1:-1]))
+
+
+def _standard_error(
+    merits: Float[np.ndarray, "rates seeds"], healthy: Bool[np.ndarray, "rates seeds"]
+) -> float | None:
+    """Of a rate's mean, without what a seed's luck does to all rates alike."""
+    rates, seeds = (np.eye(n)[at] for n, at in zip(healthy.shape, healthy.nonzero(), strict=True))
+    effects = np.hstack([rates, seeds])
+    fit, _, rank, _ = np.linalg.lstsq(effects, merits[healthy])
+    left, freedom = merits[healthy] - effects @ fit, len(effects) - rank
+    return math.sqrt(left @ left / freedom / healthy.shape[1]) if freedom else None
 
 
 def _arrays(

@@ -13,7 +13,7 @@ from isoflop.analysis import ledger, task_verdicts, verdicts
 from isoflop.analysis.caveat_notes import CaveatNotes, labels_of, shared_labels
 from isoflop.analysis.ledger import Ledger
 from isoflop.analysis.notes import StudyNotes
-from isoflop.analysis.report.tables import Table
+from isoflop.analysis.report.tables import ReportTable
 from isoflop.analysis.results import COUNTED, PUBLISHED, RELEASED_PROTOCOL, completed
 from isoflop.analysis.statistics.estimates import Estimate
 from isoflop.analysis.statistics.multipliers import Multiplier, multipliers
@@ -137,7 +137,7 @@ class Analysis:
         meaning = f'"{MEAN.capitalize()}" is {task_verdicts.mean_subject(self.points)}.'
         return [" ".join([meaning, *task_verdicts.unbeaten_sentences(self.unbeaten)])]
 
-    def task_tables(self) -> Iterator[Table]:
+    def task_tables(self) -> Iterator[ReportTable]:
         columns = (
             "arm",
             "model",
@@ -161,9 +161,9 @@ class Analysis:
                 title += f", with a trivial baseline of {mine[0].trivial:.1f}"
             notes = [f"Caveats of every row: {', '.join(shared)}."] * bool(shared)
             notes += self._mean_notes() if task == MEAN else []
-            yield Table(title, columns, rows, notes).without_empty_columns()
+            yield ReportTable(title, columns, rows, notes).without_empty_columns()
 
-    def score_table(self) -> Table:
+    def score_table(self) -> ReportTable:
         """All tasks side by side, as a paper has them."""
         marks = self._caveat_notes.marks
         shared = {t: shared_labels([p for p in self.points if p.task == t]) for t in self.tasks}
@@ -188,27 +188,27 @@ class Analysis:
         columns = ("arm", "model", "read-out", "FLOPs", *titles.values())
         title = "Scores, with 95% intervals"
         notes = [*self._mean_notes(), *self.caveat_notes]
-        return Table(title, columns, rows, notes).without_empty_columns()
+        return ReportTable(title, columns, rows, notes).without_empty_columns()
 
-    def multiplier_table(self) -> Table:
+    def multiplier_table(self) -> ReportTable:
         rows = [
             (task, *map(verdicts.multiplier_text, by_arm.values()))
             for task, by_arm in self.multipliers.items()
             if by_arm
         ]
         title = f"How many times an arm's FLOPs {self.reference} takes to reach its score"
-        return Table(
+        return ReportTable(
             title, ("task", *self.multipliers[self.overall_task]), rows, self._mean_notes()
         )
 
-    def ledger_table(self) -> Table:
+    def ledger_table(self) -> ReportTable:
         rows = [
             (stage, flops_text(its["flops"]), f"{its['device_hours']:.3g}",
              "" if its["kwh"] is None else f"{its['kwh']:.3g}", ", ".join(its["devices"]))
             for stage, its in self.spent.items()
         ]  # fmt: skip
         columns = ("stage", "FLOPs", "device-hours", "kWh", "devices")
-        return Table("What was spent", columns, rows).without_empty_columns()
+        return ReportTable("What was spent", columns, rows).without_empty_columns()
 
     def summary(self) -> dict[str, Any]:
         """Returns the content of summary.json. It has no times, so that a rerun gives the same."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from isoflop import settings
-from isoflop.analysis.report.tables import Table
+from isoflop.analysis.report.tables import ReportTable
 from isoflop.analysis.terms import flops_text
 from isoflop.storage import PathLike
 from isoflop.study import notes
@@ -48,7 +48,7 @@ class PlanSummary:
         most_added_flops: what the search may take besides, if it extends its grids all it can.
     """
 
-    table: Table
+    table: ReportTable
     notes: Sequence[str]
     flops: dict[str, float]
     pretraining_jobs: tuple[int, int]
@@ -169,7 +169,7 @@ class Plan:
 
     def summary(self) -> PlanSummary:
         design = self.design
-        table = Table(
+        table = ReportTable(
             f"Plan: seeds {', '.join(map(str, design.seeds))}; {design.readout.method} on "
             f"{', '.join(design.tasks)}",
             ("arm", "model", "budget", "FLOPs", "steps", "epochs"),

@@ -13,7 +13,7 @@ from etils import epath
 from markdown_it import MarkdownIt
 
 import isoflop as package
-from isoflop.analysis.report.tables import Table
+from isoflop.analysis.report.tables import ReportTable
 from isoflop.analysis.results import write_results
 from isoflop.errors import UserError
 from tests.made_up.studies import curve
@@ -146,7 +146,7 @@ def test_names_stay_text_everywhere(load, isoflop, tmp_path, name):
 
 
 def test_latex_reads_names_as_text():
-    latex = Table("50%", ["a_b", "±"], [["[x] & $y$", r"\input{z} -1"]]).latex()
+    latex = ReportTable("50%", ["a_b", "±"], [["[x] & $y$", r"\input{z} -1"]]).latex()
     assert r"\caption{50\%}" in latex
     assert r"a\_b & $\pm$ \\" in latex
     assert r"{[}x{]} \& \$y\$ & \textbackslash{}input\{z\} $-$1 \\" in latex
@@ -154,7 +154,7 @@ def test_latex_reads_names_as_text():
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
 def test_latex_sets_the_tables(tmp_path):
-    table = Table(" ".join(NAMES), ["arm", "2×64 ± é `"], [[name, name] for name in NAMES])
+    table = ReportTable(" ".join(NAMES), ["arm", "2×64 ± é `"], [[name, name] for name in NAMES])
     start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
     (tmp_path / "paper.tex").write_text(start + table.latex() + r"\end{document}")
     ran = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True)

@@ -15,7 +15,7 @@ _LATEX = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class ReportTable:
     """`notes` go below it, and explain the marks in its cells."""
 
     title: str
@@ -23,10 +23,10 @@ class Table:
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
 
-    def without_empty_columns(self) -> "Table":
+    def without_empty_columns(self) -> "ReportTable":
         kept = [n for n in range(len(self.columns)) if any(row[n] for row in self.rows)]
         columns, *rows = ([row[n] for n in kept] for row in (self.columns, *self.rows))
-        return Table(self.title, columns, rows, self.notes)
+        return ReportTable(self.title, columns, rows, self.notes)
 
     def markdown(self) -> str:
         head, *body = (" | ".join(map(_markdown, row)) for row in (self.columns, *self.rows))

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 
 from isoflop.data.readers.tables import normal
-from isoflop.errors import UserError
+from isoflop.errors import UserError, printable
 from isoflop.tasks.columns import ANSWERS, Columns, flag
 from isoflop.tasks.kinds import Kind, kind_named
 from isoflop.tasks.kinds.classification import ClassificationKind
@@ -82,7 +82,10 @@ class Labels:
             return cell
         if (name := self.names.get(name, name)) not in self.classes:
             listed = ", ".join(self.classes[:20]) + ", …" * (len(self.classes) > 20)
-            raise ValueError(f"the label {name!r} is not in the training set, which has {listed}.")
+            raise ValueError(
+                f"the label {name!r} is not in the training set, which has {printable(listed)}. If "
+                f"labels are text to write, pass {flag('kind', GenerationKind.name)}."
+            )
         return name
 
     def _number(self, cell: str) -> float:
@@ -196,7 +199,7 @@ def _classes(
         raise UserError(f"{file} has only the label {ordered[0]!r}.")
     if len(ordered) == 2 and positive is not None:
         if label_name(positive) not in ordered:
-            raise UserError(f"Columns.positive must be {' or '.join(ordered)}.")
+            raise UserError(f"Columns.positive must be {printable(' or '.join(ordered))}.")
         ordered.sort(key=label_name(positive).__eq__)
     elif len(ordered) == 2 and not declared:
         ordered.sort(key=_positive_of(ordered, counts).__eq__)

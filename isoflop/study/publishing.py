@@ -41,7 +41,7 @@ def publish_report(plan: Plan) -> Report | None:
         _publish(plan, place, table, data | drawn | (made.contents if made else {}))
     if place != plan.folder.path:
         logger.info("%s keeps its earlier results until this study is finished.", plan.folder.path)
-    return made and Report(made.analysis, [place / name for name in made.to_look_at])
+    return Report(made.analysis, [place / name for name in made.to_look_at]) if made else None
 
 
 @contextlib.contextmanager

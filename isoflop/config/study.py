@@ -8,9 +8,11 @@ from isoflop.config import effects, gin_config, gin_sources
 from isoflop.config.configurables import StudyBindings
 from isoflop.config.gin_config import Resolved
 from isoflop.config.gin_flags import GinFlags
-from isoflop.config.gin_sources import GinSource
+from isoflop.config.gin_sources import GinSource, Rank
 from isoflop.errors import UserError
 from isoflop.study.design import ArmSettings, Design
+from isoflop.study.idle import idle_settings
+from isoflop.workflows.jobs import FineTuning
 
 _BASE = ("runs/study.gin",)
 _SET_BY_THE_STUDY = {
@@ -48,6 +50,7 @@ def resolve_study(flags: GinFlags) -> ResolvedStudy:
             try:
                 job, own = (gin_config.resolve(sources, macro) for macro in ("PRETRAINING", "JOB"))
                 _check_own_lines(job, own, shared)
+                _refuse_idle_lines(own, [own.value.readout], of_arm=True)
             except UserError as error:
                 raise UserError(f"In the arm {name}: {error}") from None
             arms.append(
@@ -56,6 +59,7 @@ def resolve_study(flags: GinFlags) -> ResolvedStudy:
             traces += [job.trace, own.trace]
             every_source += sources
     effects.require_effects(traces, shared.trace.users_lines, " on any arm")
+    _refuse_idle_lines(shared, [arm.readout for arm in arms], of_arm=False)
     return ResolvedStudy(
         Design.of(study, arms), study.model_dir, tuple(dict.fromkeys(every_source))
     )
@@ -81,3 +85,15 @@ def _check_own_lines(job: Resolved, own: Resolved, shared: Resolved) -> None:
         mine, everyones = (getattr(study.value, field.name) for study in (own, shared))
         if field.name not in ("readout", "budgets") and mine != everyones:
             raise UserError(f"all arms share {field.name.upper()}. Set it outside ARMS.")
+
+
+def _refuse_idle_lines(study: Resolved, readouts: Sequence[FineTuning], of_arm: bool) -> None:
+    """A file's line may be a default that another file or a flag makes idle."""
+    macros = {binding.macro: line for binding, line in study.trace.in_force.items()}
+    for keyword, idle in idle_settings(study.value, readouts).items():
+        line, cause = macros[keyword.upper()], macros[idle.cause.upper()]
+        if line.source.packaged or line.unsets or line.source.of_arm != of_arm:
+            continue
+        if not line.source.folder or cause.source == line.source or cause.source.rank == Rank.RUN:
+            why = idle.why.format(cause.binding)
+            raise UserError(f"{line.place}: {line.binding} has no effect: {why}. Remove it.")

@@ -32,14 +32,14 @@ from isoflop.tasks.sources import Source
 class Evaluator:
     """Predicts and scores the examples of `store` that `chosen` marks.
 
-    `trained_on` is the training set in which to look for those examples.
+    `trained_on` are the training sets in which to look for those examples.
     """
 
     learner: Learner
     source: Source
     store: TokenStore
     chosen: Bool[np.ndarray, " examples"]
-    trained_on: TokenStore | None = None
+    trained_on: tuple[TokenStore, ...] = ()
 
     @classmethod
     def of(
@@ -48,7 +48,7 @@ class Evaluator:
         source: Source,
         store: TokenStore,
         first: int | None,
-        trained_on: TokenStore | None = None,
+        trained_on: tuple[TokenStore, ...] = (),
     ) -> "Evaluator":
         """Makes an evaluator of the `first` so many examples, or of all.
 
@@ -95,12 +95,13 @@ class Evaluator:
     @functools.cached_property
     def caveats(self) -> tuple[Caveat, ...]:
         """What any score on these examples must say of them."""
-        store, training = self.store, self.trained_on
-        found = list(data_caveats.of_overlap(store, self.chosen, training)) if training else []
+        store, texts = self.store, ["inputs"] if self.kind.has_head else ["inputs", "targets"]
+        found = list(data_caveats.of_overlap(store, self.chosen, self.trained_on))
         if isinstance(head := self.learner.objective, Head):
             found += self.kind.caveats(head, store)
         for caveat in found:
             caveat.warn()
+        found += data_caveats.of_unknown_tokens(store, self.learner.ids.unk, texts)
         return *data_caveats.of_reading(store), *data_caveats.of_cuts(self.rows, store), *found
 
     @functools.cached_property

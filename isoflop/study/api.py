@@ -15,6 +15,7 @@ from isoflop.models.presets import with_size_of
 from isoflop.objectives import PretrainingObjective
 from isoflop.storage import PathLike
 from isoflop.study.design import ArmSettings, Design, SharedSettings
+from isoflop.study.idle import idle_settings
 from isoflop.study.plan import PlanSummary, plan_study
 from isoflop.study.runner import run_study
 from isoflop.tasks.catalog import Catalog
@@ -118,6 +119,7 @@ class Study:
         **settings: Unpack[StudyOptions],
     ) -> None:
         given = options.checked(settings, StudyOptions)
+        named = dict(given)
         if not isinstance(arms, Mapping) or not all(isinstance(name, str) for name in arms):
             raise UserError(f'Give each arm a name, as in arms={{"mlm": objective}}, not {arms!r}.')
         if missing := [name for name in ("budgets", "tasks") if name not in given]:
@@ -142,8 +144,12 @@ class Study:
             for one_size in sizes or [ArmOptions()]:
                 try:
                     resolved.append(_arm_settings(name, arm, one_size, given, shared))
+                    _refuse_idle(
+                        arm.settings if isinstance(arm, Arm) else {}, shared, resolved[-1:]
+                    )
                 except UserError as error:
                     raise UserError(f"In the arm {name}: {error}") from None
+        _refuse_idle(named, shared, resolved)
         self._design = Design.of(shared, resolved)
 
     @options.api_call(StudyOptions)
@@ -197,6 +203,14 @@ def _arm_settings(
     budgets = dataclasses.replace(shared, budgets=given["budgets"]).budgets
     pretraining = options.pretraining_job(arm.objective, **keywords)
     return ArmSettings(name, pretraining, _readout(given), budgets)
+
+
+def _refuse_idle(
+    given: Mapping[str, Any], shared: SharedSettings, arms: Sequence[ArmSettings]
+) -> None:
+    for keyword, idle in idle_settings(shared, [arm.readout for arm in arms]).items():
+        if given.get(keyword) is not None:
+            raise UserError(f"{keyword} has no effect: {idle.why.format(idle.cause)}. Remove it.")
 
 
 def _overridden(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from isoflop.study.fairness import require_alike
 from isoflop.training import own_code, user_code
 from isoflop.version import __version__
 from isoflop.workflows.jobs import FineTuning, Pretraining, TrainingJob
+from isoflop.workflows.jobs.finetuning import refuse_idle_fields
 
 T = TypeVar("T", bound=TrainingJob)
 
@@ -176,6 +177,7 @@ class Design(SharedSettings):
         for name, (_, flops) in (self.fixed_points or {}).items():
             free = name.strip() == name and name not in ("", BASELINE, *names)
             self.require("fixed_points", free and flops > 0, "named unlike any arm, with FLOPs")
+        refuse_idle_fields([arm.readout for arm in self.arms])
         require_alike("corpus", self.variables, [(arm.name, arm.corpus) for arm in self.arms])
         require_alike("protocol", self.variables, [(arm.name, arm.protocol) for arm in self.arms])
 

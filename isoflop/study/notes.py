@@ -12,7 +12,10 @@ from isoflop.tasks.catalog import Catalog
 from isoflop.training import own_code
 from isoflop.training.run import Run
 
-_FOLLOWS_FROM_OBJECTIVE = ("objective.", "code.", "training.duration.", "data.window")
+_FOLLOWS_FROM_OBJECTIVE = (
+    "objective.", "code.", "training.duration.", "data.window", "data.separate_documents",
+    "data.every_script",
+)  # fmt: skip
 
 
 def about(grid: Grid, points: Sequence[GridPoint]) -> list[str]:

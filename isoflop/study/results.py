@@ -12,7 +12,7 @@ from isoflop.analysis import results
 from isoflop.analysis.ledger import Entry, Ledger, Stage
 from isoflop.analysis.notes import UNFINISHED, StudyNotes
 from isoflop.errors import UserError
-from isoflop.study.grid import GridPoint, along_trunks
+from isoflop.study.grid import GridPoint, Readout, along_trunks
 from isoflop.study.jobs import cost
 from isoflop.study.jobs.job import run_folders
 from isoflop.study.plan import Plan
@@ -60,7 +60,7 @@ def _rows(plan: Plan, point: GridPoint, unshared: Unshared) -> Iterator[dict[str
         if finished := folder.scores(name := folder.readout(point, readout)):
             evaluator = readout.built.evaluator
             found = *plan.builder.caveats(readout.spec), *unshared.caveats(point, readout)
-            found += (_KEPT,) * folder.is_kept(point)
+            found += (_KEPT,) * folder.is_kept(point) + tuple(_at_edge(plan, point, readout))
             diverged = {metric: {"value": math.nan} for metric in evaluator.metrics}
             for metric, scores in (finished["scores"] or diverged).items():
                 yield results.OPTIONAL | shared | scores | {
@@ -76,6 +76,14 @@ def _rows(plan: Plan, point: GridPoint, unshared: Unshared) -> Iterator[dict[str
                     "caveats": caveats.to_cell(found),
                     "finetune_run": name,
                 }  # fmt: skip
+
+
+def _at_edge(plan: Plan, point: GridPoint, readout: Readout) -> Iterator[caveats.Caveat]:
+    for sweep, result in plan.sweep_results().items():
+        for what, _, choice in result.choices() if point.series in sweep.series else ():
+            if choice.is_at_edge and what in ("pretraining", readout.name):
+                text = f"The learning rate for {what} is at the edge of those tried."
+                yield caveats.Caveat("rate_at_edge", text)
 
 
 def _outcome(status: str, value: float) -> dict[str, Any]:

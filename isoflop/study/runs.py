@@ -209,7 +209,7 @@ class RunBuilder:
             evaluator, held_out = held_out, None
         else:
             learner = tuning.run.learner
-            scored = store(spec.split), spec.max_examples, store("train")
+            scored = store(spec.split), spec.max_examples, (store("train"),)
             evaluator = self._evaluator(learner, source, *scored)
         modules = job.catalog.modules or () if evaluator.own_metrics else ()
         return ReadoutRun(tuning, evaluator, held_out, user_code.fingerprints(modules=modules))

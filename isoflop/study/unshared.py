@@ -64,6 +64,10 @@ def _handicaps(point: GridPoint, readout: Readout) -> Iterator[Caveat]:
     if point.spec.budget and pretrained.stacks == "encoder_decoder" and isinstance(objective, Head):
         text = "The head reads its encoder, and not the decoder that took a share of its FLOPs."
         yield Caveat("unused_decoder", text)
+    is_causal = not (pretrained.has_encoder or pretrained.prefix_attention)
+    if point.spec.budget and is_causal and model.has_encoder and objective.method == "probe":
+        text = "A probe reads it in both directions, and its frozen weights learned only one."
+        yield Caveat("frozen_causal", text)
     wanted = readout.spec.settings.input_length(model)
     if objective.input_length < wanted:
         text = f"Its positions allow inputs of {objective.input_length} tokens, not {wanted}."

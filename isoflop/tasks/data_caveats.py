@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Bool
@@ -18,6 +18,7 @@ CUT_ADVICE = "TASK_FEATURE_LENGTHS sets the length, or in a study FINETUNE_FEATU
 
 # A scored split may lose this many rows, or this share of them if that is more.
 _FEW_ROWS, _FEW_SHARE = 5, 0.01
+_SEGMENTS = ("first", "second", "choices")
 _COUNTED_NOTE = re.compile(r"(.+?) \(([\d,]+)\): ")
 
 
@@ -91,11 +92,23 @@ def of_training(rows: ExampleRows, store: TokenStore) -> Iterator[Caveat]:
     yield from of_unlearnable(rows, store)
 
 
-def of_overlap(
-    store: TokenStore, chosen: Bool[np.ndarray, " examples"], training: TokenStore
+def of_unknown_tokens(
+    store: TokenStore, unknown_id: int, fields: Sequence[str]
 ) -> Iterator[Caveat]:
-    """Counts the `chosen` examples whose input, as tokens, is also a training example's."""
-    if seen := np.count_nonzero(_also_in(store, training) & chosen):
+    """A vocabulary that was made for another language may spell little of a task."""
+    unknown = sum(store[name].count(unknown_id) for name in fields)
+    if unknown > _FEW_SHARE * (total := sum(store[name].total for name in fields)):
+        text = (
+            f"{_title(store)}: {unknown / total:.1%} of the tokens are unknown to the vocabulary."
+        )
+        yield Caveat("unknown_tokens", text)
+
+
+def of_overlap(
+    store: TokenStore, chosen: Bool[np.ndarray, " examples"], training: Sequence[TokenStore]
+) -> Iterator[Caveat]:
+    """Counts the `chosen` examples whose texts, as tokens, are also a training example's."""
+    if seen := np.count_nonzero(np.any([_also_in(store, one) for one in training], 0) & chosen):
         yield Caveat(
             "overlap",
             f"{_title(store)}: {seen:,} of {np.count_nonzero(chosen):,} examples are also in the "
@@ -105,10 +118,18 @@ def of_overlap(
 
 @functools.lru_cache(maxsize=64)
 def _also_in(store: TokenStore, training: TokenStore) -> Bool[np.ndarray, " examples"]:
-    scored = [tokens.tobytes() for tokens in store["inputs"]]
+    ours, theirs = ([n for n in _SEGMENTS if n in one] for one in (store, training))
+    # Another task's inputs have another prefix, but its segments do not.
+    other_task = store.about["name"] != training.about["name"]
+    names = ours if other_task and ours and ours == theirs else ["inputs"]
+
+    def texts(one: TokenStore) -> Iterator[tuple[bytes, ...]]:
+        return zip(*((tokens.tobytes() for tokens in one[name]) for name in names), strict=True)
+
+    scored = list(texts(store))
     # Only the scored split is held in memory: a training set can have tens of millions of rows.
-    shared = set(scored).intersection(tokens.tobytes() for tokens in training["inputs"])
-    return np.array([tokens in shared for tokens in scored])
+    shared = set(scored).intersection(texts(training))
+    return np.array([one in shared for one in scored])
 
 
 def _title(store: TokenStore) -> str:

@@ -25,6 +25,7 @@ from isoflop.data.store import Field, TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.tasks.sources import Source
+from isoflop.training import own_code, user_code
 
 Unit = Literal["groups", "rows"]
 Marks = Bool[np.ndarray, " examples"]
@@ -64,7 +65,8 @@ def _named_groups(source: Source, store: TokenStore) -> tuple[str, ...] | None:
     """They are cached, since reading them may take as long as tokenising did."""
     if not isinstance(source, Dataset) or type(source).groups is Dataset.groups:
         return None
-    key = settings.fingerprint([store.fingerprint, source.source_fingerprint("train")])
+    code = own_code.of_tokens(labelled=True) | user_code.fingerprints(type(source))
+    key = settings.fingerprint([code, store.fingerprint, source.source_fingerprint("train")])
     file = storage.cache_dir() / "groups" / f"{key}.json"
     if not file.exists():
         groups = list(map(str, source.groups("train") or ()))

@@ -5,7 +5,7 @@ import contextvars
 import functools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -140,6 +140,17 @@ def store_of(
         storage.build_once(folder, build)
     own.rmtree(missing_ok=True)
     return TokenStore(folder)
+
+
+def cached_stores(fingerprints: Collection[str]) -> list[TokenStore]:
+    """Returns those of the cache's token stores that have these fingerprints."""
+    found = {}
+    for file in (storage.cache_dir() / "stores").glob(f"[!.]*/{store.MANIFEST_NAME}"):
+        with contextlib.suppress(UserError):  # Another's may be damaged, or of a newer version.
+            fingerprint = storage.read_versioned(file, store.FORMAT_VERSION)["fingerprint"]
+            if fingerprint in fingerprints and fingerprint not in found:
+                found[fingerprint] = TokenStore(file.parent)
+    return list(found.values())
 
 
 def fetch(prepared: TokenStore) -> None:

@@ -15,26 +15,27 @@ from isoflop import settings, storage
 
 # Each name is a module or a package, and the longest that matches decides.
 _NO_NUMBERS = (
-    "__main__", "analysis", "cli", "config", "corpus", "data.beam_pipeline", "data.line_output",
-    "data.workers", "errors", "examples", "extend", "interop", "launch", "logs", "registry",
-    "settings", "storage", "study", "training.checkpointing", "training.cost.accelerators",
-    "training.cost.conventions", "training.cost.hardware_plan", "training.distributed.hosts",
-    "training.distributed.stopping", "training.doctor", "training.live_code", "training.logs",
-    "training.own_code", "training.run_folder", "training.user_code", "version", "workflows",
-    "workflows.jobs.evaluation", "workflows.jobs.inference",
+    "__init__", "__main__", "analysis", "caveats", "cli", "config", "corpus", "data.beam_pipeline",
+    "data.line_output", "data.workers", "errors", "examples", "extend", "interop", "launch", "logs",
+    "registry", "settings", "storage", "study", "tasks.data_caveats", "training.checkpointing",
+    "training.cost.accelerators", "training.cost.conventions", "training.cost.hardware_plan",
+    "training.distributed.hosts", "training.distributed.stopping", "training.doctor",
+    "training.live_code", "training.logs", "training.own_code", "training.run_folder",
+    "training.user_code", "version", "workflows", "workflows.jobs.evaluation",
+    "workflows.jobs.inference", "workflows.jobs.scored_text",
 )  # fmt: skip
 # These reach a job only through its tokens, which its key hashes.
-_TOKENS = (
-    "data.dataset", "data.file_dataset", "data.readers", "data.sentences", "data.tokenizers",
-    "tasks",
-)  # fmt: skip
+_TOKENS = ("data.dataset", "data.file_dataset", "data.readers", "data.tokenizers", "tasks")
 _READOUT = (
     "analysis.statistics.resamples", "contrib", "evaluation", "metrics", "models.beam_search",
-    "models.decoding", "tasks.held_out", "tasks.kinds", "workflows.jobs.finetuning",
+    "models.decoding", "tasks.held_out", "tasks.kinds", "tasks.seqio.datasets",
+    "workflows.jobs.finetuning",
 )  # fmt: skip
+# A tokeniser also gives a run its special ids, the starts of words and the text of an answer.
 _TRAINING = (
-    "study.jobs.executor", "study.runs", "study.trunk", "tasks.mixing", "tasks.seqio.stream",
-    "tasks.training_data", "training.checkpointing.checkpoints", "workflows.jobs",
+    "data.tokenizers.imported_pieces", "data.tokenizers.sentence_pieces", "study.jobs.executor",
+    "study.runs", "study.trunk", "tasks.mixing", "tasks.seqio.stream", "tasks.training_data",
+    "training.checkpointing.checkpoints", "workflows.jobs",
 )  # fmt: skip
 _SEARCH = ("study.search", "study.sizes", "workflows.jobs.validation")
 _ROLES = {
@@ -92,9 +93,10 @@ def of_search() -> dict[str, str]:
 
 def of_tokens(labelled: bool) -> dict[str, str]:
     """Returns those that turn a corpus's files, or a `labelled` task's, into a token store."""
-    more = ["data.store", "data.vocabulary", "data.token_ids"]
+    more = ["data.store", "data.vocabulary", "data.token_ids", "data.tokenizers", "data.sentences"]
+    more += ["tasks.seqio.datasets"]
     more += ["tasks.kinds", "contrib", "data.rows.examples"] * labelled
-    return _of([*_with_role("tokens"), *_within(more)])
+    return _of({*_with_role("tokens"), *_within(more)})
 
 
 def edited() -> list[str]:

@@ -42,7 +42,8 @@ def claim(folder: epath.Path, run: Run, gin_text: str | None = None) -> Iterator
             storage.write_json(folder / RECORD_NAME, _record(run))
         run.vocabulary.save(folder)
         if gin_text is not None:
-            storage.write_atomically(folder / GIN_NAME, gin_text)
+            with contextlib.suppress(UserError):  # The user wrote or edited it, or version 0.1.0.
+                storage.publish(folder, {GIN_NAME: gin_text})
 
     if hosts.any_host(hosts.on_first(lambda: run.key) != run.key):
         raise UserError(

@@ -23,7 +23,7 @@ from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner
 from isoflop.settings import Settings
 from isoflop.storage import PathLike
-from isoflop.tasks import data_caveats, training_data
+from isoflop.tasks import data_caveats, preparation, training_data
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.remembered import Remembered
@@ -32,7 +32,7 @@ from isoflop.tasks.table_folder import as_trained
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
 from isoflop.workflows import jobs, options, scores_folder
-from isoflop.workflows.jobs.scored_text import text_to_score
+from isoflop.workflows.jobs.scored_text import of_trained_text, text_to_score
 from isoflop.workflows.load import Model
 from isoflop.workflows.options import DataOptions, Names
 from isoflop.workflows.scores_folder import Figures, ScoreSource
@@ -133,17 +133,21 @@ def _prepare(
         return checkpoint, store, None
     objective = _objective(job, checkpoint, learner, source, store)
     learner = dataclasses.replace(learner, objective=objective)
-    trained_on = _training_set(checkpoint, source)
+    trained_on = _training_sets(checkpoint, source)
     return checkpoint, store, Evaluator.of(learner, source, store, job.max_examples, trained_on)
 
 
-def _training_set(checkpoint: Checkpoint, source: Source) -> TokenStore | None:
-    """Returns the task's training set, if it has one and the model learned any task here."""
-    learned = "tokens" in checkpoint.about.get("provenance", {}).get("data", {})
-    if learned and isinstance(checkpoint.learner().objective, DownstreamObjective):
-        with contextlib.suppress(UserError):  # Scoring needs no training set.
-            return None if streams(source) else open_store(source, "train", checkpoint.vocabulary)
-    return None
+def _training_sets(checkpoint: Checkpoint, source: Source) -> tuple[TokenStore, ...]:
+    """Returns those that the model learned, as far as the cache has them, and the task's own."""
+    learned = checkpoint.about.get("provenance", {}).get("data", {}).get("tokens")
+    if not (learned and isinstance(checkpoint.learner().objective, DownstreamObjective)):
+        return ()
+    own = []
+    with contextlib.suppress(UserError):  # Scoring needs no training set.
+        own = [] if streams(source) else [open_store(source, "train", checkpoint.vocabulary)]
+    others = set(learned.split("+")) - {store.fingerprint for store in own}
+    found = preparation.cached_stores(others) if others else []
+    return *own, *(store for store in found if not store.is_corpus)
 
 
 def _objective(
@@ -232,7 +236,9 @@ def _on_text(job: jobs.Evaluation, checkpoint: Checkpoint, store: TokenStore) ->
     params = jobs.params_of(checkpoint, learner, rows)
     figures = scoring.held_out_figures(learner, params, rows, job.batch_size, count)
     require_finite(store.about["name"], figures)
-    found = distinct(checkpoint.caveats, data_caveats.of_reading(store))
+    unknown = data_caveats.of_unknown_tokens(store, learner.ids.unk, ["tokens"])
+    seen = of_trained_text(checkpoint, store)
+    found = distinct(checkpoint.caveats, data_caveats.of_reading(store), unknown, seen)
     return {"examples": count} | figures | _listed(found)
 
 

@@ -23,7 +23,7 @@ from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
 from isoflop.training.run import Run
 from isoflop.workflows import jobs, options
-from isoflop.workflows.jobs.finetuning import Tuning
+from isoflop.workflows.jobs.finetuning import Tuning, refuse_idle_fields
 from isoflop.workflows.load import Model, load
 from isoflop.workflows.options import FineTuningOptions, Names, PretrainingOptions
 from isoflop.workflows.progress import ProgressCallback, ProgressTracker
@@ -159,6 +159,7 @@ def _warn_of_t5x_steps(planned: Run, start: Checkpoint) -> None:
 
 
 def _plan_finetuning(job: jobs.FineTuning) -> Tuning:
+    refuse_idle_fields([job])
     members = job.members()
     checkpoint = Checkpoint.find(job.checkpoint)
     vocabulary = jobs.vocabulary_of(checkpoint, job.catalog)

@@ -106,6 +106,11 @@ def test_a_benchmarks_own_average_stays_raw():
     assert (means["glue_electra_average"], means[MEAN]) == pytest.approx((80, 50))
 
 
+def test_an_axis_ends_near_the_ceiling_however_wide_an_interval():
+    (axes,) = package.plot(rows("a", np.array([70.0, 95.0]))).axes
+    assert 100 <= axes.get_ylim()[1] < 110
+
+
 def test_a_collapsed_run_counts_and_is_shown():
     fell = rows("a", [80.0, 50.0, 80.0], status=["ok", "collapsed", "ok"], trivial_score=50.0)
     table = pd.concat([fell, rows("b", [75.0, 75.5, 76.0])])

@@ -25,6 +25,7 @@ def given(corpus, data_dir, tmp_path_factory):
 
     run(*tiny.study_flags(corpus, data_dir, folder / "study"), *STUDY)
     tiny.trained(run, corpus, data_dir, folder, "bert", "mlm", "glue_sst2")
+    run("export", folder / "tuned", "--format=transformers", f"--output={folder}/exported")
     (folder / "texts.txt").write_text("the warm river often follows a cook .\n")
     crawls.write_crawl(folder / "crawl")
     return folder
@@ -51,6 +52,7 @@ def commands(given, corpus, data_dir, out):
         ],
         "embed": ["embed", texts, f"--checkpoint={tuned}", f"--output={out}/vectors.npy"],
         "export": ["export", tuned, "--format=transformers", f"--output={out}"],
+        "import": ["import", given / "exported", f"--output={out}"],
         "vocab": ["vocab", corpus, "--size=440", f"--output={out}/words.model"],
         "prepare": ["prepare", corpus, size, f"--output={out}"],
         "stats": ["stats", corpus, size, "--select=easiest", "--tokens=500", f"--output={out}"],
@@ -59,7 +61,7 @@ def commands(given, corpus, data_dir, out):
     }  # fmt: skip
 
 
-_SLOW = ("compare", "train", "clean", "stats", "export", "prepare")
+_SLOW = ("compare", "train", "clean", "stats", "export", "import", "prepare")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +105,16 @@ def test_isoflops_own_report_is_replaced_until_the_user_edits_it(isoflop, given,
     before = tiny.contents(tmp_path)
     assert "tables.tex" in "".join(isoflop(*flags, status=2).err.split())
     assert tiny.contents(tmp_path) == before
+
+
+def test_a_run_that_resumes_leaves_a_config_that_the_user_edited(isoflop, corpus, tmp_path):
+    flags, config = tiny.pretrain_flags(corpus, tmp_path), tmp_path / "config.gin"
+    isoflop(*flags)
+    isoflop(*flags, "--gin.LOG_PERIOD=7")
+    assert "LOG_PERIOD = 7" in config.read_text()
+    config.write_text(mine := f"# For table 2.\n{config.read_text()}")
+    isoflop("train", f"--gin_file={config}")
+    assert config.read_text() == mine
 
 
 def test_infer_replaces_its_own_output_and_no_other(isoflop, given, data_dir):

@@ -13,6 +13,7 @@ from isoflop.errors import UserError
 from isoflop.workflows import options
 
 STUDY = ("MODEL_DIR = 'out'", "BUDGETS = [1e9]", "TASKS = ['cola']", "CORPUS = 'text'")
+GRID = "SEARCH_BUDGET = 1e9\nLEARNING_RATES = [0.1, 0.2]"
 
 
 def job(*files, lines=()):
@@ -84,11 +85,38 @@ def test_a_stored_config_raises_no_alarm(tmp_path, name):
         (["prefix_lm"], "Denoising.noise_density = 0.3", "prefix_lm.gin:5 sets it again"),
         (["mlm", "rtd"], "OBJECTIVE = @ReplaceMlm()", "OBJECTIVE has no effect on any arm"),
         (["mlm"], "Training.seed = 4", "Use SEEDS"),
+        (["mlm"], f"{GRID}\nLEARNING_RATE = 0.3", "the search of LEARNING_RATES replaces it"),
+        ([["mlm", "LEARNING_RATE = 0.3"], "rtd"], GRID, "arm0: .* LEARNING_RATE has no effect"),
+        (["mlm"], "SEARCH_SEEDS = [7]", "without SEARCH_BUDGET there is no search"),
+        (["mlm"], "READOUT = 'probe'\nFINETUNE_DROPOUT_RATE = 0.2", "READOUT is a probe"),
+        (["mlm"], "FineTuning.adapter_size = 8", "no effect under the method 'finetune'"),
     ],
 )
 def test_a_line_that_reaches_no_arm_is_refused(names, line, message):
     with pytest.raises(UserError, match=message):
         arms(names, line)
+
+
+def test_a_files_rate_yields_to_a_search_from_elsewhere_but_not_to_its_own(tmp_path):
+    files = "models/tiny.gin", (mine := tmp_path / "mine.gin")
+    mine.write_text("LEARNING_RATE = 0.3")
+    assert arms(["mlm"], GRID, files=files)
+    mine.write_text(f"LEARNING_RATE = 0.3\n{GRID}")
+    with pytest.raises(UserError, match=r"mine.gin:1: LEARNING_RATE has no effect"):
+        arms(["mlm"], files=files)
+    assert arms(["mlm"], "LEARNING_RATES = []", "SEARCH_BUDGET = None", files=files)
+
+
+def test_python_refuses_the_keywords_that_a_study_or_a_run_would_ignore(tmp_path):
+    mlm, search = objectives.MaskedLanguageModel(), {"learning_rates": [1, 2], "search_budget": 1}
+    usual = {"model": models.preset("tiny"), "budgets": [1e9], "tasks": ["cola"], "corpus": "text"}
+    for arm, more in ((mlm, {"learning_rate": 0.3}), (package.Arm(mlm, learning_rate=0.3), {})):
+        with pytest.raises(UserError, match="learning_rate has no effect"):
+            package.Study({"mlm": arm}, **usual, **search, **more)
+    mixed = {"probed": package.Arm(mlm, readout="probe"), "tuned": mlm}
+    package.Study(mixed, **usual, variables=["protocol"], finetune_dropout_rate=0.2)
+    with pytest.raises(UserError, match="adapter_size has no effect"):
+        package.finetune("any", "cola", output=tmp_path, adapter_size=8)
 
 
 @pytest.mark.parametrize("line", ["NOISE_DENSITY = 0.3", "Denoising.noise_density = 0.3"])

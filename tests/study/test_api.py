@@ -86,15 +86,16 @@ def test_own_settings_sizes_fixed_points_and_a_sweep_have_gins_keys(
     settings, finished, corpus, data_dir, tmp_path
 ):
     given = {"given": (str(finished[0] / finished[1]["pretrain_run"][0]), 1e19)}
-    own = Arm(MLM, batch_size=4, budgets=[2e8], finetune_epochs=1, finetune_layer_decay=0.5)
+    own = Arm(MLM, batch_size=4, budgets=[2e8], finetune_epochs=1, finetune_batch_size=4)
     study = Study(
-        **settings | {"arms": {"mlm": MLM, "own": own}},
+        **settings | {"arms": {"mlm": MLM, "own": own}}
+        | {"learning_rate": None, "finetune_learning_rate": None},
         sizes=[MODEL, dataclasses.replace(MODEL, num_layers=2)], variables=["protocol"],
         fixed_points=given, learning_rates=[0.01, 0.1], finetune_learning_rates=[0.02, 0.2],
         search_budget=1e8, schedule=package.Trapezoid(1, warmup_steps=2),
         finetune_options={"candidates": 2},
     )  # fmt: skip
-    lines = "BATCH_SIZE = 4", "BUDGETS = [2e8]", "FINETUNE_EPOCHS = 1", "FINETUNE_LAYER_DECAY = 0.5"
+    lines = "BATCH_SIZE = 4", "BUDGETS = [2e8]", "FINETUNE_EPOCHS = 1", "FINETUNE_BATCH_SIZE = 4"
     arms = {"mlm": ["objectives/mlm.gin"], "own": ["objectives/mlm.gin", *lines]}
     from_gin = planned(
         *tiny.study_flags(corpus, data_dir, tmp_path), *ONE_ARM, f"--gin.ARMS={arms}",
@@ -184,7 +185,9 @@ def test_an_arm_overrides_what_it_says_and_keeps_the_rest(settings):
     own = Arm(MLM, schedule=package.Constant(0.001), finetune_options={"swap_pairs": True})
     more = {"candidates": 4, "optimizer": package.Lamb()}
     (arm,) = Study(
-        **settings | {"arms": {"own": own}}, finetune_options=more, finetune_layer_decay=0.5
+        **settings | {"arms": {"own": own}, "readout": "finetune"},
+        finetune_options=more,
+        finetune_layer_decay=0.5,
     )._design.arms
     assert arm.pretraining.training.schedule.peak == 0.001
     assert (arm.readout.candidates, arm.readout.swap_pairs) == (4, True)

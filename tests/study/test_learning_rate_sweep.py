@@ -112,6 +112,7 @@ def test_a_study_runs_at_the_rates_it_found_and_warns_of_an_edge(isoflop, study,
     (found,) = (json.loads(file.read_text()) for file in folder.glob("search/mlm*/rates.json"))
     results = package.load_results(folder)
     assert list(results["pretrain_seed"]) == [0, 0]
+    assert results["caveats"].str.contains("rate for glue_sst2 by probe is at the edge").all()
     for run, choice in (
         (results["pretrain_run"][0], found["pretraining"]),
         (results["finetune_run"][0], found["readouts"]["glue_sst2 by probe"]),

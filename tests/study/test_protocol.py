@@ -280,3 +280,5 @@ def test_what_an_arm_cannot_share_is_told(twins, corpus, benchmarks):
     }
     native = caveats_of(corpus, benchmarks, tasks=tasks[:1], finetune_protocol="native")
     assert native["causal", "glue_mrpc"] == {"own_readout", "own_steps"}
+    probed = caveats_of(corpus, benchmarks, tasks=tasks[:1], readout="probe")
+    assert probed["causal", "glue_mrpc"] == {"frozen_causal"}

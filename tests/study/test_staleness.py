@@ -54,6 +54,9 @@ def plan(isoflop, *flags):
         ("objectives.electra.rtd", (1, 1)),
         ("objectives.mlm", (2, 2)),  # RTD's generator is a masked language model.
         ("metrics.labels", (0, 5)),
+        ("data.sentences", (5, 5)),  # A row's sentences are found as it is read.
+        ("data.tokenizers.sentence_pieces", (5, 5)),
+        ("tasks.seqio.datasets", (0, 5)),  # It calls a Task's own metrics.
     ],
 )
 def test_an_edit_reruns_the_jobs_that_it_can_change(isoflop, study, edit, module, expected):
@@ -107,3 +110,21 @@ def test_comments_layout_and_messages_are_no_change(source, counts):
 def test_every_listed_module_exists():
     files = [tiny.ROOT / "isoflop" / name.replace(".", "/") for name in own_code._ROLES]
     assert not [file for file in files if not (file.is_dir() or file.with_suffix(".py").exists())]
+
+
+def test_what_runs_on_a_batch_imports_no_module_that_is_left_out():
+    """So that a new module in a package that only makes tokens cannot change a number unseen."""
+    harmless = {
+        "data.dataset", "data.tokenizers.hub", "data.tokenizers.tokenizer_files", "errors",
+        "settings", "tasks.prompts", "tasks.tagged.text", "caveats", "registry", "tasks.sources",
+        "tasks.data_caveats", "training.distributed.stopping",
+    }  # fmt: skip
+    counted = own_code.of_readout().keys() | own_code._with_role("objective")
+    on_batches = ("data", "evaluation", "metrics", "models", "objectives", "tasks.kinds")
+    imported = {
+        name
+        for module in counted & set(own_code._within(on_batches))
+        for name in own_code._imports(own_code._SOURCES[module])
+        if (tiny.ROOT / "isoflop" / f"{name.replace('.', '/')}.py").exists()
+    }
+    assert imported - counted == harmless

@@ -1,7 +1,9 @@
 """No text is on both sides of the split of a training set."""
 
+import importlib
 import json
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -101,6 +103,22 @@ def test_without_groups_the_split_and_the_key_are_by_row(stored, example):
     held = held_out.choose(None, store, "groups")
     assert (held == held_out.choose(None, store, "rows")).all()
     assert (held.sum(), held_out.identity({"task": held})) == (40, {})
+
+
+def test_an_edit_to_a_data_sets_own_groups_is_followed(stored, tmp_path, monkeypatch):
+    store = stored([[text(n)] for n in ROWS])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for size in (4, 7):
+        (tmp_path / "grouped_rows.py").write_text(
+            "from isoflop.data.dataset import Dataset\n"
+            "class Rows(Dataset):\n"
+            "    read, source_fingerprint = None, lambda self, split: 'the same files'\n"
+            f"    def groups(self, split): return [n // {size} for n in {ROWS}]\n"
+        )
+        monkeypatch.delitem(sys.modules, "grouped_rows", raising=False)
+        held = held_out.choose(importlib.import_module("grouped_rows").Rows(), store, "groups")
+        assert not on_both_sides([n // size for n in ROWS], held)
 
 
 @pytest.mark.slow

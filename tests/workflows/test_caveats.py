@@ -10,6 +10,8 @@ import pytest
 import isoflop as package
 from isoflop import objectives
 from isoflop.caveats import from_cell
+from isoflop.data.tokenizers import whole_words
+from isoflop.data.vocabulary import Vocabulary
 from isoflop.evaluation import scoring
 from isoflop.metrics import Metric
 from isoflop.tasks import data_caveats
@@ -122,6 +124,26 @@ def test_a_score_carries_the_caveats_of_its_data_and_of_every_run_before_it(
     shutil.copy(both / "test.csv", both / "validation.csv")
     again = texts(package.evaluate(model, both, split="test")["t"])
     assert ("chosen_on_split" in again, "stand_in_split" in again) == (True, False)
+
+
+@pytest.mark.slow
+def test_rows_that_were_learned_under_another_tasks_name_are_counted(tuned, tmp_path):
+    other = task(tmp_path / "other", train=lines(60, 24), validation=lines(19, 10))
+    columns = package.Columns(prefix="other")
+    assert (
+        "5 of 10" in texts(package.evaluate(tuned[0], other, columns=columns)["other"])["overlap"]
+    )
+
+
+@pytest.mark.parametrize(("word", "share"), [("河", ["25.0%"]), ("cook", [])])
+def test_text_that_the_vocabulary_cannot_spell_is_counted(tmp_path, word, share):
+    words = Vocabulary(whole_words.model_for([f"the {' '.join(NOUNS)} yes no"]))
+    folder = task(
+        tmp_path / "t", validation=[f"the film the {word},yes", f"{word} the the film,no"]
+    )
+    store = open_store(Catalog().task(folder), "validation", words)
+    found = data_caveats.of_unknown_tokens(store, words.ids.unk, ["inputs"])
+    assert [caveat.text.split()[2] for caveat in found] == share
 
 
 @pytest.fixture

@@ -1,13 +1,12 @@
 """Which text of a corpus `eval` scores."""
 
 import json
-import logging
 import types
 
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.sources import open_store
-from isoflop.workflows.jobs.scored_text import corpus_record, text_to_score
+from isoflop.workflows.jobs.scored_text import corpus_record, of_trained_text, text_to_score
 from tests import made_up
 
 TEXTS = made_up.documents(900)
@@ -51,12 +50,22 @@ def test_of_a_training_file_only_what_was_held_out_is_scored(tmp_path, vocabular
     assert scored(released, saved_again) == scored(checkpoint, first)
 
 
-def test_a_file_that_was_all_trained_on_gets_a_warning(tmp_path, vocabulary, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("isoflop"), "propagate", True)
-    write(tmp_path / "dev.jsonl", TEXTS[:5])
-    train = write(tmp_path / "train.jsonl", TEXTS[5:])
-    assert scored(trained_on(tmp_path, vocabulary), train) == TEXTS[5:]
-    assert "trained on CORPUS, which flatters it" in caplog.text
+def test_text_that_was_trained_on_gets_a_caveat_and_held_out_text_none(tmp_path, vocabulary):
+    def kinds(checkpoint, path, split="validation"):
+        corpus = text_to_score(checkpoint, Catalog(), (str(path),), split)
+        return [c.kind for c in of_trained_text(checkpoint, open_store(corpus, split, vocabulary))]
+
+    dev, train = (
+        write(tmp_path / "dev.jsonl", TEXTS[:5]),
+        write(tmp_path / "train.jsonl", TEXTS[5:]),
+    )
+    whole = trained_on(tmp_path, vocabulary)
+    assert scored(whole, train) == TEXTS[5:]
+    assert (kinds(whole, train), kinds(whole, dev), kinds(whole, tmp_path)) == (["overlap"], [], [])
+    assert kinds(whole, tmp_path, "train") == ["overlap"]
+    dev.unlink()  # Now a hash holds out some of what was trained on.
+    assert kinds(whole, tmp_path) == ["overlap"]
+    assert kinds(trained_on(tmp_path, vocabulary), tmp_path) == []
 
 
 def test_the_column_of_training_is_read_again(tmp_path, vocabulary):

@@ -92,6 +92,7 @@ def chart(points: Sequence[Point], x: str = "flops", tasks: Sequence[str] | None
             axes.plot(_place(point, x), point.score.mean, **styles[point.arm], ms=3, alpha=0.3)
 
         legend |= _draw_collapsed([mark for mark in marks if mark.axes is axes])
+        _end_at_ceiling(axes, mine)
         legend |= _draw_trivial(axes, mine[0].trivial)
 
         ticks = [m.point.budget if x == "flops" else m.x for m in marks if m.axes is axes]
@@ -180,6 +181,14 @@ def _draw_collapsed(marks: Sequence[Mark]) -> dict[str, object]:
         if point.collapsed and not point.diverged
     ]
     return {"some runs collapsed": rings[0]} if rings else {}
+
+
+def _end_at_ceiling(axes: Axes, points: Sequence[Point]) -> None:
+    """A wide interval can reach scores that no model can have."""
+    low, high = axes.dataLim.intervaly
+    top = np.nanmax([points[0].ceiling, *(point.score.mean for point in points)])
+    if low < top < high:
+        axes.dataLim.intervaly = low, top
 
 
 def _draw_trivial(axes: Axes, score: float) -> dict[str, object]:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -41,6 +41,11 @@ logger = logging.getLogger(__name__)
 
 # Houlsby et al. (2019) and T5 both tuned adapters at 1e-3.
 _RATES = {"adapters": 1e-3, "probe": 0.03}
+_READ_ONLY_BY = {
+    "adapter_size": {"adapters"},
+    "gradual_unfreezing": {"finetune", "adapters"},
+    "frozen_share": {"finetune", "adapters"},
+}
 _GREEDY, _SPAN_CORRUPTION = Greedy(), SpanCorruption()
 
 
@@ -291,3 +296,13 @@ class FineTuning(base.TrainingJob):
             optimizer = ColdStart(optimizer=optimizer, steps=round(self.frozen_share * run.steps))
         changes |= {"optimizer": optimizer}
         return dataclasses.replace(run, training=dataclasses.replace(run.training, **changes))
+
+
+def refuse_idle_fields(readouts: Sequence[FineTuning]) -> None:
+    """Raises UserError for a field that is set, and only on read-outs whose method ignores it."""
+    for name, readers in _READ_ONLY_BY.items():
+        methods = [
+            one.method for one in readouts if getattr(one, name) != getattr(FineTuning, name)
+        ]
+        if methods and readers.isdisjoint(methods):
+            raise UserError(f"FineTuning.{name} has no effect under the method {methods[0]!r}.")

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from isoflop.caveats import Caveat
 from isoflop.data.store import TokenStore
 from isoflop.errors import EmptySplitError
 from isoflop.tasks.catalog import Catalog
@@ -46,15 +47,33 @@ def text_to_score(
     if split == "validation" and (any(was_shared) or _has_tokens_of(checkpoint, corpus)):
         logger.info("The checkpoint was trained on CORPUS, so only its held-out part is scored.")
         return corpus
-    if was_shared:
-        logger.warning("The checkpoint was trained on CORPUS, which flatters it.")
     logger.info("All of CORPUS is scored.")
     return corpus.all_as(split)
 
 
+def of_trained_text(checkpoint: Checkpoint, store: TokenStore) -> Iterator[Caveat]:
+    """Yields a caveat if the scored text is from a file, or a part of one, that was trained on."""
+    trained, files = (
+        checkpoint.about.get("corpus", {}).get("files", {}),
+        store.about.get("files", {}),
+    )
+    is_train = store.about["split"] == "train"
+    # Only a file that was shared out by hash, both then and now, has a part that was held out.
+    seen = [d for d in files.keys() & trained if is_train or not (files[d] and trained[d])]
+    if seen or store.fingerprint in _tokens_of(checkpoint):
+        (
+            caveat := Caveat("overlap", "The model was trained on this text, which flatters it.")
+        ).warn()
+        yield caveat
+
+
+def _tokens_of(checkpoint: Checkpoint) -> list[str]:
+    return checkpoint.about["provenance"].get("data", {}).get("tokens", "").split("+")
+
+
 def _has_tokens_of(checkpoint: Checkpoint, corpus: Corpus) -> bool:
     """This knows a file that was moved or saved again, and needs no record of the files."""
-    tokens = checkpoint.about["provenance"].get("data", {}).get("tokens", "")
     with contextlib.suppress(EmptySplitError):
-        return open_store(corpus, "train", checkpoint.vocabulary).fingerprint in tokens.split("+")
+        store = open_store(corpus, "train", checkpoint.vocabulary)
+        return store.fingerprint in _tokens_of(checkpoint)
     return False

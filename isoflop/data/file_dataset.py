@@ -7,11 +7,11 @@ from etils import epath
 
 from isoflop import settings, storage
 from isoflop.data.dataset import Dataset
-from isoflop.data.readers.text_files import UTF_8
+from isoflop.data.readers.text_files import UTF_8, Encoding, encoding_of
 
 
 class FileDataset(Dataset):
-    encoding = UTF_8  # Set it to the catalog's, if `read` uses that.
+    encoding: Encoding = UTF_8  # Set it to the catalog's, if `read` uses that.
 
     @abc.abstractmethod
     def files(self, split: str) -> Sequence[epath.Path]:
@@ -21,5 +21,6 @@ class FileDataset(Dataset):
         files = self.files(split)
         contents = storage.for_each_path(lambda file: (file.name, storage.digest(file)), files)
         name = settings.stored_name(type(self))
-        encoding = [] if self.encoding == UTF_8 else [self.encoding]
-        return settings.fingerprint([name, split, contents, *encoding])
+        encodings = [encoding_of(file, self.encoding) for file in files]
+        unusual = encodings if set(encodings) - {UTF_8} else []
+        return settings.fingerprint([name, split, contents, *unusual])

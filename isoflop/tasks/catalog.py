@@ -12,6 +12,7 @@ from etils import epath
 from isoflop import storage
 from isoflop.data.dataset import Dataset
 from isoflop.data.readers import data_folders, hub, text_files
+from isoflop.data.readers.text_files import Encoding
 from isoflop.data.tokenizers.vocabulary_training import (
     BYTE_VOCABULARY_SIZE,
     VocabularyKind,
@@ -59,10 +60,11 @@ class Catalog(Settings):
             those that are found when `cache_dirs` is set.
         cache_dirs: where seqio looks for cached Tasks.
         tfds_data_dir: TFDS's folder, for built-in data sets and for every TfdsDataSource.
-        encoding: of the user's own text files. Built-in data sets are always UTF-8.
+        encoding: of the user's own text files, or of some by their paths. Built-in data sets are
+            always UTF-8.
         corpus_column: holds the text in a corpus's tables. Of several, the first that each has.
         text_documents: whether a corpus's text "files" are its documents, or their "paragraphs".
-            With "auto" it is the files, if there are ten or more and most are under a megabyte.
+            With "auto" it is the files, if there are five or more and most are under a megabyte.
         columns: what to make of a task that is a folder of tables.
         columns_by_folder: the same for single folders, by their paths.
         corrections: settings that only an extension's data sets read.
@@ -85,7 +87,7 @@ class Catalog(Settings):
     use_cached: bool | None = None
     cache_dirs: tuple[str, ...] = ()
     tfds_data_dir: str | None = None
-    encoding: str = text_files.UTF_8
+    encoding: Encoding = text_files.UTF_8
     corpus_column: tuple[str, ...] | None = None
     text_documents: TextDocuments = revised("auto", released="paragraphs")
 

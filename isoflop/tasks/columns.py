@@ -8,7 +8,10 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from isoflop.data.readers.tables import Table, normal
+from etils import epath
+
+from isoflop.data.readers import documents
+from isoflop.data.readers.tables import DELIMITED, Table, normal
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError, printable, suggest
 from isoflop.settings import Settings, revised
@@ -36,13 +39,15 @@ _LIKE_LABELS = frozenset({"sentiment", "polarity", "emotion", "intent", "rating"
 # The last word in the name of a column that only keeps the books.
 _IDENTIFIER = re.compile(
     r"[a-z]?id\d*|ids|idx|index|[gu]uid|no|row|url|link|file|filename|path|split|fold|lang|language"
-    r"|author|user|username|annotator|licen[cs]e|meta|metadata|notes?|remarks?"
+    r"|hash|author|user|username|annotator|licen[cs]e|meta|metadata|notes?|remarks?"
 )
 _TIME = re.compile(r"day|date|time|timestamp|datetime|created|at")
 _PANDAS_INDEX = re.compile(r"(unnamed\d*|indexlevel\d+)?")
 _NUMBER = re.compile(r"(?i)[-+−]?[\d.,]*\d(e[-+]?\d+)?%?|true|false|n/?a|nan|null")
 _CODE = re.compile(r"https?://\S+|(?=.*\d)[\w.:/+-]{1,64}|[\d/.-]{8,10}[ T][\d:.+Z]+", re.ASCII)
 _MOST_LISTED = 20
+_SAMPLED_DOCUMENTS = 100
+_NO_TEXT = "None holds text, unless CORPUS_COLUMN names one."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +98,13 @@ class ChosenColumns(NamedTuple):
     label: str | None
 
     def __str__(self) -> str:
-        text = f"text from {' and '.join(map(repr, self.text))}"
-        return f"{text}, label from {self.label!r}" if self.label else text
+        text = f"text from {named_in_words(self.text)}"
+        return f"{text}, label from {named_in_words([self.label])}" if self.label else text
+
+
+def named_in_words(names: Iterable[str]) -> str:
+    """A CoNLL file's columns go by their numbers."""
+    return " and ".join(f"column {name}" if name.isdigit() else repr(name) for name in names)
 
 
 def choose(sample: Sample, given: Columns, file: object, needs_label: bool = True) -> ChosenColumns:
@@ -110,21 +120,40 @@ def choose(sample: Sample, given: Columns, file: object, needs_label: bool = Tru
     free = [n for n in sample if n not in (*text, label) and not _keeps_books(n, sample[n])]
     labels = [label] if label else _labels_among(free, sample, bool(text))
     texts = [text] if text else _texts_among([n for n in free if n not in labels], sample, labels)
+    if texts and texts[0] and not (text or label):
+        _require_header(sample, (*texts[0], *labels), file, flag("text", texts[0]))
     if len(texts) == 1 and texts[0] and (len(labels) == 1 or not needs_label):
-        choice = ChosenColumns(texts[0], labels[0] if len(labels) == 1 else None)
-        if not (text or label) and any(_is_a_cell(n, sample[n]) for n in (*texts[0], *labels)):
-            raise UserError(
-                f"{_listing(file, sample)} They look like a row of data. Add a header above it or, "
-                f"if they are the header, pass {flag('text', choice.text)}"
-            )
-        return choice
+        return ChosenColumns(texts[0], labels[0] if len(labels) == 1 else None)
     raise AmbiguousColumnsError(_listing(file, sample), _advice(sample, texts, labels, needs_label))
 
 
-def sample_of(table: Table) -> Sample:
+def corpus_text(table: Table, named: Sequence[str]) -> str | None:
+    """The first of `named` that the table has, or `text`, or the only one that can hold the text.
+
+    An empty file has none. Raises UserError if there is more than one reading.
+    """
+    by_name, wanted = {normal(column): column for column in table.columns}, named or ["text"]
+    found = next((by_name[name] for name in map(normal, wanted) if name in by_name), None)
+    if found or not by_name:
+        return found
+    sample = sample_of(table, _SAMPLED_DOCUMENTS)
+    rivals = _could_be_documents(sample)
+    texts = [name for name in rivals if any(isinstance(cell, str) for cell in sample[name])]
+    flags = [f"--gin.CORPUS_COLUMN={shlex.quote(_as_gin(name))}" for name in texts[:3]]
+    if texts and not named:
+        _require_header(sample, texts, table.file, flags[0])
+        if len(rivals) == 1:
+            return texts[0]
+    raise UserError(
+        f"{_listing(table.file, sample)} None is called {' or '.join(wanted)}. "
+        + (f"Name the one with the text: {' or '.join(flags)}" if flags else _NO_TEXT)
+    )
+
+
+def sample_of(table: Table, most_rows: int = SAMPLED_ROWS) -> Sample:
     """Raises UserError if two columns have one name, since either could be meant."""
     names = [name for name in table.columns if normal(name)]
-    rows = itertools.islice(table.rows(names, ReadWarnings()), SAMPLED_ROWS)
+    rows = itertools.islice(table.rows(names, ReadWarnings()), most_rows)
     first = [cells for _, cells in rows]
     return {name: [cells[place] for cells in first] for place, name in enumerate(names)}
 
@@ -134,11 +163,15 @@ def has_label(names: Iterable[str]) -> bool:
     return any(normal(name) in LABELS - {"score"} for name in names)
 
 
-def suggest_a_task(names: Iterable[str]) -> bool:
-    """Whether a table with these columns is labelled, and so no corpus."""
-    present = set(map(normal, names))
-    has_no_text = len(present) > 1 and present.isdisjoint({"text", "content"})
-    return has_label(present) or bool(present & (ANSWERS | _LIKE_LABELS)) or has_no_text
+def suggest_a_task(table: Table) -> bool:
+    """Whether a table is labelled, and so no corpus."""
+    present = set(map(normal, table.columns))
+    if has_label(present) or present & (ANSWERS | _LIKE_LABELS):
+        return True
+    if present & {"text", "content"}:
+        return False
+    sample = sample_of(table, _SAMPLED_DOCUMENTS)
+    return sum(not _keeps_books(name, cells) for name, cells in sample.items()) > 1
 
 
 def in_words(used: Mapping[str, Any], kind: str, classes: Sequence[str]) -> str:
@@ -152,10 +185,30 @@ def flag(field: str, value: str | Sequence[str]) -> str:
     """Returns the flag that sets a field of Columns, quoted for a shell."""
     if not isinstance(value, str) and len(value) == 1:
         (value,) = value
+    return f"--gin.Columns.{field}={shlex.quote(_as_gin(value))}"
+
+
+def _as_gin(value: str | Sequence[str]) -> str:
     # Gin would read 2024, None or %x as something else than a name.
     is_words = re.fullmatch(r"(?!None$|True$|False$)[^\W\d]([\w ]*\w)?", str(value))
-    written = value if is_words else printable(json.dumps(value, ensure_ascii=False))
-    return f"--gin.Columns.{field}={shlex.quote(str(written))}"
+    return str(value) if is_words else printable(json.dumps(value, ensure_ascii=False))
+
+
+def _could_be_documents(sample: Sample) -> list[str]:
+    return [
+        name
+        for name, cells in sample.items()
+        if not (_keeps_books(name, cells) or _are_numbers(cells) or has_label([name]))
+    ]
+
+
+def _require_header(sample: Sample, names: Iterable[str], file: object, otherwise: str) -> None:
+    is_delimited = isinstance(file, epath.Path) and documents.suffix(file) in DELIMITED
+    if is_delimited and any(_is_a_cell(name, sample[name]) for name in names):
+        raise UserError(
+            f"{_listing(file, sample)} They look like a row of data. Add a header above it or, if "
+            f"they are the header, pass {otherwise}"
+        )
 
 
 def _named(name: str, sample: Sample, file: object) -> str:

@@ -15,6 +15,7 @@ from isoflop.tasks.kinds import Kind, kind_named
 from isoflop.tasks.kinds.classification import ClassificationKind
 from isoflop.tasks.kinds.generation import GenerationKind
 from isoflop.tasks.kinds.regression import RegressionKind
+from isoflop.tasks.tagged.tags import are_entity_tags
 
 MOST_LABELS = 100  # With more, the column's name and the repeats decide whether they are classes.
 WITHHELD = "-1"  # Hugging Face's mark.
@@ -141,6 +142,12 @@ def _kind_of(counts: Mapping[str, int], column: str, file: object) -> Kind:
             f"it is one class, pass {flag('kind', ClassificationKind.name)}; if a number, "
             f"{flag('kind', RegressionKind.name)}; if text to write, "
             f"{flag('kind', GenerationKind.name)}."
+        )
+    if are_entity_tags(counts):
+        raise UserError(
+            f"{file} has a word and its entity tag in each row, and no sentences. Save it as CSV "
+            "with a column sentence_id or an empty row after each sentence, or give each row lists "
+            f"of tokens and ner_tags. If they are classes, pass {flag('kind', 'classification')}."
         )
     if len(numbers) <= len(counts) / 2:
         classes = repeat and (len(counts) <= MOST_LABELS or often or column not in _WRITTEN)

@@ -13,7 +13,7 @@ from etils import epath
 
 from isoflop.data.readers import documents, json_files, tables, text_files
 from isoflop.data.readers.tables import normal
-from isoflop.data.readers.text_files import UTF_8, ReadWarnings
+from isoflop.data.readers.text_files import UTF_8, Encoding, ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks import columns
 from isoflop.tasks.columns import Columns
@@ -44,7 +44,7 @@ class PromptReader:
 
     given: Columns
     remembered: Remembered
-    encoding: str = UTF_8
+    encoding: Encoding = UTF_8
     writes: bool = False
     tags: bool = False
 

@@ -16,7 +16,7 @@ from isoflop.data.readers import data_folders, documents, parallel_files, tables
 from isoflop.data.readers.data_folders import DataFolder
 from isoflop.data.readers.split_files import SPLITS, stem_of
 from isoflop.data.readers.tables import normal
-from isoflop.data.readers.text_files import UTF_8, ReadWarnings
+from isoflop.data.readers.text_files import UTF_8, Encoding, ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks import columns
 from isoflop.tasks.columns import PAIR_FIELDS, ChosenColumns, Columns
@@ -45,7 +45,7 @@ class TableFolder(FileDataset):
         self,
         folder: epath.Path,
         given: Columns,
-        encoding: str = UTF_8,
+        encoding: Encoding = UTF_8,
         remembered: Remembered | None = None,
     ) -> None:
         self.folder, self.given, self.encoding = DataFolder.at(folder), given, encoding
@@ -53,7 +53,8 @@ class TableFolder(FileDataset):
         if not _has_splits(self.folder):
             raise UserError(
                 f"{folder} needs train, and validation, dev or test, as tables such as .csv, "
-                ".jsonl or .parquet, or as parallel files such as train.en and train.de."
+                ".jsonl or .parquet, or as parallel files such as train.en and train.de. No "
+                ".txt file is read as a table."
             )
         present = [split for split in SPLITS if self.folder.stored_split(split)]
         # It is then no split of its own, or one could choose on it and also report it.
@@ -62,16 +63,16 @@ class TableFolder(FileDataset):
         self.splits = ("train", "validation") if self._test_stands_in else (*present, *mismatched)
 
     @classmethod
-    def is_at(cls, path: epath.Path, given: Columns, encoding: str = UTF_8) -> bool:
+    def is_at(cls, path: epath.Path, given: Columns, encoding: Encoding = UTF_8) -> bool:
         """Whether a path is a task and not a corpus: it has splits, and more than their text."""
         if not (data_folders.is_folder(path) and _has_splits(folder := DataFolder.at(path))):
             return False
         if not (found := folder.files("train", tables.SUFFIXES)):
             return len({documents.suffix(file) for file in folder.files("train")}) > 1
-        names = tables.Table(found[0], encoding).columns
-        if given.label and normal(given.label) in map(normal, names):
+        table = tables.Table(found[0], encoding)
+        if given.label and normal(given.label) in map(normal, table.columns):
             return True
-        return bool(folder.label_names) or columns.suggest_a_task(names)
+        return bool(folder.label_names) or columns.suggest_a_task(table)
 
     def require_split(self, split: str) -> None:
         if not (split.endswith("_matched") and split in self.folder.splits):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import logging
 import re
 import statistics
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,11 @@ from isoflop.data.dataset import Dataset, Declaration, Example
 from isoflop.data.file_dataset import FileDataset
 from isoflop.data.readers import c4_format, corpus_files, corpus_texts, documents, hub, tables
 from isoflop.data.readers.corpus_files import CorpusFile
-from isoflop.data.readers.text_files import UTF_8, ReadWarnings
+from isoflop.data.readers.text_files import UTF_8, Encoding, ReadWarnings
 from isoflop.errors import UserError
+from isoflop.tasks.columns import corpus_text
+
+logger = logging.getLogger(__name__)
 
 TextDocuments = Literal["auto", "files", "paragraphs"]
 
@@ -24,7 +28,7 @@ TextDocuments = Literal["auto", "files", "paragraphs"]
 MAX_DOCUMENT_CHARACTERS = 2**23
 
 _ONE_HELD_OUT_IN = 100
-_FEWEST_STORIES = 10
+_FEWEST_STORIES = 5  # With fewer, to hold one out would take too much from training.
 _USUAL_STORY_BYTES, _MOST_STORY_BYTES = 2**20, 2**23
 _SHARD_NAME = re.compile(r"(?i)(part|shard|chunk|wiki|train|valid\w*|dev|test)[-_.]?\d|.*\d-of-\d")
 _PIECE = re.compile(r"(?s)\S.{0,1048575}(?=\s|$)|\S{1,1048576}")
@@ -50,7 +54,7 @@ class Corpus(FileDataset):
     def __init__(
         self,
         patterns: Sequence[str],
-        encoding: str = UTF_8,
+        encoding: Encoding = UTF_8,
         columns: Sequence[str] = (),
         text_documents: TextDocuments = "auto",
     ) -> None:
@@ -93,7 +97,7 @@ class Corpus(FileDataset):
         """The columns that the text is taken from, in the first file of each split."""
         first = (files[0] for files in map(self.files, self.splits) if files)
         opened = (self._table(file) for file in first if corpus_texts.is_table(file, self.encoding))
-        found = (corpus_texts.text_column(table, self._columns) for table in opened)
+        found = (corpus_text(table, self._columns) for table in opened)
         return list(dict.fromkeys(filter(None, found)))
 
     @functools.cached_property
@@ -103,11 +107,19 @@ class Corpus(FileDataset):
         texts = [file for file in every if documents.suffix(file) not in tables.SUFFIXES]
         if self._text_documents != "auto":
             return frozenset(texts if self._text_documents == "files" else ())
-        if len(texts := [f for f in texts if not _SHARD_NAME.match(f.name)]) < _FEWEST_STORIES:
+        if len(texts := [f for f in texts if not _SHARD_NAME.match(f.name)]) < 2:
             return frozenset()
         sizes = dict(storage.for_each_path(lambda file: (file, file.stat().length), texts))
-        are_small = statistics.median(sizes.values()) < _USUAL_STORY_BYTES
-        return frozenset(f for f in texts if are_small and sizes[f] < _MOST_STORY_BYTES)
+        if statistics.median(sizes.values()) >= _USUAL_STORY_BYTES:
+            return frozenset()
+        if len(texts) >= _FEWEST_STORIES:
+            return frozenset(f for f in texts if sizes[f] < _MOST_STORY_BYTES)
+        if sum(self._members.get("train", {}).get(file, False) for file in texts) > 1:
+            logger.info(
+                "The corpus's few text files are held out by paragraph. If each is one story, pass "
+                "--gin.Catalog.text_documents=files.", extra={"once": True},
+            )  # fmt: skip
+        return frozenset()
 
     def source_fingerprint(self, split: str) -> str:
         how = [(shared, f in self.stories) for f, shared in self._members.get(split, {}).items()]
@@ -118,7 +130,7 @@ class Corpus(FileDataset):
             is_table, belongs = corpus_texts.is_table(file, self.encoding), None
             is_story = not is_table and file in self.stories
             if is_table:
-                texts = corpus_texts.of_table(self._table(file), self._columns, warnings)
+                texts = self._cells(self._table(file), warnings)
             else:
                 texts = corpus_texts.of_text(file, self.encoding, whole=is_story)
             for text in texts:
@@ -162,6 +174,14 @@ class Corpus(FileDataset):
                     return None
                 hashes |= {_hash(start)} if start else set()
         return min(hashes) if len(hashes) > 1 else None
+
+    def _cells(self, table: tables.Table, warnings: ReadWarnings) -> Iterator[str]:
+        if (column := corpus_text(table, self._columns)) is None:
+            warnings.add("files skipped as empty", table.file)
+            return
+        if not self._columns and tables.normal(column) != "text":
+            warnings.add(f"files whose text is taken from the column {column}", table.file)
+        yield from corpus_texts.of_table(table, column, warnings)
 
     def _table(self, file: epath.Path) -> tables.Table:
         return tables.Table(file, self.encoding, known=self._columns)

@@ -17,7 +17,7 @@ from isoflop.corpus.statistics import profile
 from isoflop.data.dataset import Dataset
 from isoflop.data.readers import hub
 from isoflop.data.readers.split_files import files_named_for
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers.text_files import Encoding, ReadWarnings
 from isoflop.data.store import MANIFEST_NAME, TokenStore
 from isoflop.data.vocabulary import FILE_NAME, Vocabulary
 from isoflop.data.workers import Workers
@@ -49,7 +49,7 @@ def clean(
     output: PathLike,
     rules: Rules = _C4S_RULES,
     max_record_bytes: int = Cleaning.max_record_bytes,
-    encoding: str = Cleaning.encoding,
+    encoding: Encoding = Cleaning.encoding,
     workers: Workers = _ALL_CORES,
 ) -> dict[str, Any]:
     """Turns a web crawl into a corpus in `output`, and returns what its stats.json holds."""

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
+from isoflop.data.readers.text_files import Encoding
 from isoflop.data.tokenizers.vocabulary_training import VocabularyKind
 from isoflop.errors import UserError, suggest
 from isoflop.logs import warnings_once
@@ -56,7 +57,7 @@ class DataOptions(TypedDict, total=False):
     use_cached: bool | None
     cache_dirs: Sequence[PathLike]
     tfds_data_dir: PathLike | None
-    encoding: str
+    encoding: Encoding
     corpus_column: str | Sequence[str] | None
     text_documents: TextDocuments
     columns: Columns

@@ -104,6 +104,8 @@ def test_a_cell_that_looks_like_a_name_is_no_header(tmp_path):
 def test_one_column_has_no_separator(tmp_path):
     file = written(tmp_path, "a.csv", 'Notes\ntext\nwell, yes\n"no, ""never"""\nso, then; go\n')
     assert cells(file, ["text"]) == [["well, yes"], ['no, "never"'], ["so, then; go"]]
+    file = written(tmp_path, "a.csv", "review\nwarm\ngood; but long\ncold\ndull\n")
+    assert cells(file, ["review"]) == [["warm"], ["good; but long"], ["cold"], ["dull"]]
 
 
 @pytest.mark.parametrize(

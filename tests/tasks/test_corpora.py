@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import re
+import shlex
 import tracemalloc
 
 import numpy as np
@@ -89,7 +91,7 @@ def test_json_lines_under_any_name(tmp_path, name):
     assert splits(write(tmp_path / "other", **{name: content})) == splits(plain)
 
 
-@pytest.mark.parametrize("count", [12, 300])
+@pytest.mark.parametrize("count", [5, 12, 300])
 def test_one_story_a_file_is_held_out_by_story(tmp_path, count, monkeypatch):
     monkeypatch.setattr(text_corpus, "_LEAST_BYTES_A_PART", 500)
     stories = ["\n\n".join(f"story {n}, part {p}" for p in range(30)) for n in range(count)]
@@ -106,13 +108,13 @@ def test_a_column_is_taken_only_if_it_has_no_rival(tmp_path):
     alone = write(tmp_path / "alone", **{"a.jsonl": lines(["one"], "content")})
     assert splits(alone)["train"] == ["one"]
     write(tmp_path, **{"b.csv": "id,Page Title,body,stars\n1,A,one,5\n"})
-    flags = "--gin.CORPUS_COLUMN=pagetitle or --gin.CORPUS_COLUMN=body$"
+    flags = "--gin.CORPUS_COLUMN='Page Title' or --gin.CORPUS_COLUMN=body$"
     with pytest.raises(UserError, match=f"id, Page Title, body, stars.*{flags}"):
         splits(tmp_path / "b.csv")
     assert (
         splits(tmp_path / "b.csv", alone, corpus_column=["body", "content"])["train"] == ["one"] * 2
     )
-    with pytest.raises(UserError, match="none is called bdy"):
+    with pytest.raises(UserError, match="None is called bdy"):
         splits(alone, corpus_column="bdy")
     write(tmp_path, **{"chat.jsonl": '{"model": "a name", "messages": [{"content": "hello"}]}'})
     with pytest.raises(UserError, match="model, messages"):
@@ -126,6 +128,55 @@ def test_the_encoding_and_the_column_are_in_the_caches_key(tmp_path):
     assert splits(tmp_path, encoding="koi8-r")["train"] == ["кот"]
     options = [{}, {"encoding": "koi8-r"}, {"encoding": "cp1251"}, {"corpus_column": "other"}]
     assert len({corpus(tmp_path, **one).source_fingerprint("train") for one in options}) == 4
+
+
+def test_the_flag_in_an_encodings_error_leaves_other_files_alone(tmp_path, monkeypatch, isoflop):
+    monkeypatch.chdir(tmp_path)
+    table = "text,label\nкот спит,да\nпёс ест,нет\n"
+    write(tmp_path / "task", **{"train.csv": table, "dev.csv": table.encode("cp1251")})
+    write(tmp_path / "web", **{"a.txt": "кот".encode("koi8-r"), "b.jsonl": '{"text": "пёс"}'})
+    with pytest.raises(UserError) as raised:
+        splits("web")
+    flag = re.search(r"--gin.ENCODING='.*?'", str(raised.value))[0].replace("cp1252", "koi8-r")
+    shown = isoflop("show", "web", *shlex.split(flag)).out
+    assert {"кот", "пёс"} <= {*shown.split()}
+    by_path = {"web": "koi8-r", "web/b.jsonl": "UTF8", str(tmp_path / "task/dev.csv"): "cp1251"}
+    assert splits("web", encoding=by_path)["train"] == ["кот", "пёс"]
+    task = Catalog(encoding=by_path).task("task")
+    for split in task.splits:
+        assert [e.texts for e in task.read(split, ReadWarnings())] == [("кот спит",), ("пёс ест",)]
+    assert task.source_fingerprint("train") == Catalog().task("task").source_fingerprint("train")
+    others = corpus("web", encoding=by_path | {"web": "cp1251"}), corpus("web", encoding=by_path)
+    assert len({one.source_fingerprint("train") for one in others}) == 2
+
+
+@pytest.mark.parametrize("row", ["{text}", "{n},{text}"])
+def test_a_table_without_a_header_is_refused(tmp_path, row):
+    rows = "".join(row.format(n=n, text=text) + "\n" for n, text in enumerate(MANY))
+    with pytest.raises(UserError, match="look like a row of data"):
+        splits(write(tmp_path, **{"a.csv": rows}))
+
+
+@pytest.mark.parametrize("name", ["train.txt", "train.csv", "train.parquet", "train.jsonl.zst"])
+def test_a_clone_without_its_large_files_is_no_data(tmp_path, name):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0f' * 32}\nsize 9000\n"
+    with pytest.raises(UserError, match="git lfs pull"):
+        splits(write(tmp_path, **{name: pointer}))
+
+
+def test_only_the_training_set_is_trained_on(tmp_path):
+    names = {"trainset.txt": "one", "devset.txt": "two", "testdata.txt": "three"}
+    found = splits(write(tmp_path / "a", **names))
+    assert found == {"train": ["one"], "validation": ["two"], "test": ["three"]}
+    notes = {"CARD.md": "A card", "SOURCE.txt": "From here", "data/train.parquet": parquet(["one"])}
+    assert splits(write(tmp_path / "b", **notes))["train"] == ["one"]
+
+
+def test_an_id_beside_the_text_makes_no_task(tmp_path):
+    table = pd.DataFrame({"id": range(len(MANY)), "story": MANY})
+    for name, frame in (("stories", table), ("moods", table.assign(mood=["up", "down"] * 200))):
+        write(tmp_path / name, **dict.fromkeys(["train.csv", "dev.csv"], frame.to_csv(index=False)))
+        assert Catalog().are_tasks([str(tmp_path / name)]) == (name == "moods")
 
 
 def test_what_isoflop_writes_inside_a_corpus_is_no_part_of_it(tmp_path, monkeypatch):

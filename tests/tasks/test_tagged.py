@@ -104,6 +104,40 @@ def test_a_word_a_row_in_csv_is_no_classification_of_words(tmp_path, header, sep
     assert read(task(tmp_path, text.getvalue(), name="{}.csv")) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        (("sentence_id", "words", "labels"), lambda s, n, word, tag: (s, word, tag)),
+        (("Tag", "Word", "sent_id"), lambda s, n, word, tag: (tag, word, f"doc-{s}")),
+        (
+            ("Sentence #", "Word", "POS", "Tag"),
+            lambda s, n, word, tag: ("" if n else f"Sentence: {s + 1}", word, "NN", tag),
+        ),
+    ],
+)
+def test_a_column_of_ids_parts_the_sentences(tmp_path, header, row):
+    rows = [row(s, n, *pair) for s, words in enumerate(SENTENCES) for n, pair in enumerate(words)]
+    csv.writer(text := io.StringIO()).writerows([header, *rows])
+    assert read(task(tmp_path, text.getvalue(), name="{}.csv")) == EXPECTED
+
+
+def test_entity_tags_without_sentences_are_no_classes(tmp_path):
+    rows = "".join(json.dumps({"word": w, "label": t}) + "\n" for s in SENTENCES for w, t in s)
+    with pytest.raises(UserError, match="no sentences"):
+        read(task(tmp_path, rows, name="{}.jsonl"))
+
+
+def test_running_text_with_an_entity_tag_for_each_word_is_tagged(tmp_path):
+    rows = [("text", "labels"), *((" ".join(words), " ".join(tags)) for words, tags in EXPECTED)]
+    csv.writer(text := io.StringIO()).writerows(rows)
+    assert read(task(tmp_path, text.getvalue(), name="{}.csv")) == EXPECTED
+
+
+def test_a_header_tells_the_columns_of_each_file(tmp_path):
+    other = "tag\tnote\tword\n" + conll("{tag}\tx\t{word}")
+    assert read(task(tmp_path, "word\ttag\n" + CLEAN, other)) == EXPECTED
+
+
 def test_encoding_applies(tmp_path):
     assert read(task(tmp_path, CLEAN, encoding="utf-16")) == EXPECTED
     with pytest.raises(UserError, match=r"train\.txt:1 .*ENCODING"):

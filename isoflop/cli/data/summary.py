@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from isoflop.cli import terminal
 from isoflop.errors import printable
+from isoflop.tasks.columns import named_in_words
 from isoflop.workflows.data_summary import DataSummary, SplitSummary
 
 _FILES_LISTED, _CLASSES_LISTED, _CHARACTERS_SHOWN = 3, 30, 2000
@@ -14,7 +15,7 @@ def show(summary: DataSummary) -> None:
     task = f"{summary.name}: {summary.kind}, scored by {', '.join(summary.metrics)}"
     _say("A corpus: text to pretrain on, without labels" if is_corpus else task, style="bold")
     for role, names in summary.columns.items():
-        _say(f"The {role} is from {' and '.join(map(repr, names))}.")
+        _say(f"The {role} is from {named_in_words(names)}.")
 
     terminal.say("\nFiles", style="bold")
     for name, split in splits.items():

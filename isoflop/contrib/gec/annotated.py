@@ -12,6 +12,7 @@ from isoflop.contrib.gec import maxmatch
 from isoflop.contrib.gec.edits import plain_text
 from isoflop.contrib.gec.edits.alignment import changes_between, differences
 from isoflop.contrib.gec.maxmatch import Annotation, Edit, Words
+from isoflop.data.readers.text_files import Encoding
 from isoflop.extend.data import ReadWarnings, read_lines, read_together, suffix
 
 _EDIT = re.compile(
@@ -95,7 +96,7 @@ def references_beside(source: epath.Path) -> list[epath.Path]:
 
 
 def read_annotated(
-    file: epath.Path, warnings: ReadWarnings, encoding: str | None = None
+    file: epath.Path, warnings: ReadWarnings, encoding: Encoding | None = None
 ) -> Iterator[Annotated]:
     """`file` is M2, or has its references beside it."""
     if is_m2(file):
@@ -107,7 +108,7 @@ def read_parallel(
     source: epath.Path,
     references: Sequence[epath.Path],
     warnings: ReadWarnings,
-    encoding: str | None = None,
+    encoding: Encoding | None = None,
 ) -> Iterator[Annotated]:
     """Each file that is not tokenised yet is split into words."""
     files, usual = [source, *references], is_tokenised(source, encoding=encoding)
@@ -122,13 +123,15 @@ def read_parallel(
         yield Annotated.between(first, others)
 
 
-def is_tokenised(file: epath.Path, if_unclear: bool = False, encoding: str | None = None) -> bool:
+def is_tokenised(
+    file: epath.Path, if_unclear: bool = False, encoding: Encoding | None = None
+) -> bool:
     lines = (line for _, line in read_lines(file, encoding=encoding))
     return plain_text.is_tokenised(lines, if_unclear)
 
 
 def read_m2(
-    file: epath.Path, warnings: ReadWarnings, encoding: str | None = None
+    file: epath.Path, warnings: ReadWarnings, encoding: Encoding | None = None
 ) -> Iterator[Annotated]:
     """As in the official scorer, a sentence's annotators are those that have a line under it."""
     source: Words | None = None

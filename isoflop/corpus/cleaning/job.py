@@ -9,6 +9,7 @@ from etils import epath
 from isoflop import settings, storage
 from isoflop.corpus.cleaning.rules import Rules
 from isoflop.data.readers import documents, text_files
+from isoflop.data.readers.text_files import Encoding
 from isoflop.errors import UserError
 from isoflop.settings import Settings
 
@@ -27,7 +28,7 @@ class Cleaning(Settings):
 
     rules: Rules
     max_record_bytes: int = 2**24
-    encoding: str = text_files.UTF_8
+    encoding: Encoding = text_files.UTF_8
 
     def check(self) -> None:
         self.require_positive("max_record_bytes")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from isoflop import storage
-from isoflop.data.readers.text_files import UTF_8, read_lines
+from isoflop.data.readers.text_files import UTF_8, Encoding, read_lines
 from isoflop.errors import UserError
 
 _SCHEME = re.compile(r"https?://(www\.)?")
@@ -21,7 +21,7 @@ def normalised_url(url: str) -> str:
     return _TRACKING.sub("", _SCHEME.sub("", url)).rstrip("/")
 
 
-def entries(file: epath.Path, encoding: str = UTF_8) -> Iterator[str]:
+def entries(file: epath.Path, encoding: Encoding = UTF_8) -> Iterator[str]:
     lines = (line.strip() for _, line in read_lines(file, encoding=encoding))
     return (line for line in lines if line and not line.startswith("#"))
 
@@ -29,7 +29,7 @@ def entries(file: epath.Path, encoding: str = UTF_8) -> Iterator[str]:
 class BadWords:
     """Words and phrases, which count in any case but not as part of a longer word."""
 
-    def __init__(self, path: str, encoding: str = UTF_8) -> None:
+    def __init__(self, path: str, encoding: Encoding = UTF_8) -> None:
         import ahocorasick  # Gin loads this module on hosts that only train.
 
         self._automaton = ahocorasick.Automaton()
@@ -52,7 +52,7 @@ class Domains:
     RealNews's list is a JSON object instead, which may give a domain the list of its subdomains.
     """
 
-    def __init__(self, path: str, encoding: str = UTF_8) -> None:
+    def __init__(self, path: str, encoding: Encoding = UTF_8) -> None:
         lines = _read(path, "domains", encoding)
         try:
             listed = json.loads("".join(lines)) if lines[0][0] in "{[" else lines
@@ -76,7 +76,7 @@ def _host(url: str) -> str:
     return _HOST.findall(url.lower())[0]
 
 
-def _read(path: str, what: str, encoding: str) -> list[str]:
+def _read(path: str, what: str, encoding: Encoding) -> list[str]:
     file = storage.path_of(path)
     if not file.exists() or file.is_dir():
         raise UserError(f"There is no file {path}. It should list {what}, one a line.")

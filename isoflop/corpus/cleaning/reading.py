@@ -11,7 +11,7 @@ from isoflop.corpus.cleaning import gzip_recovery
 from isoflop.corpus.cleaning.wet import WetReader
 from isoflop.data.readers import documents, text_files
 from isoflop.data.readers.documents import Document
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers.text_files import Encoding, ReadWarnings
 from isoflop.errors import UserError
 
 WET_SUFFIXES = {".wet", ".warc"}
@@ -23,7 +23,7 @@ def read_documents(
     file: epath.Path,
     warnings: ReadWarnings,
     max_record_bytes: int,
-    encoding: str = text_files.UTF_8,
+    encoding: Encoding = text_files.UTF_8,
 ) -> Iterator[Document]:
     """Yields the file's documents, and counts what is skipped in `warnings`.
 
@@ -52,7 +52,7 @@ def read_documents(
 def _lines(
     segments: Iterator[gzip_recovery.Segment],
     file: epath.Path,
-    encoding: str,
+    encoding: Encoding,
     warnings: ReadWarnings,
     limit: int,
 ) -> Iterator[tuple[int, str]]:

@@ -14,6 +14,7 @@ from typing import Literal
 from isoflop.corpus.cleaning import language as languages
 from isoflop.corpus.cleaning import lists
 from isoflop.corpus.cleaning.page import Page, Removal
+from isoflop.data.readers.text_files import Encoding
 from isoflop.data.sentences import has_sentences
 from isoflop.errors import UserError, suggest
 from isoflop.settings import Settings
@@ -70,7 +71,7 @@ class Rules(Settings):
     min_share: float = 0.5
     bad_words: str | None = None
     validation_one_in: int | None = 1000
-    list_encoding: str = "utf-8"
+    list_encoding: Encoding = "utf-8"
 
     def check(self) -> None:
         self.require_positive(

@@ -107,13 +107,21 @@ def _main_split(split: str | None) -> str | None:
 
 
 def _readable(found: Sequence[CorpusFile]) -> list[CorpusFile]:
-    """Of a folder's files. A CSV beside other data, and named for no split, is their index."""
+    """Of a folder's files. Some that are named for no split only describe the data.
+
+    They are a CSV beside any other format, and text beside a library's training files.
+    """
     suffixes = {*_TEXT_SUFFIXES, *tables.SUFFIXES}
-    has_other = any(documents.suffix(f) in suffixes - {*tables.DELIMITED} for f, _ in found)
+    about: set[str] = set()
+    if any(documents.suffix(file) in suffixes - {*tables.DELIMITED} for file, _ in found):
+        about.update(tables.DELIMITED)
+    if any(split == "train" and documents.suffix(f) in tables.BINARY for f, split in found):
+        about.update(_TEXT_SUFFIXES - {*tables.JSON})
     kept, others = [], ReadWarnings()
     for one in found:
-        suffix = documents.suffix(one.file)
-        if suffix in suffixes and not (has_other and suffix in tables.DELIMITED and not one.split):
+        if (suffix := documents.suffix(one.file)) in suffixes and (
+            one.split or suffix not in about
+        ):
             kept.append(one)
         else:
             others.add("files left out of the corpus, unless a path or a glob names them", one.file)

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from etils import epath
 
 from isoflop.data.readers import text_files
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers.text_files import Encoding, ReadWarnings
 from isoflop.errors import UserError
 
 # A quotation mark that is never closed would otherwise take the whole file into one cell.
@@ -25,7 +25,7 @@ _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
 _LINES_BEFORE_HEADER = 20
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**20
-_USUAL_NAMES = ("text", "label", "id")
+_USUAL_NAMES = ("text", "content", "label", "id")
 
 Numbered = tuple[int, list[str]]
 
@@ -41,7 +41,7 @@ class Delimited:
     """A file's layout. `title` has the rows above the header, and `header_line` counts from 1."""
 
     file: epath.Path
-    encoding: str
+    encoding: Encoding
     separator: str = ","
     header: Sequence[str] = ()
     header_line: int = 0
@@ -49,7 +49,7 @@ class Delimited:
 
     @classmethod
     def find(
-        cls, file: epath.Path, encoding: str, known: Collection[str], prefer_tabs: bool
+        cls, file: epath.Path, encoding: Encoding, known: Collection[str], prefer_tabs: bool
     ) -> "Delimited":
         """The header is the first line that the rows under it fit, unless `known` names tell."""
         csv.field_size_limit(MAX_CELL_CHARACTERS)
@@ -65,7 +65,8 @@ class Delimited:
                 if not passed_a_header or found > 1 or found == len(header):
                     title = [_trimmed(row) for _, row in rows[:place]]
                     alone = _NO_SEPARATOR if len(cells) == 1 else separator
-                    rank = found, len(header) > 1, fits, -number, len(header)
+                    # A separator in one row of a single column does not make that row the header.
+                    rank = found, fits and len(header) > 1, -number, len(header)
                     candidates.append((rank, cls(file, encoding, alone, header, number, title)))
                 passed_a_header |= len(header) > 1 and (fits or found > 0)
         return max(candidates, key=lambda one: one[0], default=((), cls(file, encoding)))[1]
@@ -145,7 +146,7 @@ class _QuotingError(UserError):
     pass
 
 
-def _sample(file: epath.Path, encoding: str) -> list[str]:
+def _sample(file: epath.Path, encoding: Encoding) -> list[str]:
     sample, left = [], _SAMPLE_CHARACTERS
     numbered = text_files.read_lines(file, encoding=encoding)
     with contextlib.closing(numbered):

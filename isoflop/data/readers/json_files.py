@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from isoflop.data.readers import text_files
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers.text_files import Encoding, ReadWarnings
 from isoflop.errors import UserError
 
 # JSON that is not JSON Lines is parsed whole, into objects that take up to 25 times its size.
@@ -24,7 +24,7 @@ _STARTS_JSON = re.compile(r'\s*(\[\s*$|(\[\s*)?\{\s*($|"[^"]{0,200}"\s*:))')
 Records = Generator[tuple[int, dict[str, Any]], None, None]
 
 
-def records(file: epath.Path, encoding: str, warnings: ReadWarnings) -> Records:
+def records(file: epath.Path, encoding: Encoding, warnings: ReadWarnings) -> Records:
     """Yields each object with its line or, in a JSON document, its place in the list.
 
     A document is a list of objects, such a list under "data", or indented objects in a row.

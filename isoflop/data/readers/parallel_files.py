@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from etils import epath
 
 from isoflop.data.readers import text_files
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers.text_files import Encoding, ReadWarnings
 from isoflop.errors import UserError
 
 # Not XML: a bare "&" is text.
@@ -17,7 +17,7 @@ _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos);")
 
 
 def read_pairs(
-    source: epath.Path, target: epath.Path, warnings: ReadWarnings, encoding: str | None = None
+    source: epath.Path, target: epath.Path, warnings: ReadWarnings, encoding: Encoding | None = None
 ) -> Iterator[tuple[str, str]]:
     pairs = read_together([source, target], warnings, encoding)
     for number, (first, second) in enumerate(pairs, start=1):
@@ -28,7 +28,7 @@ def read_pairs(
 
 
 def read_together(
-    files: Sequence[epath.Path], warnings: ReadWarnings, encoding: str | None = None
+    files: Sequence[epath.Path], warnings: ReadWarnings, encoding: Encoding | None = None
 ) -> Iterator[tuple[str, ...]]:
     """Yields line n of every file as a tuple. Raises UserError if their lengths differ."""
     counts = [0] * len(files)
@@ -44,7 +44,7 @@ def read_together(
             )
 
 
-def _lines(file: epath.Path, encoding: str | None) -> Iterator[str]:
+def _lines(file: epath.Path, encoding: Encoding | None) -> Iterator[str]:
     """Without the blank lines at the end. Only a line feed ends a line, if the file has any."""
     numbered = text_files.read_lines(file, keep_returns=True, encoding=encoding)
     lines = (line.strip() for _, line in numbered)

@@ -20,7 +20,7 @@ _WORDS = {
 }
 _SPLIT_WORD = re.compile(
     rf"(?i)(?:^|(?<=[-_.\d]))(?:{'|'.join(f'(?P<{s}>{w})' for s, w in _WORDS.items())})"
-    r"(?=$|[-_.\d])"
+    r"(?:set|data)?(?=$|[-_.\d])"
 )
 _PAPERS = "licen[cs]e|copying|notice|citation|changelog|changes|authors|contributing|datasheet"
 _BOOKKEEPING = re.compile(

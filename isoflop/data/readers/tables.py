@@ -15,14 +15,15 @@ from etils import epath
 
 from isoflop.data.readers import arrow_files, documents, json_files, tf_examples
 from isoflop.data.readers.delimited import Delimited, normal
-from isoflop.data.readers.text_files import UTF_8, ReadWarnings, undecodable
+from isoflop.data.readers.text_files import UTF_8, Encoding, ReadWarnings, encoding_of, undecodable
 from isoflop.errors import UserError
 
 __all__ = ["MAX_FILE_BYTES", "SUFFIXES", "Table", "as_text", "normal"]
 
 DELIMITED = (".csv", ".tsv")
 JSON = (".jsonl", ".ndjson", ".json")
-SUFFIXES = (*DELIMITED, *JSON, *arrow_files.SUFFIXES, *tf_examples.SUFFIXES)
+BINARY = (*arrow_files.SUFFIXES, *tf_examples.SUFFIXES)
+SUFFIXES = (*DELIMITED, *JSON, *BINARY)
 MAX_FILE_BYTES = 2**34  # For CSV and TSV, which are read more than once.
 
 _RECORDS_FOR_COLUMNS = 100
@@ -43,7 +44,7 @@ class Table:
     """
 
     def __init__(
-        self, file: epath.Path, encoding: str = UTF_8, known: Collection[str] = ()
+        self, file: epath.Path, encoding: Encoding = UTF_8, known: Collection[str] = ()
     ) -> None:
         self.file, self._encoding, self._known = file, encoding, known
         self._suffix = documents.suffix(file)
@@ -117,7 +118,8 @@ class Table:
         if not isinstance(cell, bytes):
             return cell
         # TensorFlow has no other way to store a string, and writes UTF-8.
-        return cell.decode(UTF_8 if self._suffix in tf_examples.SUFFIXES else self._encoding)
+        is_theirs = self._suffix in tf_examples.SUFFIXES
+        return cell.decode(UTF_8 if is_theirs else encoding_of(self.file, self._encoding))
 
 
 def as_text(cell: Any) -> str | None:

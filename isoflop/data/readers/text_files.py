@@ -4,13 +4,17 @@ import codecs
 import contextlib
 import io
 import itertools
+import json
 import lzma
+import os
+import shlex
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import xopen
 from etils import epath
 
+from isoflop import storage
 from isoflop.errors import FailedError, UserError
 
 UTF_8 = "utf-8"
@@ -18,7 +22,11 @@ GZIP_MARK = b"\x1f\x8b"
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 MAX_LINE_CHARACTERS = 2**27  # SQuAD 2.0's training set is one line of 42 million.
 
+# The user's ENCODING: one for all files, or one for each of some files and folders.
+Encoding = str | dict[str, str]
+
 _HEAD_BYTES = 4096
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/v1"
 _PLACES_NAMED = 3
 # Words in a cause that make it a caveat of a score, and the caveat's kind. The first found decides.
 _CAVEAT_WORDS = {
@@ -92,6 +100,10 @@ def open_bytes(file: epath.Path, stream: BinaryIO | None = None) -> Iterator[io.
             _Nameless(stream or file.open("rb")) as stored,  # type: ignore[arg-type]
             xopen.xopen(stored, "rb", threads=0) as plain,
         ):
+            if stored.peek(1).startswith(_LFS_POINTER):
+                raise UserError(
+                    f"{file} is only Git LFS's pointer to the data. Run `git lfs pull` there."
+                )
             yield stored if plain is stored else io.BufferedReader(plain)  # type: ignore[arg-type]
     except (UserError, FailedError):
         raise
@@ -113,7 +125,7 @@ def read_lines(
     warnings: ReadWarnings | None = None,
     stream: BinaryIO | None = None,
     keep_returns: bool = False,
-    encoding: str | None = None,
+    encoding: Encoding | None = None,
 ) -> Generator[tuple[int, str], None, None]:
     """Yields each line's number, from 1, and its text without the ending or a byte-order mark.
 
@@ -131,7 +143,10 @@ def read_lines(
 
 
 def _decoded_lines(
-    opened: io.BufferedReader, file: epath.Path, encoding: str | None, ending: str | None = None
+    opened: io.BufferedReader,
+    file: epath.Path,
+    encoding: Encoding | None,
+    ending: str | None = None,
 ) -> Iterator[tuple[int, str]]:
     text, number = open_text(opened, file, encoding, ending), 0
     try:
@@ -151,25 +166,28 @@ def _decoded_lines(
 
 
 def open_text(
-    opened: io.BufferedReader, file: epath.Path, encoding: str | None, ending: str | None = None
+    opened: io.BufferedReader,
+    file: epath.Path,
+    encoding: Encoding | None,
+    ending: str | None = None,
 ) -> io.TextIOWrapper:
     """The one place where bytes become text. `undecodable` explains the errors of reading it."""
-    name, head = checked_encoding(encoding or UTF_8), opened.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+    name, head = encoding_of(file, encoding), opened.peek(_HEAD_BYTES)[:_HEAD_BYTES]
     # Zero bytes are valid UTF-8, so UTF-16 without its mark, and much else, would pass for it.
     if not name.startswith(("utf-16", "utf-32")) and head.count(0) > len(head) / 1000:
         line = head.count(b"\n", 0, head.index(0)) + 1
         raise UserError(
             f"{file}:{line} has zero bytes, so it is not text in {name}. It may be UTF-16, or no "
-            f"text at all. {_advice(encoding, 'utf-16')}"
+            f"text at all. {_advice(file, encoding, 'utf-16')}"
         )
     return io.TextIOWrapper(opened, name, "strict", ending)
 
 
 def undecodable(
-    error: UnicodeError, file: epath.Path, line: int, encoding: str | None, exact: bool = False
+    error: UnicodeError, file: epath.Path, line: int, encoding: Encoding | None, exact: bool = False
 ) -> UserError:
     """The error for bytes that did not decode while `line` was read or, if `exact`, in that row."""
-    name, detail = encoding or UTF_8, str(error)
+    name, detail = encoding_of(file, encoding), str(error)
     if isinstance(error, UnicodeDecodeError):
         # Text is decoded by the block, so the fault may lie some lines ahead.
         before = error.object[: error.start].decode(
@@ -178,12 +196,32 @@ def undecodable(
         line += 0 if exact else before.count("\n") or before.count("\r")
         detail = f"the byte 0x{error.object[error.start]:02x}"
     return UndecodableError(
-        f"{file}:{line} is not {name} ({detail}). {_advice(encoding, 'cp1252')}"
+        f"{file}:{line} is not {name} ({detail}). {_advice(file, encoding, 'cp1252')}"
     )
 
 
-def checked_encoding(encoding: str) -> str:
-    """Returns Python's own name for an encoding, so that "UTF8" and "utf-8" share a cache."""
+def encoding_of(file: epath.Path, encoding: Encoding | None) -> str:
+    """Of several, it is that of the file or of the nearest folder above it, or else UTF-8."""
+    if isinstance(encoding, dict):
+        by_path = {_absolute(storage.path_of(path)): name for path, name in encoding.items()}
+        whole = _absolute(file)
+        encoding = next((by_path[p] for p in (whole, *whole.parents) if p in by_path), None)
+    return _python_name(encoding or UTF_8)
+
+
+def checked_encoding(encoding: Encoding) -> Encoding:
+    """With Python's own names for encodings, so that "UTF8" and "utf-8" share a cache."""
+    if isinstance(encoding, dict):
+        return {path: _python_name(name) for path, name in encoding.items()}
+    return _python_name(encoding)
+
+
+def _absolute(path: epath.Path) -> epath.Path:
+    """Links are not followed, since each file of a Hugging Face snapshot is one."""
+    return path if storage.is_remote(path) else storage.path_of(os.path.abspath(path))
+
+
+def _python_name(encoding: str) -> str:
     try:
         "".encode(encoding)  # Unlike `lookup`, this refuses codecs such as base64.
         return codecs.lookup(encoding).name.removesuffix("-sig")
@@ -194,12 +232,14 @@ def checked_encoding(encoding: str) -> str:
         ) from None
 
 
-def _advice(encoding: str | None, example: str) -> str:
+def _advice(file: epath.Path, encoding: Encoding | None, example: str) -> str:
     if encoding is None:
         return "Save it as UTF-8: ENCODING does not apply to this file."
+    alone = shlex.quote(json.dumps({str(file): example}, ensure_ascii=False))
     return (
-        f"Save it as UTF-8, or name its encoding, as in --gin.ENCODING={example} "
-        f"(--encoding={example} for a command without gin)."
+        f"Save it as UTF-8, or name the encoding of this file or its folder, as in "
+        f"--gin.ENCODING={alone}. If all your files in this command have it, "
+        f"--gin.ENCODING={example} will do (--encoding={example} for a command without gin)."
     )
 
 

@@ -11,7 +11,7 @@ from etils import epath
 
 from isoflop.data.readers import documents, tables
 from isoflop.data.readers.tables import normal
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers.text_files import Encoding, ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks.columns import flag, has_label
 from isoflop.tasks.tagged.conll_lines import TAG_HEADER, Sample, are_numbers, blocks_of, read_lines
@@ -30,16 +30,18 @@ class ConllColumns:
     Attributes:
         tag: None in a test file that withholds them.
         attribute: the tag is the value of this key in a cell such as "SpaceAfter=No|NER=B-PER".
+        names: of the word's and the tag's columns, if the file has a header.
     """
 
     width: int
     word: int
     tag: int | None
     attribute: str | None = None
+    names: tuple[str, ...] = ()
 
     @classmethod
     def find(
-        cls, file: epath.Path, encoding: str | None, text: str | None, tag: str | None
+        cls, file: epath.Path, encoding: Encoding | None, text: str | None, tag: str | None
     ) -> Self:
         """Takes the columns that `text` and `tag` name, or else the only ones that can be meant."""
         sample = Sample.of(file, encoding)
@@ -67,17 +69,22 @@ class ConllColumns:
         if len(places) != 1:
             flags = "  or  ".join(flag("label", str(n + 1)) for n in places or [0])
             raise UserError(f"{sample.listing()} Say which has the tags: {flags}")
-        return cls(sample.width, word, places[0])
+        named_as = tuple(sample.names[n] for n in (word, *places)) if sample.names else ()
+        return cls(sample.width, word, places[0], names=named_as)
 
     @classmethod
-    def of_words(cls, file: epath.Path, encoding: str | None) -> Self:
+    def of_words(cls, file: epath.Path, encoding: Encoding | None) -> Self:
         """Returns the layout for reading only the words, of a file that need have no tags."""
         sample = Sample.of(file, encoding)
         return cls(sample.width, sample.first_words(), None)
 
-    def of_file(self, file: epath.Path, encoding: str | None, may_lack_tags: bool) -> Self:
-        """Returns this layout for another file, which must have the same columns."""
+    def of_file(self, file: epath.Path, encoding: Encoding | None, may_lack_tags: bool) -> Self:
+        """Returns this layout for another file, which must have the same columns or names."""
         sample = Sample.of(file, encoding)
+        if self.names and {*self.names} <= {*sample.names}:
+            sample.require_sentences()
+            word, tag = map(sample.names.index, self.names)
+            return dataclasses.replace(self, width=sample.width, word=word, tag=tag)
         if may_lack_tags and self.word < sample.width == self.tag == self.width - 1:
             return dataclasses.replace(self, width=sample.width, tag=None)
         if sample.blocks and sample.width != self.width:
@@ -87,7 +94,7 @@ class ConllColumns:
         return self
 
     def sentences(
-        self, file: epath.Path, encoding: str | None, warnings: ReadWarnings
+        self, file: epath.Path, encoding: Encoding | None, warnings: ReadWarnings
     ) -> Iterator[Sentence]:
         """Yields the file's sentences. One with a line that does not fit is counted and skipped."""
         for rows in blocks_of(read_lines(file, encoding), self.width):
@@ -129,7 +136,7 @@ class ConllColumns:
         return next((value for key, _, value in pairs if key == self.attribute), "_")
 
 
-def is_conll(file: epath.Path, encoding: str | None, plain_too: bool = True) -> bool:
+def is_conll(file: epath.Path, encoding: Encoding | None, plain_too: bool = True) -> bool:
     """By its suffix, or its columns of single words with entities or, `plain_too`, any tags."""
     if (suffix := documents.suffix(file)) in SUFFIXES or not may_be_conll(file):
         return suffix in SUFFIXES

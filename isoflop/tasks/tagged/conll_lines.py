@@ -12,6 +12,7 @@ from etils import epath
 
 from isoflop.data.readers import text_files
 from isoflop.data.readers.tables import normal
+from isoflop.data.readers.text_files import Encoding
 from isoflop.errors import UserError, printable
 from isoflop.tasks.columns import flag
 from isoflop.tasks.tagged.tags import entity_form
@@ -19,14 +20,19 @@ from isoflop.tasks.tagged.tags import entity_form
 _WORD_HEADER = re.compile(r"(?i)(word|token|form|text)s?")
 TAG_HEADER = re.compile(r"(ner?|u?pos|bio|iob2?|chunk|entity)?(tag|label)s?|ner?|u?pos|entity")
 _USUAL_TAG = re.compile(r"O|[BI]-\S+")
+_SENTENCE_HEADER = re.compile(r"sent(ence)?(id|idx|index|no|num|number)?")
+_SENTENCE_ID = re.compile(r"(?i)(sentence:? )?\S*\d\S*")
 _NUMBER = re.compile(r"\d[\d.:-]*")
 _SAMPLE_LINES, _LONGEST_SENTENCE, _FIRST_LINES, _TITLE_LINES = 5000, 1000, 50, 5
 
 Lines = Iterable[tuple[int, str]]
 
 
-def read_lines(file: epath.Path, encoding: str | None) -> Iterator[tuple[int, str]]:
-    """Yields numbered lines, without a title above the header. A spreadsheet's cells get tabs."""
+def read_lines(file: epath.Path, encoding: Encoding | None) -> Iterator[tuple[int, str]]:
+    """Yields numbered lines, without a title above the header. A spreadsheet's cells get tabs.
+
+    Where a column numbers the sentences, an empty line is put between them.
+    """
     lines = text_files.read_lines(file, encoding=encoding)
     first = list(itertools.islice(lines, _FIRST_LINES))
     if separator := _separator([line[:1000] for _, line in first if line.strip()]):
@@ -36,7 +42,7 @@ def read_lines(file: epath.Path, encoding: str | None) -> Iterator[tuple[int, st
         if any(map(_USUAL_TAG.fullmatch, cells := cells_of(line))):
             break
         if _is_header(cells):
-            return itertools.chain(first[place:], lines)
+            return _parted_by_id(itertools.chain(first[place:], lines), line)
     return itertools.chain(first, lines)
 
 
@@ -77,7 +83,7 @@ class Sample:
     tabbed: int
 
     @classmethod
-    def of(cls, file: epath.Path, encoding: str | None) -> Self:
+    def of(cls, file: epath.Path, encoding: Encoding | None) -> Self:
         read = itertools.islice(read_lines(file, encoding), _SAMPLE_LINES)
         lines = [(number, line[:1000]) for number, line in read if not line.startswith("#")]
         widths = collections.Counter(len(cells_of(line)) for _, line in lines if line.strip())
@@ -91,6 +97,12 @@ class Sample:
     @property
     def columns(self) -> list[tuple[str, ...]]:
         return list(zip(*itertools.chain(*self.blocks), strict=True))
+
+    @property
+    def names(self) -> list[str]:
+        """The header's `normal` names, if it has a name of its own for each column."""
+        names = list(map(normal, self.header))
+        return names if len({*names}) == len(names) == self.width else []
 
     def require_sentences(self) -> None:
         longest = max(map(len, self.blocks), default=0)
@@ -132,6 +144,25 @@ class Sample:
     def listing(self) -> str:
         first = ", ".join(f"{n} {cell[:20]!r}" for n, cell in enumerate(self.blocks[0][0], start=1))
         return f"{self.file} has {self.width} columns, which start with {printable(first)}."
+
+
+def _parted_by_id(lines: Lines, header: str) -> Iterator[tuple[int, str]]:
+    """An id may be written on a sentence's first row alone. It is replaced by a plain number."""
+    names = list(map(normal, header.split("\t")))
+    place = next((n for n, name in enumerate(names) if _SENTENCE_HEADER.fullmatch(name)), None)
+    if place is None:
+        yield from lines
+        return
+    current, count = "", 0
+    for number, line in lines:
+        cells = line.split("\t")
+        has_id = place < len(cells) and line.strip()
+        if has_id and _SENTENCE_ID.fullmatch(written := cells[place].strip() or current):
+            if written != current:
+                current, count = written, count + 1
+                yield number, ""
+            cells[place] = str(count)
+        yield number, "\t".join(cells)
 
 
 def _between_tabs(line: str) -> list[str]:

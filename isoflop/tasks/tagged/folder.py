@@ -14,7 +14,7 @@ from isoflop.data.file_dataset import FileDataset
 from isoflop.data.readers import data_folders, documents, tables
 from isoflop.data.readers.data_folders import DataFolder
 from isoflop.data.readers.split_files import SPLITS
-from isoflop.data.readers.text_files import UTF_8, ReadWarnings
+from isoflop.data.readers.text_files import UTF_8, Encoding, ReadWarnings
 from isoflop.errors import UserError, printable
 from isoflop.metrics.entities import ENTITY_METRICS, marks_entities
 from isoflop.tasks.columns import Columns
@@ -33,7 +33,7 @@ class TaggedFolder(FileDataset):
         self,
         folder: epath.Path,
         given: Columns,
-        encoding: str = UTF_8,
+        encoding: Encoding = UTF_8,
         remembered: Remembered | None = None,
     ) -> None:
         self.folder, self.given, self.encoding = _opened(folder), given, encoding
@@ -53,7 +53,7 @@ class TaggedFolder(FileDataset):
         )
 
     @classmethod
-    def is_at(cls, path: epath.Path, given: Columns, encoding: str = UTF_8) -> bool:
+    def is_at(cls, path: epath.Path, given: Columns, encoding: Encoding = UTF_8) -> bool:
         if given.kind or not data_folders.is_folder(path):
             return given.kind == TaggingKind.name and data_folders.is_folder(path)
         files = next(filter(None, map(DataFolder.at(path).files, SPLITS)), [])
@@ -171,7 +171,7 @@ def _one_of_each_format(files: Sequence[epath.Path]) -> list[epath.Path]:
     return list({documents.suffix(file): file for file in reversed(files)}.values())
 
 
-def _has_lists(file: epath.Path, given: Columns, encoding: str) -> bool:
+def _has_lists(file: epath.Path, given: Columns, encoding: Encoding) -> bool:
     text = next(iter(given.text or ()), None)
     is_table = documents.suffix(file) in tables.SUFFIXES
     return is_table and list_columns.has_lists(file, encoding, text, given.label)

@@ -12,12 +12,13 @@ from typing import Any, Self
 from etils import epath
 
 from isoflop.data.readers.tables import Table, as_text, normal
-from isoflop.data.readers.text_files import ReadWarnings
+from isoflop.data.readers.text_files import Encoding, ReadWarnings
 from isoflop.errors import UserError, printable
 from isoflop.tasks.columns import flag
-from isoflop.tasks.tagged.tags import Sentence
+from isoflop.tasks.tagged.tags import Sentence, are_entity_tags
 
 WORDS = ("tokens", "words")
+_RUNNING_TEXT = ("text", "sentence")
 _TAGS = ("ner_tags", "ner", "tags", "labels", "pos_tags", "upos", "chunk_tags")
 # As Python or NumPy print a list's items. NumPy puts no commas between them.
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,]+""")
@@ -33,11 +34,11 @@ class ListColumns:
     tags: str
 
     @classmethod
-    def find(cls, file: epath.Path, encoding: str, text: str | None, tag: str | None) -> Self:
+    def find(cls, file: epath.Path, encoding: Encoding, text: str | None, tag: str | None) -> Self:
         """Takes those that are named. Or else `tokens`, and `ner_tags` or the only other list."""
         table = Table(file, encoding, (*WORDS, *_TAGS, text or "", tag or ""))
         listing = f"{file} has the columns {printable(', '.join(table.columns))}."
-        if not (words := _among(table, [text] if text else WORDS)):
+        if not (words := _words_in(table, text)):
             raise UserError(f"{listing} Say which has the words: --gin.Columns.text=NAME")
         tags = _among(table, [tag or _TAGS[0]]) or ([] if tag else _parallel_to(table, words[0]))
         if len(tags) != 1:
@@ -48,7 +49,7 @@ class ListColumns:
         return cls(words[0], tags[0])
 
     def sentences(
-        self, file: epath.Path, encoding: str, warnings: ReadWarnings
+        self, file: epath.Path, encoding: Encoding, warnings: ReadWarnings
     ) -> Iterator[Sentence]:
         """Yields the rows. One whose lists cannot be read, or differ in length, is skipped."""
         names = self.words, self.tags
@@ -69,11 +70,13 @@ class ListColumns:
                 yield Sentence(number, words, tags or ("_",) * len(words))
 
 
-def has_lists(file: epath.Path, encoding: str, text: str | None, tag: str | None) -> bool:
+def has_lists(file: epath.Path, encoding: Encoding, text: str | None, tag: str | None) -> bool:
     """Whether a table has a column of words, and one with a tag for each of them."""
     table = Table(file, encoding, (*WORDS, *_TAGS, text or "", tag or ""))
-    if not (words := _among(table, [text] if text else WORDS)):
+    if not (words := _words_in(table, text)):
         return False
+    if not (text or tag or normal(words[0]) in WORDS):
+        return True
     rows = itertools.islice(table.rows(words[:1], ReadWarnings()), _ROWS_LOOKED_AT)
     cells = [cell for _, (cell,) in rows]
     # Running text with as many words as its target is no list, unless the names say so.
@@ -121,6 +124,18 @@ def _printed_list(text: str) -> list[Any]:
     if Ellipsis in found:  # NumPy leaves out the middle of a long list.
         raise ValueError
     return found
+
+
+def _words_in(table: Table, text: str | None) -> list[str]:
+    """Running text serves as words only if another column has an entity tag for each."""
+    if (named := _among(table, [text] if text else WORDS)) or text:
+        return named
+    for pair in itertools.product(_among(table, _RUNNING_TEXT), _among(table, _TAGS)):
+        rows = itertools.islice(table.rows(pair, ReadWarnings()), _ROWS_LOOKED_AT)
+        fitting = (tags for _, (words, tags) in rows if _length(words) == _length(tags) > 1)
+        if are_entity_tags({tag for tags in fitting for tag in items_of(tags)}):
+            return [pair[0]]
+    return []
 
 
 def _among(table: Table, names: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from isoflop.errors import UserError
@@ -91,6 +91,12 @@ class TagSet:
             return name
         prefix, kind = parts["prefix"].upper() or "I", parts["type"]
         return f"{prefix}-{self.spellings.get(_key(kind, self.form), kind)}" if kind else prefix
+
+
+def are_entity_tags(written: Collection[str]) -> bool:
+    """Whether they can be nothing else: all are O or like B-PER, and there are both."""
+    typed = [tag for tag in written if re.fullmatch(r"(?i)[BIESLU]-\S+", tag)]
+    return 0 < len(typed) == len(written) - 1 and not {"O", "o"}.isdisjoint(written)
 
 
 def entity_form(counts: Mapping[str, int]) -> re.Pattern[str] | None:

@@ -81,7 +81,8 @@ def refuse_unlike_rows(results: pd.DataFrame) -> None:
     _require_one(counted, "convention", among=["task"])
     if clash := _first_clash(results[results["arm_key"] != ""], "arm_key", ["arm", "model"]):
         raise UserError(
-            f"{clash[0]} does not have the same settings in all these studies. Rename it in one."
+            f"{clash[0]} does not have the same settings or code in all these studies. Rename it "
+            "in one."
         )
     repeated = results[results.duplicated(_SCORE)]
     if not repeated.empty:

@@ -198,6 +198,11 @@ def parts_of(name: str) -> NameParts:
     return NameParts(kind, label, *keys.partition(".")[::2])
 
 
+def arm_key_with_code(point: GridPoint) -> str:
+    """So that a merge puts no runs from before and after an objective's edit on one curve."""
+    return settings.fingerprint([point.arm_key, _code_of(point)]) if point.run else point.arm_key
+
+
 def _kind_and_key(name: str) -> tuple[str, str]:
     return name.partition("/")[0], name.rpartition("-")[2]
 

@@ -12,6 +12,7 @@ from isoflop.analysis import results
 from isoflop.analysis.ledger import Entry, Ledger, Stage
 from isoflop.analysis.notes import UNFINISHED, StudyNotes
 from isoflop.errors import UserError
+from isoflop.study.folder import arm_key_with_code
 from isoflop.study.grid import GridPoint, Readout, along_trunks
 from isoflop.study.jobs import cost
 from isoflop.study.jobs.job import run_folders
@@ -50,7 +51,7 @@ def _rows(plan: Plan, point: GridPoint, unshared: Unshared) -> Iterator[dict[str
         "convention": "executed" if point.run else results.PUBLISHED,
         "over_finetune_seeds": plan.design.over_finetune_seeds,
         "pretrain_run": folder.pretraining(point) if point.run else "",
-        "arm_key": point.arm_key,
+        "arm_key": arm_key_with_code(point),
         "protocol_version": results.PROTOCOL_VERSION,
         "held_out_loss": plan.held_out_loss(point),
         **{f"{variable}_key": key for variable, key in plan.variable_keys.items()},

@@ -91,6 +91,15 @@ def test_pretraining_can_be_kept_across_an_edit_but_never_passes_for_new(
     assert to_run(plan(isoflop, *study)) == (5, 5)
 
 
+def test_budgets_from_before_and_after_an_edit_never_share_a_curve(
+    isoflop, study, finished, edit, tmp_path
+):
+    edit("objectives.electra.rtd")
+    isoflop(*study, "--gin.ARMS={'rtd': ['objectives/rtd.gin']}", "--gin.BUDGETS=[2e8]")
+    with pytest.raises(package.UserError, match="rtd does not have the same settings or code"):
+        package.plot(package.load_results(finished, tmp_path / "out"))
+
+
 @pytest.mark.parametrize(
     ("source", "counts"),
     [

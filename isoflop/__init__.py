@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from isoflop.models.decoding import Sampling as Sampling
     from isoflop.study.api import Arm as Arm
     from isoflop.study.api import Study as Study
-    from isoflop.tasks.columns import Columns as Columns
     from isoflop.tasks.mixing import Mixing as Mixing
+    from isoflop.tasks.tables.columns import Columns as Columns
     from isoflop.training.optimizers import Adafactor as Adafactor
     from isoflop.training.optimizers import AdamW as AdamW
     from isoflop.training.optimizers import Lamb as Lamb
@@ -62,7 +62,7 @@ _NAMES = {
     "models.decoding": ("Greedy", "Sampling"),
     "study.api": ("Arm", "Study"),
     "tasks.mixing": ("Mixing",),
-    "tasks.columns": ("Columns",),
+    "tasks.tables.columns": ("Columns",),
     "training.optimizers": ("Adafactor", "AdamW", "Lamb", "Muon"),
     "training.schedules": ("Constant", "InverseSqrt", "LinearDecay", "Trapezoid"),
     "workflows.convert": ("export_model", "import_model"),

@@ -13,8 +13,8 @@ from isoflop.models.beam_search import BeamSearch
 from isoflop.models.decoding import Greedy, Sampling
 from isoflop.study.design import SharedSettings
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.columns import Columns
 from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.tables.columns import Columns
 from isoflop.training.distributed.layout import Layout
 from isoflop.training.duration import Duration
 from isoflop.training.optimizers import Adafactor, AdamW, Lamb, Muon

@@ -144,7 +144,7 @@ def _read(
     name: str, folders: Sequence[epath.Path], rank: Rank, including: tuple[str, ...] = ()
 ) -> Iterator[GinSource]:
     file = _locate(name, folders)
-    text = "\n".join(line for _, line in text_files.read_lines(file, text_files.ReadWarnings()))
+    text = "\n".join(line for _, line in text_files.read_lines(file))
     real = pathlib.Path(os.path.realpath(file))
     if real.is_relative_to(PACKAGED.resolve()):
         inside = real.relative_to(PACKAGED.resolve())

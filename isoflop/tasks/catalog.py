@@ -24,11 +24,11 @@ from isoflop.registry import KINDS
 from isoflop.settings import Settings, revised
 from isoflop.tasks import preparation
 from isoflop.tasks.built_in import BUILT_IN, GROUPS
-from isoflop.tasks.columns import Columns
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.seqio import tensorflow_devices
 from isoflop.tasks.sources import Prepared, Source, streams
-from isoflop.tasks.table_folder import TableFolder
+from isoflop.tasks.tables.columns import Columns
+from isoflop.tasks.tables.folder import TableFolder
 from isoflop.tasks.tagged.folder import TaggedFolder
 from isoflop.tasks.text_corpus import Corpus, TextDocuments
 

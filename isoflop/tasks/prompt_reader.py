@@ -15,10 +15,11 @@ from isoflop.data.readers import documents, json_files, tables, text_files
 from isoflop.data.readers.tables import normal
 from isoflop.data.readers.text_files import UTF_8, Encoding, ReadWarnings
 from isoflop.errors import UserError
-from isoflop.tasks import columns
-from isoflop.tasks.columns import Columns
 from isoflop.tasks.prompts import Prompt
-from isoflop.tasks.remembered import Remembered
+from isoflop.tasks.tables import columns
+from isoflop.tasks.tables.column_contents import KNOWN, TEXTS
+from isoflop.tasks.tables.columns import Columns
+from isoflop.tasks.tables.remembered import Remembered
 from isoflop.tasks.tagged import conll, list_columns
 
 logger = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ class PromptReader:
             objects = json_files.records(file, self.encoding, _Refusing())
             return self.of_records(((f"{file}:{n}", one) for n, one in objects), file)
         named = [*self.remembered.column_names(), *(self.given.text or ())]
-        table = tables.Table(file, self.encoding, [*columns.KNOWN, *filter(None, named)])
+        table = tables.Table(file, self.encoding, [*KNOWN, *filter(None, named)])
         rows = (
             (f"{file}:{number}", dict(zip(table.columns, map(_as_json, cells), strict=True)))
             for number, cells in table.rows(table.columns, _Refusing())
@@ -126,7 +127,7 @@ class PromptReader:
         if self.tags and not text and "inputs" not in names:
             text = tuple(key for key in sample if normal(key) in list_columns.WORDS)[:1]
         if keys_tell and not self.given.text and (not text or normal(text[0]) in _INPUT_KEYS):
-            alone = len(names & columns.TEXTS - {*_INPUT_KEYS}) == 0 and len(wanted or ()) < 2
+            alone = len(names & TEXTS - {*_INPUT_KEYS}) == 0 and len(wanted or ()) < 2
             listed = any(isinstance(cells[0], list) for k, cells in sample.items() if k == "text")
             if "inputs" in names or listed or (alone and names & {*_INPUT_KEYS}):
                 return ()
@@ -156,7 +157,7 @@ def _format_of(line: str, place: str) -> str:
     are_names = all(len(name.split()) < 3 and not re.search(r"[.!?]", name) for name in names)
     if _LIKE_JSON.match(line):
         return "jsonl"
-    if len(names) > 1 and are_names and columns.TEXTS & set(map(normal, names)):
+    if len(names) > 1 and are_names and TEXTS & set(map(normal, names)):
         raise UserError(
             f"{place} looks like a table's header. Pass --input_format=csv, or "
             "--input_format=lines if it is an input."

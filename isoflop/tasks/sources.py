@@ -11,7 +11,8 @@ from isoflop.data.store import MANIFEST_NAME, TokenStore
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.data.workers import Workers
 from isoflop.errors import UserError
-from isoflop.tasks import columns, preparation
+from isoflop.tasks import preparation
+from isoflop.tasks.tables import columns
 
 logger = logging.getLogger(__name__)
 

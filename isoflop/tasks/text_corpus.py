@@ -18,7 +18,7 @@ from isoflop.data.readers import c4_format, corpus_files, corpus_texts, document
 from isoflop.data.readers.corpus_files import CorpusFile
 from isoflop.data.readers.text_files import UTF_8, Encoding, ReadWarnings
 from isoflop.errors import UserError
-from isoflop.tasks.columns import corpus_text
+from isoflop.tasks.tables.columns import corpus_text
 
 logger = logging.getLogger(__name__)
 

@@ -29,9 +29,9 @@ from isoflop.tasks import records
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.kinds.base import HeadContext
-from isoflop.tasks.remembered import Remembered
 from isoflop.tasks.sources import Prepared, streams
-from isoflop.tasks.table_folder import as_trained
+from isoflop.tasks.tables.folder import as_trained
+from isoflop.tasks.tables.remembered import Remembered
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows import corpora, jobs, options
 from isoflop.workflows.options import DataOptions, Names

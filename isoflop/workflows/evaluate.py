@@ -26,9 +26,9 @@ from isoflop.storage import PathLike
 from isoflop.tasks import data_caveats, preparation, training_data
 from isoflop.tasks.catalog import Catalog
 from isoflop.tasks.kinds import kind_named
-from isoflop.tasks.remembered import Remembered
 from isoflop.tasks.sources import Source, open_store, streams
-from isoflop.tasks.table_folder import as_trained
+from isoflop.tasks.tables.folder import as_trained
+from isoflop.tasks.tables.remembered import Remembered
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.training.distributed import hosts
 from isoflop.workflows import jobs, options, scores_folder

@@ -21,13 +21,13 @@ from isoflop.data.readers.text_files import UTF_8, ReadWarnings
 from isoflop.errors import UserError
 from isoflop.objectives.downstream.head import Head
 from isoflop.tasks.benchmarks import submissions
-from isoflop.tasks.columns import AmbiguousColumnsError, Columns
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.prompt_reader import PromptReader
 from isoflop.tasks.prompts import Prompt
-from isoflop.tasks.remembered import Remembered
 from isoflop.tasks.sources import Prepared, Source
-from isoflop.tasks.table_folder import as_trained
+from isoflop.tasks.tables.columns import AmbiguousColumnsError, Columns
+from isoflop.tasks.tables.folder import as_trained
+from isoflop.tasks.tables.remembered import Remembered
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows.jobs.inference import Answerer, Inference, answerer_for
 from isoflop.workflows.load import Model

@@ -27,10 +27,10 @@ from isoflop.objectives.downstream.text_to_text import TextToText
 from isoflop.objectives.learner import Learner, Params
 from isoflop.storage import PathLike
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.columns import Columns
 from isoflop.tasks.prompt_reader import RESULT_KEYS, PromptReader
 from isoflop.tasks.prompts import Prompt
-from isoflop.tasks.remembered import Remembered
+from isoflop.tasks.tables.columns import Columns
+from isoflop.tasks.tables.remembered import Remembered
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows.jobs.inference import Inference, answerer_for
 

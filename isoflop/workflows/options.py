@@ -22,8 +22,8 @@ from isoflop.objectives import Denoising, PretrainingObjective
 from isoflop.settings import Settings
 from isoflop.storage import PathLike
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.columns import Columns
 from isoflop.tasks.mixing import Mixing
+from isoflop.tasks.tables.columns import Columns
 from isoflop.tasks.text_corpus import TextDocuments
 from isoflop.training import user_code
 from isoflop.training.distributed.layout import Layout

@@ -95,7 +95,7 @@ def test_a_read_that_fails_halfway_is_not_taken_for_a_short_file(server):
     stream = file.open("rb")
     server.fault = lambda method, path: 400
     with pytest.raises(FailedError, match="could not be reached"):
-        list(text_files.read_lines(file, text_files.ReadWarnings(), stream))
+        list(text_files.read_lines(file, stream))
 
 
 def test_a_repeated_upload_deletes_only_its_own_files(server, tmp_path):

@@ -16,9 +16,9 @@ from isoflop.config.gin_flags import GinFlags, split_off_bindings
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.columns import Columns
-from isoflop.tasks.remembered import Remembered
-from isoflop.tasks.table_folder import as_trained
+from isoflop.tasks.tables.columns import Columns
+from isoflop.tasks.tables.folder import as_trained
+from isoflop.tasks.tables.remembered import Remembered
 from tests import made_up
 
 ROWS = 12

@@ -7,9 +7,9 @@ import pytest
 from etils import epath
 
 from isoflop.errors import UserError
-from isoflop.tasks.columns import Columns
 from isoflop.tasks.prompt_reader import PromptReader
-from isoflop.tasks.remembered import Remembered
+from isoflop.tasks.tables.columns import Columns
+from isoflop.tasks.tables.remembered import Remembered
 
 TEXTS = ["a café, warm", 'she said "no"; twice', "", "two\nlines", "NA"]
 TABLE = pd.DataFrame({"id": list("abcde"), "Text": TEXTS, "label": ["x", "y", "x", "y", "x"]})

@@ -9,9 +9,9 @@ from isoflop.data.readers import tables, text_files
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.columns import Columns
 from isoflop.tasks.kinds import kind_named
-from isoflop.tasks.table_folder import TableFolder
+from isoflop.tasks.tables.columns import Columns
+from isoflop.tasks.tables.folder import TableFolder
 
 TEXTS = ["a café, warm", 'she said "no"; twice', "two\nlines", "NA", "007", "plain"]
 LABELS = ["good", "bad"] * 3

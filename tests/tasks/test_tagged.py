@@ -15,10 +15,10 @@ from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError
 from isoflop.tasks.built_in import BUILT_IN
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.columns import Columns
 from isoflop.tasks.prompt_reader import PromptReader
-from isoflop.tasks.remembered import Remembered
-from isoflop.tasks.table_folder import as_trained
+from isoflop.tasks.tables.columns import Columns
+from isoflop.tasks.tables.folder import as_trained
+from isoflop.tasks.tables.remembered import Remembered
 from isoflop.tasks.tagged.folder import TaggedFolder
 
 SENTENCES = [

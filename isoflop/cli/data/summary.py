@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from isoflop.cli import terminal
 from isoflop.errors import printable
-from isoflop.tasks.columns import named_in_words
+from isoflop.tasks.tables.columns import named_in_words
 from isoflop.workflows.data_summary import DataSummary, SplitSummary
 
 _FILES_LISTED, _CLASSES_LISTED, _CHARACTERS_SHOWN = 3, 30, 2000

@@ -169,8 +169,7 @@ def _lines(file: str | None, reading: _Reading) -> list[str]:
         path = _existing(str(file))
         stream = io.BytesIO(path.read_bytes())
     return [
-        line
-        for _, line in read_lines(path, None, stream, keep_returns=True, encoding=reading.encoding)
+        line for _, line in read_lines(path, stream, keep_returns=True, encoding=reading.encoding)
     ]
 
 

@@ -61,7 +61,7 @@ class Classes:
 
 def _table(file: epath.Path, warnings: ReadWarnings) -> dict[str, str]:
     table: dict[str, str] = {}
-    for number, line in read_lines(file, warnings):
+    for number, line in read_lines(file):
         if len(cells := line.split(maxsplit=1)) == 1:
             raise UserError(f"{file}:{number} needs a label and then its name.")
         table |= {cells[0]: cells[1].strip()} if cells else {}

@@ -122,15 +122,15 @@ def is_compressed(opened: io.BufferedReader) -> bool:
 
 def read_lines(
     file: epath.Path,
-    warnings: ReadWarnings | None = None,
     stream: BinaryIO | None = None,
     keep_returns: bool = False,
     encoding: Encoding | None = None,
 ) -> Generator[tuple[int, str], None, None]:
     """Yields each line's number, from 1, and its text without the ending or a byte-order mark.
 
+    Bytes that do not decode raise UserError.
+
     Args:
-        warnings: unused, since nothing is repaired: bytes that do not decode raise UserError.
         stream: read in place of the file, which then only names it.
         keep_returns: a stray carriage return does not end a line, unless the file has no other
             endings.

@@ -79,7 +79,7 @@ def _read_columns(
     file: epath.Path, columns: Sequence[str], warnings: ReadWarnings, header: Sequence[str] = ()
 ) -> Iterator[tuple[int, list[str]]]:
     """The named columns of each row. GLUE quotes nothing, so a quotation mark is plain text."""
-    rows = ((number, line.split("\t")) for number, line in text_files.read_lines(file, warnings))
+    rows = ((number, line.split("\t")) for number, line in text_files.read_lines(file))
     for _, cells in itertools.islice(rows, 0 if header else _LINES_BEFORE_HEADER):
         header = [cell.strip().lower() for cell in cells]
         if set(columns) <= set(header):

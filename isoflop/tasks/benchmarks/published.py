@@ -119,7 +119,7 @@ def sizes(*counts: int) -> dict[str, int]:
 
 def json_rows(file: epath.Path, warnings: ReadWarnings, flatten: Any) -> Iterator[Row]:
     """`flatten` makes rows of each line's object. A line that it cannot read is counted."""
-    for number, line in text_files.read_lines(file, warnings):
+    for number, line in text_files.read_lines(file):
         try:
             yield from list(flatten(json.loads(line))) if line.strip() else ()
         except KeyError as error:

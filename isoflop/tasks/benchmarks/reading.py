@@ -35,7 +35,7 @@ class Squad1(Published):
     def rows(
         self, files: Sequence[epath.Path], split: str, warnings: ReadWarnings
     ) -> Iterator[Row]:
-        text = "\n".join(line for _, line in text_files.read_lines(files[0], warnings))
+        text = "\n".join(line for _, line in text_files.read_lines(files[0]))
         try:
             for article in json.loads(text)["data"]:
                 for paragraph in article["paragraphs"]:

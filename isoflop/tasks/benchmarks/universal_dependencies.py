@@ -36,7 +36,7 @@ class UdPos(Published):
                     "no train file, so dev stands in for it: it trains on dev and scores on test"
                 )
                 warnings.add(cause, file)
-            lines = text_files.read_lines(file, warnings)
+            lines = text_files.read_lines(file)
             for blank, block in itertools.groupby(lines, key=lambda line: not line[1].strip()):
                 if not blank and (sentence := _sentence(block, file, warnings)):
                     yield sentence

@@ -19,9 +19,9 @@ from isoflop.data.tokenizers.imported_pieces import plain_ids
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError
 from isoflop.metrics import Metric
-from isoflop.tasks.labels import MOST_LABELS
 from isoflop.tasks.seqio import registry
 from isoflop.tasks.seqio.tensorflow_imports import seqio
+from isoflop.tasks.tables.labels import MOST_LABELS
 
 logger = logging.getLogger(__name__)
 

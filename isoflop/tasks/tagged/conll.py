@@ -13,7 +13,7 @@ from isoflop.data.readers import documents, tables
 from isoflop.data.readers.tables import normal
 from isoflop.data.readers.text_files import Encoding, ReadWarnings
 from isoflop.errors import UserError
-from isoflop.tasks.columns import flag, has_label
+from isoflop.tasks.tables.columns import flag, has_label
 from isoflop.tasks.tagged.conll_lines import TAG_HEADER, Sample, are_numbers, blocks_of, read_lines
 from isoflop.tasks.tagged.tags import Sentence, entity_form
 

@@ -14,7 +14,7 @@ from isoflop.data.readers import text_files
 from isoflop.data.readers.tables import normal
 from isoflop.data.readers.text_files import Encoding
 from isoflop.errors import UserError, printable
-from isoflop.tasks.columns import flag
+from isoflop.tasks.tables.columns import flag
 from isoflop.tasks.tagged.tags import entity_form
 
 _WORD_HEADER = re.compile(r"(?i)(word|token|form|text)s?")

@@ -17,9 +17,9 @@ from isoflop.data.readers.split_files import SPLITS
 from isoflop.data.readers.text_files import UTF_8, Encoding, ReadWarnings
 from isoflop.errors import UserError, printable
 from isoflop.metrics.entities import ENTITY_METRICS, marks_entities
-from isoflop.tasks.columns import Columns
 from isoflop.tasks.kinds.tagging import TaggingKind
-from isoflop.tasks.remembered import Remembered
+from isoflop.tasks.tables.columns import Columns
+from isoflop.tasks.tables.remembered import Remembered
 from isoflop.tasks.tagged import conll, list_columns
 from isoflop.tasks.tagged.conll import ConllColumns
 from isoflop.tasks.tagged.list_columns import ListColumns

@@ -14,7 +14,7 @@ from etils import epath
 from isoflop.data.readers.tables import Table, as_text, normal
 from isoflop.data.readers.text_files import Encoding, ReadWarnings
 from isoflop.errors import UserError, printable
-from isoflop.tasks.columns import flag
+from isoflop.tasks.tables.columns import flag
 from isoflop.tasks.tagged.tags import Sentence, are_entity_tags
 
 WORDS = ("tokens", "words")

@@ -26,9 +26,10 @@ from isoflop.objectives.downstream.head import Head
 from isoflop.objectives.learner import Learner
 from isoflop.objectives.losses import check_loss_settings
 from isoflop.settings import Settings, incidental, revised
-from isoflop.tasks import held_out, remembered, training_data
+from isoflop.tasks import held_out, training_data
 from isoflop.tasks.kinds.base import HeadContext
 from isoflop.tasks.sources import open_store
+from isoflop.tasks.tables import remembered
 from isoflop.tasks.training_data import MixtureComponent, TaskData
 from isoflop.training import user_code
 from isoflop.training.checkpointing import checkpoints

@@ -16,9 +16,10 @@ from isoflop.objectives import Denoising, Objective, PretrainingObjective
 from isoflop.objectives.continuation import reads_documents
 from isoflop.objectives.learner import Learner
 from isoflop.settings import revised
-from isoflop.tasks import remembered, training_data
+from isoflop.tasks import training_data
 from isoflop.tasks.catalog import CorpusNames
 from isoflop.tasks.sources import Source, open_store
+from isoflop.tasks.tables import remembered
 from isoflop.tasks.training_data import TaskData
 from isoflop.training import user_code
 from isoflop.training.checkpointing.checkpoints import Checkpoint

@@ -17,8 +17,8 @@ from isoflop.data.rows.framing import Framing
 from isoflop.errors import UserError
 from isoflop.tasks import records
 from isoflop.tasks.catalog import Catalog
-from isoflop.tasks.columns import Columns
 from isoflop.tasks.kinds import kind_named
+from isoflop.tasks.tables.columns import Columns
 
 M2 = """\
 S He go to the school

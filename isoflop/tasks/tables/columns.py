@@ -15,6 +15,21 @@ from isoflop.data.readers.tables import DELIMITED, Table, normal
 from isoflop.data.readers.text_files import ReadWarnings
 from isoflop.errors import UserError, printable, suggest
 from isoflop.settings import Settings, revised
+from isoflop.tasks.tables.column_contents import (
+    ANSWERS,
+    CODE,
+    LABELS,
+    LIKE_LABELS,
+    PAIRS,
+    TEXTS,
+    are_classes,
+    are_numbers,
+    are_prose,
+    filled,
+    is_a_cell,
+    keeps_books,
+    restates,
+)
 
 # Each column's name as it is written, and its cells in the first rows.
 Sample = Mapping[str, Sequence[Any]]
@@ -22,29 +37,6 @@ Sample = Mapping[str, Sequence[Any]]
 SAMPLED_ROWS = 500
 PAIR_FIELDS = ("sentence1", "sentence2")  # What T5's inputs call the texts of a pair.
 
-_PAIRS = (
-    ("sentence1", "sentence2"), ("sentencea", "sentenceb"), ("text1", "text2"), ("texta", "textb"),
-    ("text", "textpair"), ("premise", "hypothesis"), ("question1", "question2"),
-    ("question", "sentence"),
-)  # fmt: skip
-TEXTS = frozenset({
-    *(name for pair in _PAIRS for name in pair), "inputs", "input", "instruction", "context",
-    "passage", "title", "prompt", "query", "body",
-})  # fmt: skip
-LABELS = frozenset({"label", "labels", "targets", "target", "output", "class", "score"})
-ANSWERS = frozenset({"answer", "response", "completion", "summary", "highlights", "translation"})
-KNOWN = TEXTS | LABELS | ANSWERS
-_LIKE_LABELS = frozenset({"sentiment", "polarity", "emotion", "intent", "rating", "stars"})
-
-# The last word in the name of a column that only keeps the books.
-_IDENTIFIER = re.compile(
-    r"[a-z]?id\d*|ids|idx|index|[gu]uid|no|row|url|link|file|filename|path|split|fold|lang|language"
-    r"|hash|author|user|username|annotator|licen[cs]e|meta|metadata|notes?|remarks?"
-)
-_TIME = re.compile(r"day|date|time|timestamp|datetime|created|at")
-_PANDAS_INDEX = re.compile(r"(unnamed\d*|indexlevel\d+)?")
-_NUMBER = re.compile(r"(?i)[-+−]?[\d.,]*\d(e[-+]?\d+)?%?|true|false|n/?a|nan|null")
-_CODE = re.compile(r"https?://\S+|(?=.*\d)[\w.:/+-]{1,64}|[\d/.-]{8,10}[ T][\d:.+Z]+", re.ASCII)
 _MOST_LISTED = 20
 _SAMPLED_DOCUMENTS = 100
 _NO_TEXT = "None holds text, unless CORPUS_COLUMN names one."
@@ -117,7 +109,7 @@ def choose(sample: Sample, given: Columns, file: object, needs_label: bool = Tru
     label = _named(given.label, sample, file) if given.label else None
     if label in text:
         raise UserError(f"Columns names {label!r} as both the text and the label.")
-    free = [n for n in sample if n not in (*text, label) and not _keeps_books(n, sample[n])]
+    free = [n for n in sample if n not in (*text, label) and not keeps_books(n, sample[n])]
     labels = [label] if label else _labels_among(free, sample, bool(text))
     texts = [text] if text else _texts_among([n for n in free if n not in labels], sample, labels)
     if texts and texts[0] and not (text or label):
@@ -166,12 +158,12 @@ def has_label(names: Iterable[str]) -> bool:
 def suggest_a_task(table: Table) -> bool:
     """Whether a table is labelled, and so no corpus."""
     present = set(map(normal, table.columns))
-    if has_label(present) or present & (ANSWERS | _LIKE_LABELS):
+    if has_label(present) or present & (ANSWERS | LIKE_LABELS):
         return True
     if present & {"text", "content"}:
         return False
     sample = sample_of(table, _SAMPLED_DOCUMENTS)
-    return sum(not _keeps_books(name, cells) for name, cells in sample.items()) > 1
+    return sum(not keeps_books(name, cells) for name, cells in sample.items()) > 1
 
 
 def in_words(used: Mapping[str, Any], kind: str, classes: Sequence[str]) -> str:
@@ -198,13 +190,13 @@ def _could_be_documents(sample: Sample) -> list[str]:
     return [
         name
         for name, cells in sample.items()
-        if not (_keeps_books(name, cells) or _are_numbers(cells) or has_label([name]))
+        if not (keeps_books(name, cells) or are_numbers(cells) or has_label([name]))
     ]
 
 
 def _require_header(sample: Sample, names: Iterable[str], file: object, otherwise: str) -> None:
     is_delimited = isinstance(file, epath.Path) and documents.suffix(file) in DELIMITED
-    if is_delimited and any(_is_a_cell(name, sample[name]) for name in names):
+    if is_delimited and any(is_a_cell(name, sample[name]) for name in names):
         raise UserError(
             f"{_listing(file, sample)} They look like a row of data. Add a header above it or, if "
             f"they are the header, pass {otherwise}"
@@ -224,14 +216,14 @@ def _labels_among(free: Sequence[str], sample: Sample, text_is_given: bool) -> l
     """Those with a label's name or, without any, those whose cells could be labels."""
     if named := [name for name in free if normal(name) in LABELS]:
         first, *others = sorted(named, key=lambda name: normal(name) != "label")
-        return [first, *(name for name in others if not _restates(sample[name], sample[first]))]
+        return [first, *(name for name in others if not restates(sample[name], sample[first]))]
     if len(free) == 1:
         return list(free) if text_is_given else []
     return [
         name
         for name in free
         if normal(name) not in TEXTS
-        and (normal(name) in ANSWERS or _are_numbers(sample[name]) or _are_classes(sample[name]))
+        and (normal(name) in ANSWERS or are_numbers(sample[name]) or are_classes(sample[name]))
     ]
 
 
@@ -243,69 +235,25 @@ def _texts_among(
     def could_be_text(name: str) -> bool:
         cells = sample[name]
         return normal(name) in TEXTS or not (
-            _are_numbers(cells)
-            or all(map(_CODE.fullmatch, _filled(cells)))
-            or any(_restates(cells, sample[label]) for label in labels)
+            are_numbers(cells)
+            or all(map(CODE.fullmatch, filled(cells)))
+            or any(restates(cells, sample[label]) for label in labels)
             or ("label" in normal(name) and bool(labels))
             or all(isinstance(cell, list) and normal(name).endswith("tags") for cell in cells)
         )
 
     found = {normal(name): name for name in free if could_be_text(name)}
-    pairs = [(found[a], found[b]) for a, b in _PAIRS if a in found and b in found]
+    pairs = [(found[a], found[b]) for a, b in PAIRS if a in found and b in found]
     if pairs:  # A task has two texts at most, so only more prose leaves any doubt.
         rest = [name for name in found.values() if name not in pairs[0]]
-        return [pairs[0], *((n,) for n in rest if normal(n) in TEXTS or _are_prose(sample[n]))]
+        return [pairs[0], *((n,) for n in rest if normal(n) in TEXTS or are_prose(sample[n]))]
     ways: list[tuple[str, ...]] = [(name,) for name in found.values()]
-    ways.sort(key=lambda way: -sum(map(len, _filled(sample[way[0]]))))
+    ways.sort(key=lambda way: -sum(map(len, filled(sample[way[0]]))))
     if len(found) == 2:
         return [*ways, tuple(found.values())]
     # A column of a few values is hardly the text, if there is another that was passed over.
     odd = len(found) == 1 < len(free) and found.keys().isdisjoint(TEXTS)
-    return [*ways, ()] if odd and _are_classes(sample[ways[0][0]]) else ways
-
-
-def _keeps_books(name: str, cells: Sequence[Any]) -> bool:
-    """Whether it is an id, an index, a date or the like, or nearly empty."""
-    if normal(name) in TEXTS | LABELS:
-        return False
-    if _PANDAS_INDEX.fullmatch(normal(name)) and not _are_prose(cells):
-        return True
-    if not normal(name) or len(_filled(cells)) <= len(cells) / 10:
-        return True
-    last = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())[-1]
-    return bool(_TIME.fullmatch(last) or (_IDENTIFIER.fullmatch(last) and not _are_prose(cells)))
-
-
-def _is_a_cell(name: str, cells: Sequence[Any]) -> bool:
-    """Whether a column's name is rather its first cell, in a file without a header."""
-    is_like_them = name in cells or _NUMBER.fullmatch(name) or len(name.split()) > 2
-    return normal(name) not in KNOWN and bool(is_like_them or _are_prose([name]))
-
-
-def _filled(cells: Iterable[Any]) -> list[str]:
-    return [text for cell in cells if cell is not None and (text := str(cell).strip())]
-
-
-def _are_numbers(cells: Sequence[Any]) -> bool:
-    return all(map(_NUMBER.fullmatch, _filled(cells)))
-
-
-def _are_prose(cells: Sequence[Any]) -> bool:
-    texts = _filled(cell for cell in cells if not isinstance(cell, dict))
-    long = sum(len(text.split()) > 3 or (len(text) > 8 and not text.isascii()) for text in texts)
-    return long > len(texts) / 2
-
-
-def _are_classes(cells: Sequence[Any]) -> bool:
-    texts = _filled(cells)
-    return len(set(texts)) <= len(texts) / 2 and not _are_prose(cells)
-
-
-def _restates(cells: Sequence[Any], labels: Sequence[Any]) -> bool:
-    """Whether the cells are the labels by other names, as "positive" is beside 1."""
-    pairs = set(zip(map(str, cells), map(str, labels), strict=True))
-    one_to_one = len(pairs) == len(dict(pairs)) == len({label for _, label in pairs})
-    return one_to_one and len(pairs) > 1 and _are_classes(cells)
+    return [*ways, ()] if odd and are_classes(sample[ways[0][0]]) else ways
 
 
 def _listing(file: object, sample: Sample) -> str:

@@ -10,11 +10,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from isoflop.data.readers.tables import normal
 from isoflop.errors import UserError, printable
-from isoflop.tasks.columns import ANSWERS, Columns, flag
 from isoflop.tasks.kinds import Kind, kind_named
 from isoflop.tasks.kinds.classification import ClassificationKind
 from isoflop.tasks.kinds.generation import GenerationKind
 from isoflop.tasks.kinds.regression import RegressionKind
+from isoflop.tasks.tables.column_contents import ANSWERS
+from isoflop.tasks.tables.columns import Columns, flag
 from isoflop.tasks.tagged.tags import are_entity_tags
 
 MOST_LABELS = 100  # With more, the column's name and the repeats decide whether they are classes.

@@ -18,14 +18,15 @@ from isoflop.data.readers.split_files import SPLITS, stem_of
 from isoflop.data.readers.tables import normal
 from isoflop.data.readers.text_files import UTF_8, Encoding, ReadWarnings
 from isoflop.errors import UserError
-from isoflop.tasks import columns
-from isoflop.tasks.columns import PAIR_FIELDS, ChosenColumns, Columns
 from isoflop.tasks.kinds import kind_named
 from isoflop.tasks.kinds.generation import GenerationKind
 from isoflop.tasks.kinds.tagging import TaggingKind
-from isoflop.tasks.labels import WITHHELD, Labels, label_name
-from isoflop.tasks.remembered import Remembered
 from isoflop.tasks.sources import Source
+from isoflop.tasks.tables import columns
+from isoflop.tasks.tables.column_contents import KNOWN, LABELS
+from isoflop.tasks.tables.columns import PAIR_FIELDS, ChosenColumns, Columns
+from isoflop.tasks.tables.labels import WITHHELD, Labels, label_name
+from isoflop.tasks.tables.remembered import Remembered
 from isoflop.tasks.tagged.folder import TaggedFolder
 
 _SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"), ("inputs", "targets"))
@@ -145,7 +146,7 @@ class TableFolder(FileDataset):
 
     def _table(self, file: epath.Path) -> tables.Table:
         named = [*self._remembered.column_names(), *(self.given.text or ()), self.given.label]
-        return tables.Table(file, self.encoding, [*columns.KNOWN, *filter(None, named)])
+        return tables.Table(file, self.encoding, [*KNOWN, *filter(None, named)])
 
     @functools.cached_property
     def _sample(self) -> columns.Sample:
@@ -285,7 +286,7 @@ class TableFolder(FileDataset):
         has_label = normal(choice.label) in present
         if present and not (
             present.issuperset(map(normal, choice.text))
-            and (has_label or not (needs_label or present & columns.LABELS))
+            and (has_label or not (needs_label or present & LABELS))
         ):
             own = columns.choose(columns.sample_of(table), self._columns, table.file, needs_label)
             if len(own.text) != len(choice.text) or {*own.text} & {*self._sample} - {*choice.text}:

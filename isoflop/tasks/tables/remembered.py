@@ -7,8 +7,8 @@ from typing import Any
 from isoflop.data.dataset import labelled
 from isoflop.data.readers.tables import normal
 from isoflop.data.store import TokenStore
-from isoflop.tasks.columns import PAIR_FIELDS, Columns
-from isoflop.tasks.labels import is_a_mark
+from isoflop.tasks.tables.columns import PAIR_FIELDS, Columns
+from isoflop.tasks.tables.labels import is_a_mark
 
 _NOTHING = Columns()
 

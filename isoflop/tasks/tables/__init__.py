@@ -1,0 +1,1 @@
+"""Users' tables: their columns, their labels, and what a checkpoint remembers of both."""

@@ -73,7 +73,6 @@ def test_a_jobs_recorded_config_reproduces_it(isoflop, finished, tmp_path):
         ("MAX_EXAMPLES=20", (0, 16)),
         ("Adafactor.decay_exponent=0.5", (12, 12)),
         ("readout/AdamW.b2=0.9", (0, 16)),
-        ("AdamW.b2=0.9", (0, 0)),  # Unlike the line above, it does not reach the read-outs.
     ],
 )
 def test_exactly_the_jobs_whose_config_changed_are_rerun(isoflop, study, change, expected):

@@ -78,6 +78,7 @@ def plan_training(job: jobs.TrainingJob) -> Tuning:
     folder = storage.path_of(job.model_dir)
     bucket_checkpoints.require_writable(folder)
     if hosts.on_first(lambda: run_folder.was_begun_by_release(folder)):
+        logger.info("Version 0.1.0 began this run, so it goes on with that version's defaults.")
         job = _as_begun(as_released(job), folder)
     job = _without_the_hub(job, folder)
     with preparation.shared_in(folder):

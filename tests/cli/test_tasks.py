@@ -101,7 +101,7 @@ def test_an_encoder_decoder_trains_on_every_task_in_a_packed_mixture_with_text(
 
     flags = f"--submission={tmp_path}/sent", LENGTHS
     on_tuned("infer", "[glue, super_glue]", *flags)
-    sent = {file.name: file.read_text().splitlines() for file in (tmp_path / "sent").iterdir()}
+    sent = {file.name: file.read_text().splitlines() for file in (tmp_path / "sent").glob("[!.]*")}
     assert len(sent) == 17
     assert sent["MNLI-mm.tsv"][:2] == ["index\tprediction", "0\tentailment"]
     assert (sent["CoLA.tsv"][1:], sent["STS-B.tsv"][1]) == (
@@ -188,6 +188,7 @@ def test_a_folder_of_tables_is_a_task_and_its_best_checkpoint_is_used(
     out = tune("mlm", folder, *flags, "--gin.TRAIN_STEPS=90", "--gin.LEARNING_RATE=0.01").out
 
     def accuracy(checkpoint):
+        (tmp_path / "metrics.json").unlink(missing_ok=True)  # Another checkpoint's are refused.
         scores = on_tuned("eval", folder, f"--gin.CHECKPOINT_PATH={tmp_path}/tuned/{checkpoint}")
         assert "partial" not in scores["my reviews"]
         return scores["my reviews"]["accuracy"]

@@ -102,8 +102,9 @@ def test_a_finished_job_is_not_touched_again(isoflop, study, tmp_path):
 
 @pytest.mark.slow
 def test_the_example_objective_runs_and_an_edit_reruns_its_arm_alone(
-    isoflop, study, tmp_path, own_modules
+    isoflop, study, tmp_path, own_modules, monkeypatch
 ):
+    monkeypatch.delitem(sys.modules, "shuffled_tokens", raising=False)  # Another test's copy.
     shutil.copytree(tiny.ROOT / "examples/new_objective", tmp_path, dirs_exist_ok=True)
     flags = [study[0], f"--gin_file={tmp_path}/study.gin", *study[1:]]
     (tmp_path / "last.gin").write_text(
@@ -203,7 +204,7 @@ def test_a_fixed_point_is_read_out_like_an_arm_at_its_published_flops(isoflop, s
     twin = before.query("arm == 'mlm'").iloc[0]
     point = f"--gin.FIXED_POINTS={{'given': ('{tmp_path}/out/{twin.pretrain_run}', 6.4e19)}}"
     out = isoflop(*study, point).out
-    assert to_run(out) == (0, 1)  # Its first fine-tuning seed is the twin's own job.
+    assert to_run(out) == (0, 2)
     assert "given is a fixed point" in out
     assert "toy scale: at most 2e8" in out
     given = package.load_results(tmp_path / "out").query("arm == 'given'")

@@ -12,6 +12,7 @@ from etils import epath
 from isoflop import storage
 from isoflop.data.token_ids import TokenIds, sentinel_name
 from isoflop.data.tokenizers import hub
+from isoflop.data.tokenizers.hub import CONFIG_NAME, OPTION_FILES, PIECE_FILES, WHOLE_NAME
 from isoflop.data.tokenizers.sentence_pieces import SentencePieces, without_sentinels
 from isoflop.errors import UserError
 
@@ -161,15 +162,19 @@ def _imported(model: bytes) -> Pieces:
 
 def _model_at(path: epath.Path, rows: float | None) -> bytes:
     """Returns what `Vocabulary` takes, from a file or a folder."""
-    from isoflop.data.tokenizers import tokenizer_files
-
-    if path.name in ("vocab.txt", "vocab.json", "merges.txt", *tokenizer_files.OPTION_FILES):
+    if path.name in ("vocab.txt", "vocab.json", "merges.txt", *OPTION_FILES):
         path = path.parent  # None of these is a tokeniser by itself.
     if not path.is_dir():
         content = path.read_bytes()
-        if path.suffix.lower() == ".json" and not content.startswith(b'{"format_version"'):
-            return tokenizer_files.read(path, rows)
-        return content if content.startswith(b"{") else Vocabulary.of_model(content).model
+        if path.suffix.lower() != ".json" or content.startswith(b'{"format_version"'):
+            return content if content.startswith(b"{") else Vocabulary.of_model(content).model
+    elif (path / FILE_NAME).exists() and not (path / WHOLE_NAME).exists():
+        return (path / FILE_NAME).read_bytes()
+    # Only here, since an accelerator's host may lack `tokenizers`.
+    from isoflop.data.tokenizers import tokenizer_files
+
+    if not path.is_dir():
+        return tokenizer_files.read(path, rows)
     if (path / FILE_NAME).exists():
         # A stored one stays as it is, since weights and tokens depend on its layout, unless
         # Transformers has since added tokens to an export.
@@ -177,7 +182,7 @@ def _model_at(path: epath.Path, rows: float | None) -> bytes:
         count = tokenizer_files.count_ids(path)
         if not count or count <= Vocabulary(stored).ids.size:
             return stored
-    if not any((path / name).exists() for name in tokenizer_files.PIECE_FILES):
+    if not any((path / name).exists() for name in PIECE_FILES):
         raise UserError(
             f"There is no vocabulary at {path}: it has no tokenizer.json or {FILE_NAME}. "
             "Name a SentencePiece model by its file. `isoflop vocab` trains one."
@@ -187,7 +192,6 @@ def _model_at(path: epath.Path, rows: float | None) -> bytes:
 
 def _downloaded(name: str) -> epath.Path:
     """The cache keeps the files, so a run resumes offline, and a new revision changes nothing."""
-    from isoflop.data.tokenizers.tokenizer_files import CONFIG_NAME, OPTION_FILES, PIECE_FILES
 
     def fill(folder: epath.Path) -> None:
         wanted = FILE_NAME, *PIECE_FILES, *OPTION_FILES, CONFIG_NAME

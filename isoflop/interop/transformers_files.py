@@ -12,7 +12,8 @@ from etils import epath
 
 from isoflop import storage
 from isoflop.data.tokenizers import hub
-from isoflop.data.tokenizers.tokenizer_files import PIECE_FILES, read_json
+from isoflop.data.tokenizers.hub import PIECE_FILES
+from isoflop.data.tokenizers.tokenizer_files import read_json
 from isoflop.errors import UserError
 from isoflop.interop.tensor_names import Tensor
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import itertools
 import logging
 import re
 import statistics
@@ -35,6 +36,7 @@ _PIECE = re.compile(r"(?s)\S.{0,1048575}(?=\s|$)|\S{1,1048576}")
 _LEAST_BYTES_A_PART = 2**22
 _MOST_PARTS = 1024
 _MOST_DIGESTS = 4096  # Each checkpoint has them.
+_DOCUMENTS_DIGESTED = 32
 
 
 class Corpus(FileDataset):
@@ -90,8 +92,16 @@ class Corpus(FileDataset):
 
     def digests(self, split: str) -> dict[str, bool]:
         files = self.files(split)[:_MOST_DIGESTS]
-        digests = storage.for_each_path(storage.digest, files)
-        return {d[:16]: self._members[split][f] for f, d in zip(files, digests, strict=True)}
+        digests = storage.for_each_path(self._digest_of_start, files)
+        return {d: self._members[split][f] for f, d in zip(files, digests, strict=True)}
+
+    def _digest_of_start(self, file: epath.Path) -> str:
+        """Of its text, so it is known again in a bucket, in another format, or with more added."""
+        if corpus_texts.is_table(file, self.encoding):
+            texts = self._cells(self._table(file), ReadWarnings())
+        else:
+            texts = corpus_texts.of_text(file, self.encoding, whole=False)
+        return settings.fingerprint(list(itertools.islice(texts, _DOCUMENTS_DIGESTED)))
 
     def text_columns(self) -> list[str]:
         """The columns that the text is taken from, in the first file of each split."""

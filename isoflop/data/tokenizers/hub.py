@@ -13,6 +13,11 @@ from isoflop.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+CONFIG_NAME = "config.json"
+WHOLE_NAME = "tokenizer.json"
+PIECE_FILES = (WHOLE_NAME, "vocab.txt", "vocab.json", "merges.txt", "spiece.model")
+OPTION_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.(json|model|spm|sp|txt|vocab|safetensors|bin|gz|zip)$", re.IGNORECASE)
 

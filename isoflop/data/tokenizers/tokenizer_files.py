@@ -17,14 +17,10 @@ from tokenizers import AddedToken, Tokenizer, models
 from isoflop import storage
 from isoflop.data.token_ids import NUM_SENTINELS, sentinel_name
 from isoflop.data.tokenizers import imported_pieces, special_tokens
+from isoflop.data.tokenizers.hub import CONFIG_NAME, OPTION_FILES, PIECE_FILES, WHOLE_NAME
 from isoflop.data.tokenizers.sentence_pieces import SentencePieces, without_sentinels
 from isoflop.data.tokenizers.tokenizer_classes import BERT, CLASSES, T5, Options, TokenizerClass
 from isoflop.errors import UserError
-
-CONFIG_NAME = "config.json"
-WHOLE_NAME = "tokenizer.json"
-PIECE_FILES = (WHOLE_NAME, "vocab.txt", "vocab.json", "merges.txt", "spiece.model")
-OPTION_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 # In the order in which Transformers adds those that the pieces lack.
 _ROLES = ("eos", "unk", "sep", "pad", "cls", "mask")

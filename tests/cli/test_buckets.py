@@ -270,8 +270,8 @@ def test_a_killed_study_resumes_with_an_empty_cache(
     for row in pd.read_csv(disk / "results.csv").itertuples():
         tiny.assert_same_run(found / row.pretrain_run, disk / row.pretrain_run)
     server.reset()
-    isoflop(*remote, "--report_only")
-    assert server.written("results.csv")
+    isoflop(*remote, "--report_only", "--gin.WATTS=65")  # What has not changed is not written.
+    assert server.written("ledger.json")
     assert not server.written(r"\.lock")
     isoflop("report", study, f"--output={study}/again")
     assert (study / "again/tables.md").read_bytes() == (study / "tables.md").read_bytes()

@@ -48,6 +48,7 @@ def test_of_a_training_file_only_what_was_held_out_is_scored(tmp_path, vocabular
     released = trained_on(first, vocabulary, recorded=False)
     saved_again = write(tmp_path / "copy.jsonl", TEXTS[::2], url="a")
     assert scored(released, saved_again) == scored(checkpoint, first)
+    assert scored(checkpoint, saved_again) == scored(checkpoint, first)
 
 
 def test_text_that_was_trained_on_gets_a_caveat_and_held_out_text_none(tmp_path, vocabulary):

@@ -88,7 +88,8 @@ def arms_for(paper: Paper) -> list[Arm]:
 
 def job_of(objective: str, arm: Arm, lines: Sequence[str]) -> jobs.Pretraining:
     files = ("runs/pretrain.gin", "models/tiny.gin", f"objectives/{objective}.gin", *arm.files)
-    return job_from(*files, lines=(*SHAPE, *arm.lines, *lines))
+    t5s_rule = ["Spans.anywhere = False"] * (objective == "span_corruption")
+    return job_from(*files, lines=(*SHAPE, *t5s_rule, *arm.lines, *lines))
 
 
 def held_out_loss(job: jobs.Pretraining, measure: jobs.Pretraining, output: epath.Path) -> float:

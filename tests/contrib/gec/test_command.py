@@ -231,6 +231,7 @@ def test_tagging_and_rewriting_meet_in_a_study(isoflop, corpus, data_dir, tmp_pa
         "--gin.ARMS={'tags': ['objectives/mlm.gin'], 'writes': ['objectives/span_corruption.gin']}",
         "--gin.TASKS=[gec_conll14, gec_jfleg, star_graph]", "--gin.READOUT=finetune",
         "--gin.FINETUNE_LEARNING_RATE=1e-3", "--gin.FINETUNE_DROPOUT_RATE=0",
+        "--gin.FINETUNE_PROTOCOL=native",
     )  # fmt: skip
     results = package.load_results(tmp_path)
     for arm, objective in (("tags", "EditTagging"), ("writes", "TextToText")):

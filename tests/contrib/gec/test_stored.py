@@ -29,7 +29,7 @@ def test_settings_hash_as_they_did(corrections, tweaks, released):
         catalog=Catalog(corrections=corrections), training=training, feature_lengths={"inputs": 16},
         tweaks=tweaks,
     )  # fmt: skip
-    assert settings.fingerprint(job) == released
+    assert settings.fingerprint(settings.as_released(job)) == released
 
 
 def test_settings_of_another_class_are_refused():

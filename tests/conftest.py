@@ -64,7 +64,8 @@ def own_modules(monkeypatch, tmp_path):
     with gin.config.interactive_mode():  # Another test may import the same example afresh.
         yield
     for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+        # A package without __init__.py has only a path.
+        if str(tmp_path) in str(vars(module).get("__file__") or vars(module).get("__path__")):
             del sys.modules[name]
 
 

@@ -61,7 +61,7 @@ def test_a_killed_study_ends_with_the_same_results(isoflop, corpus, data_dir, tm
     kill_when(killed, lambda: any(folder.glob("finetune/*/checkpoints/4")))
     kill_when(killed, lambda: any(folder.glob("pretrain/mlm*/checkpoints/8.*")))
     assert "This study is unfinished" in isoflop("report", folder).out
-    assert "unfinished" not in isoflop(*killed).out
+    assert "This study is unfinished" not in isoflop(*killed).out
     assert (folder / "results.csv").read_bytes() == (unbroken / "results.csv").read_bytes()
     for row in pd.read_csv(folder / "results.csv").itertuples():
         tiny.assert_same_run(folder / row.pretrain_run, unbroken / row.pretrain_run)

@@ -171,12 +171,22 @@ class StudyFolder:
             newest = Checkpoint.newest(self.path / name)
             return newest.step if newest else -1, parts_of(name).code == _code_of(point), name
 
-        same = [
-            n for n in self._names.values() if (parts_of(n).kind, parts_of(n).key) == (kind, key)
-        ]
+        known = {name: parts_of(name) for name in list(self._names.values())}
+        if same := [name for name, its in known.items() if (its.kind, its.key) == (kind, key)]:
+            return max(same, key=progress)
         # A new run may go on from a trunk that was kept, and so must never pass for today's.
-        new = self._name(kind, _label(point), key, _MIXED) if point.trunk and not same else None
-        return max(same, key=progress, default=new)
+        may_mix = point.trunk and self._has_older_trunk
+        return self._name(kind, _label(point), key, _MIXED) if may_mix else None
+
+    @functools.cached_property
+    def _has_older_trunk(self) -> bool:
+        def is_older(name: str) -> bool:
+            with contextlib.suppress(DamagedError):  # It never began.
+                code = run_folder.read_record(self.path / name).get("isoflop_code")
+                return parts_of(name).code == _MIXED or code != own_code.fingerprints()
+            return False
+
+        return any(is_older(name) for name in self.subfolders() if parts_of(name).kind == "trunk")
 
     def _name(self, kind: str, label: str, key: str, code: str) -> str:
         label = re.sub(r"[^\w.-]+", "_", label).lstrip(".-")

@@ -270,6 +270,8 @@ class Plan:
                 key = self.builder.readout(
                     dataclasses.replace(spec, pretraining=plain, rate=None)
                 ).key
+            if not point.run:  # An arm's run may have this checkpoint's key, and other code.
+                key = settings.fingerprint(["fixed point", key])
             yield ReadoutJob(
                 key=_job_key(sweep, key),
                 title=f"{title}, {spec.task}{_distinction(readout, point.readouts)}",

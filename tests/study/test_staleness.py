@@ -8,9 +8,10 @@ import pytest
 import isoflop as package
 from isoflop.cli import main as cli
 from isoflop.study import folder
+from isoflop.study.jobs.job import run_folders
 from isoflop.training import own_code
 from tests import tiny
-from tests.study.plans import to_run
+from tests.study.plans import planned, to_run
 
 SMALL = ["--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]"]
 
@@ -137,3 +138,19 @@ def test_what_runs_on_a_batch_imports_no_module_that_is_left_out():
         if (tiny.ROOT / "isoflop" / f"{name.replace('.', '/')}.py").exists()
     }
     assert imported - counted == harmless
+
+
+def test_a_new_folder_has_nothing_to_keep_and_says_so(corpus, data_dir, tmp_path):
+    flags = tiny.study_flags(corpus, data_dir, tmp_path)[2:]
+    flags += ["--gin.SCHEDULE=@Trapezoid()", "--gin.Trapezoid.warmup_steps=2"]
+    made = planned(*flags, "--gin.KEEP_PRETRAINING=True")
+    assert any(point.trunk for point in made.outline)
+    assert not any(map(made.folder.is_kept, made.outline))
+
+
+def test_a_fixed_point_that_is_an_arms_own_run_is_scored_too(finished, corpus, data_dir, tmp_path):
+    twin = package.load_results(finished).query("arm == 'mlm'")["pretrain_run"].item()
+    point = f"--gin.FIXED_POINTS={{'given': ('{finished}/{twin}', 1e19)}}"
+    made = planned(*tiny.study_flags(corpus, data_dir, tmp_path)[2:], *SMALL, point)
+    wanted = {made.folder.readout(p, r) for p in made.outline for r in p.readouts}
+    assert wanted <= set(run_folders(made.graph()))

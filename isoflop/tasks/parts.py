@@ -39,4 +39,5 @@ def tokenise(split: str, model: bytes, part: Part) -> None:
     blocks = blocks_of(part.dataset.declaration, part.dataset.read(split, warnings), vocabulary)
     layout = store.write_shards(part.folder, map(counted, blocks))
     version = {"format_version": store.FORMAT_VERSION}
-    storage.write_json(part.record, {**version, **layout, **counts, "notes": warnings.causes})
+    read = {"notes": warnings.causes, "files": part.dataset.digests(split)}
+    storage.write_json(part.record, {**version, **layout, **counts, **read})

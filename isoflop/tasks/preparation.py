@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -27,6 +28,7 @@ from isoflop.training.distributed import hosts
 logger = logging.getLogger(__name__)
 
 _SHARED_NAME = ".prepared"
+_MOST_DIGESTS = 4096  # Of a corpus's files. Each checkpoint has them.
 
 _shared: contextvars.ContextVar[epath.Path | None] = contextvars.ContextVar("shared", default=None)
 
@@ -114,6 +116,7 @@ def store_of(
         done = dict(storage.for_each_path(_read_record, records))
         if not any(part["shards"] for part in done.values()):
             own.rmtree(missing_ok=True)
+        digests = (item for part in done.values() for item in part["files"].items())
         about = {
             "name": declaration.name,
             "split": split,
@@ -126,7 +129,7 @@ def store_of(
             "columns": declaration.columns,
             "official_size": (declaration.sizes or {}).get(split),
             "vocabulary": vocabulary.fingerprint,
-            "files": dataset.digests(split),
+            "files": dict(itertools.islice(digests, _MOST_DIGESTS)),
             **_warnings_about(declaration, split, list(done.values())),
         }
         store.join_parts(folder, done, about)

@@ -35,7 +35,6 @@ _SHARD_NAME = re.compile(r"(?i)(part|shard|chunk|wiki|train|valid\w*|dev|test)[-
 _PIECE = re.compile(r"(?s)\S.{0,1048575}(?=\s|$)|\S{1,1048576}")
 _LEAST_BYTES_A_PART = 2**22
 _MOST_PARTS = 1024
-_MOST_DIGESTS = 4096  # Each checkpoint has them.
 _DOCUMENTS_DIGESTED = 32
 
 
@@ -91,7 +90,7 @@ class Corpus(FileDataset):
         return whole
 
     def digests(self, split: str) -> dict[str, bool]:
-        files = self.files(split)[:_MOST_DIGESTS]
+        files = self.files(split)
         digests = storage.for_each_path(self._digest_of_start, files)
         return {d: self._members[split][f] for f, d in zip(files, digests, strict=True)}
 

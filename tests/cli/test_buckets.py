@@ -206,6 +206,7 @@ def test_every_command_reads_and_writes_a_bucket(isoflop, server, data_dir, tmp_
             ".prepared/",
             "config.gin",
             "stats.json",
+            "sources.json",
             ".lock",
         )
         found = tiny.contents(folder)

@@ -197,7 +197,7 @@ def test_a_run_inside_its_corpus_resumes_and_scores_a_file_whole(isoflop, tmp_pa
     flags = tiny.pretrain_flags(folder, folder / "out")
     isoflop(*flags)
     assert "Found the checkpoint" in isoflop(*flags).err
-    other = write(tmp_path / ".other", **{"a.txt": "\n\n".join(made_up.documents(200))})
+    other = write(tmp_path / ".other", **{"a.txt": "\n\n".join(made_up.documents(200, seed=1))})
     held_out, whole = (
         package.evaluate(folder / "out", corpus=path)["corpus"]["examples"]
         for path in (folder / "text.jsonl", other / "a.txt")

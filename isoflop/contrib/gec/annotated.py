@@ -12,8 +12,7 @@ from isoflop.contrib.gec import maxmatch
 from isoflop.contrib.gec.edits import plain_text
 from isoflop.contrib.gec.edits.alignment import changes_between, differences
 from isoflop.contrib.gec.maxmatch import Annotation, Edit, Words
-from isoflop.data.readers.text_files import Encoding
-from isoflop.extend.data import ReadWarnings, read_lines, read_together, suffix
+from isoflop.extend.data import Encoding, ReadWarnings, read_lines, read_together, suffix
 
 _EDIT = re.compile(
     r"A\s+(-?\d{1,9})\s+(-?\d{1,9})\s*\|\|\|(.*?)\|\|\|(.*)\|\|\|[^|]*\|\|\|[^|]*\|\|\|\s*(\d{1,9})"

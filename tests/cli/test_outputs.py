@@ -1,6 +1,7 @@
 """No command changes a file of the user's, under whatever name it finds one."""
 
 import json
+import pathlib
 import shutil
 
 import pytest
@@ -10,6 +11,8 @@ from isoflop.cli import main as cli
 from isoflop.study.jobs.executor import JobExecutor
 from tests import tiny
 from tests.made_up import crawls
+
+pytestmark = pytest.mark.slow
 
 MINE = b'{"format_version": 1, "mine": true}\n'  # As like isoflop's own as a stranger's could be.
 STUDY = ["--gin.BUDGETS=[1e8]", "--gin.SEEDS=[0]", "--gin.ARMS={'mlm': ['objectives/mlm.gin']}"]
@@ -61,16 +64,7 @@ def commands(given, corpus, data_dir, out):
     }  # fmt: skip
 
 
-_SLOW = ("compare", "train", "clean", "stats", "export", "import", "prepare")
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        *("report", "eval", "infer", "submission", "embed", "vocab", "examples"),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in _SLOW),
-    ],
-)
+@pytest.mark.parametrize("command", commands(*[pathlib.Path()] * 4))
 def test_a_file_of_the_users_under_any_name_that_a_command_writes_is_refused(
     command, given, corpus, data_dir, tmp_path, capsys
 ):

@@ -126,5 +126,6 @@ def _recorded(file: epath.Path) -> list[str]:
 
 
 def _digest(file: epath.Path) -> str:
+    """Unlike `paths.digest`, it is the same in a bucket, so a copied folder's records hold."""
     with file.open("rb") as stored:
         return hashlib.file_digest(stored, "sha256").hexdigest()

@@ -119,8 +119,7 @@ def untrained_parts(run: Run, start: Checkpoint) -> list[str]:
 
 def _as_begun(job: jobs.TrainingJob, folder: epath.Path) -> jobs.TrainingJob:
     """The run may have asked for what has since become a default, which `as_released` undid."""
-    file = folder / run_folder.RECORD_NAME
-    record = hosts.on_first(lambda: storage.read_versioned(file, run_folder.FORMAT_VERSION))
+    record = hosts.on_first(lambda: run_folder.read_record(folder))
     # The release had one default rate for every optimiser and read-out.
     rate, training = 0.01 if isinstance(job, jobs.Pretraining) else 3e-4, job.training
     begun_at = record["config"]["training"]["schedule"]["peak"]

@@ -47,42 +47,35 @@ nav:
           - Bring a corpus: data.md
           - Bring a task: tasks.md
           - Clean a crawl: cleaning.md
-          - Bring a network: elmo.md
+          - Bring a network or a kind of task: extending.md
       - Train:
           - Train one model: training.md
           - Fine-tune and probe: finetuning.md
-          - Continue pretraining: continued.md
-          - Distil: distillation.md
+          - Continue or distil: continued.md
           - Transfer learning rates: mup.md
           - Import and export: checkpoints.md
       - Measure:
-          - Zero-shot tasks: zero_shot.md
-          - Held-out loss: held_out_loss.md
+          - Score without fine-tuning: scoring.md
           - Generate and predict: inference.md
-          - Named entities: entities.md
           - Error correction: correction.md
           - STAR: star.md
       - Scale up:
           - Launch: launching.md
-          - Check and shard devices: scale.md
-          - Use buckets: buckets.md
+          - Devices, hosts and buckets: scale.md
   - Explanation:
       - How it works:
           - Counting FLOPs: flops.md
-          - Scoring text: scoring.md
           - Attention: attention.md
           - The code: architecture.md
       - Measurements:
           - Two CPU cores: small_scale.md
           - One GPU: one_gpu.md
-          - A modern recipe: modern.md
           - Performance: performance.md
   - Reference:
       - Objectives: objectives.md
-      - The papers' recipes: papers.md
+      - Models, recipes and studies: papers.md
       - Python API: api.md
       - Commands: commands.md
       - Configuration: configuration.md
-      - Macros: macros.md
-      - Bindings: bindings.md
+      - Macros and bindings: macros.md
       - Stored formats: formats.md

@@ -105,7 +105,7 @@ def with_commands():
         downloads = any(
             re.search("(?m)^isoflop import|benchmarks --only", text) for _, text in blocks(page)
         )
-        quick = page.stem in ("configuration", "finetuning", "launching", "modern")
+        quick = page.stem in ("configuration", "finetuning", "launching")
         marks = [pytest.mark.peers] if downloads else [] if quick else [pytest.mark.slow]
         yield pytest.param(page, id=page.name, marks=marks)
 

@@ -29,7 +29,7 @@ def test_an_entry_has_its_keywords_with_their_defaults_and_meanings():
     assert "Study.run(output: PathLike, progress:" in page("api.md")
     assert re.search(r"(?m)^\| `noise_density` \| `0.15` \| \w+ .*Type:", page("api.md"))
     assert "| `data_dir` |" in page("api.md")  # A keyword of Study's, three base classes down.
-    assert "## `FineTuning`" in page("bindings.md")
+    assert "### `FineTuning`" in page("macros.md")
 
 
 def test_every_command_and_flag_that_help_shows_has_an_entry(capsys):
@@ -53,7 +53,8 @@ def test_every_command_and_flag_that_help_shows_has_an_entry(capsys):
 def test_every_macro_is_described():
     """If this fails, give the macro a comment in the gin file that defines it."""
     gin = "\n".join(file.read_text() for file in tiny.ROOT.glob("isoflop/gin/**/*.gin"))
-    rows = re.findall(r"(?m)^\| `(\w+)` \| .* \| (.*) \|$", page("macros.md"))
+    tables, _ = page("macros.md").split("## Bindings")
+    rows = re.findall(r"(?m)^\| `(\w+)` \| .* \| (.*) \|$", tables)
     assert {name for name, _ in rows} == set(re.findall(r"(?m)^([A-Z]\w*) *=", gin))
     assert [name for name, meaning in rows if not meaning] == []
 

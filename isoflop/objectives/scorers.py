@@ -1,4 +1,4 @@
-"""What an objective declares and returns in order to score text. docs/scoring.md is the guide."""
+"""What an objective declares and returns to score text. docs/new_objective.md is the guide."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -55,7 +55,7 @@ def about(grid: Grid, points: Sequence[GridPoint]) -> list[str]:
     ]
     notes += dict.fromkeys(
         f"{one.arm} has no score on {' or '.join(tasks)}: its objective needs `scorers` and "
-        "`score_tokens`, as in docs/scoring.md."
+        "`score_tokens`, as in docs/new_objective.md."
         for one in grid.series
         if one.arm != BASELINE and (tasks := grid.left_out(one))
     )

@@ -61,10 +61,12 @@ def gin_entries() -> Iterator[str]:
     }
     bound = {one.name: one for _, one in gin.config._REGISTRY.items() if one.module == "isoflop"}
     homed = {name: homes.get(id(bound[name].wrapped)) for name in sorted(bound)}
-    yield "## In the Python API"
+    yield "## Bindings"
+    yield "The defaults here are the classes' own, which the packaged gin files may override."
+    yield "### In the Python API"
     yield ", ".join(f"[`{name}`]({home})" for name, home in homed.items() if home)
     for name in (name for name, home in homed.items() if not home):
-        yield f"## `{name}`"
+        yield f"### `{name}`"
         yield from _entry(name, bound[name].wrapped, {})
 
 

@@ -3,10 +3,9 @@
 from scripts.manual import api, commands, macros
 
 _GENERATORS = {
-    "api.md": api.entries,
-    "commands.md": commands.entries,
-    "macros.md": macros.entries,
-    "bindings.md": api.gin_entries,
+    "api.md": [api.entries],
+    "commands.md": [commands.entries],
+    "macros.md": [macros.entries, api.gin_entries],
 }
 _PLACE = "<!-- The site has the entries in place of what follows. -->"
 
@@ -15,4 +14,5 @@ def completed(name: str, text: str) -> str:
     """Returns the Markdown that the site shows for docs/`name`, whose own is `text`."""
     if name not in _GENERATORS:
         return text
-    return text[: text.index(_PLACE)] + "\n\n".join(_GENERATORS[name]()) + "\n"
+    entries = (entry for generator in _GENERATORS[name] for entry in generator())
+    return text[: text.index(_PLACE)] + "\n\n".join(entries) + "\n"

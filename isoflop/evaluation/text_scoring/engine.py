@@ -226,7 +226,7 @@ def scorer_of(
     if not usable:
         raise UserError(
             f"A model trained by {type(objective).__name__} cannot score text: that takes "
-            "`scorers` and a method `score_tokens`, as in docs/scoring.md."
+            "`scorers` and a method `score_tokens`, as in docs/new_objective.md."
         )
     if found := next((scorer for scorer in usable if name in (None, scorer.name)), None):
         return found

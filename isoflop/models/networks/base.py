@@ -17,7 +17,7 @@ _OF_LAYERS = ("adapter_size", "layer_sets", "local_window", "num_kv_heads")
 
 @dataclasses.dataclass(frozen=True)
 class Network(Settings, abc.ABC):
-    """Your own layers, for `TransformerConfig.network`. docs/elmo.md has a whole example.
+    """Your own layers, for `TransformerConfig.network`. docs/extending.md has a whole example.
 
     The methods get that TransformerConfig, whose `num_layers`, `hidden_size`, `dropout_rate` and
     `compute_dtype` they must follow.

@@ -219,7 +219,7 @@ class Analysis:
         titles, models = {}, dict[tuple, dict[str, Point]]()
         for point in self.points:
             title = labels.task(point.task) + " (partial split)" * point.partial
-            title += f": {labels.metric(point)} (lower is better)" * point.is_loss
+            title += f": {labels.metric(point.metric)} (lower is better)" * point.is_loss
             titles[point.task] = title + marks(shared[point.task])
             key = point.arm, point.model, point.protocol, point.budget
             models.setdefault(key, {})[point.task] = point

@@ -232,4 +232,7 @@ def times(ratio: float | None) -> str:
     """Two digits, or three where those would hide which side of 1 it is on."""
     if ratio is None:
         return ""
-    return f"{ratio:.2f}" if 0.9 < ratio < 1.1 else f"{float(f'{ratio:.2g}'):g}"
+    if 0.9 < ratio < 1.1:
+        return f"{ratio:.2f}"
+    rounded = float(f"{ratio:.2g}")
+    return f"{rounded:g}" if rounded >= 10 else f"{rounded:#.2g}"

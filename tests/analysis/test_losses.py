@@ -45,7 +45,7 @@ def test_only_arms_that_share_a_quantity_are_compared_and_lower_wins(results):
     assert alone.endswith("at 1.6e13 FLOPs, rtd scores 0.100 ± 0.005.")
     assert "deep is best, with 2.000 ± 0.005. It beats mlm by 1.000 ± 0.005." in masked
     assert "by bits_per_byte (lower is better), at 1.6e13 FLOPs, bytes is best" in in_bytes
-    assert "The compute multiplier over causal is 4 (" in in_bytes
+    assert "The compute multiplier over causal is 4.0 (" in in_bytes
 
 
 def test_losses_change_nothing_that_is_said_of_the_tasks(results):

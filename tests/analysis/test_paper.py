@@ -30,7 +30,7 @@ def test_the_headline_says_who_wins_by_how_much_compute_and_how_surely():
     who, compute, surely = found.headline.sentences
     assert who.startswith("RTD wins")
     assert "72.0 on t (Accuracy), against 68.0 for the runner-up, MLM" in who
-    assert "as RTD, MLM needs about 4 times as much compute" in compute
+    assert "as RTD, MLM needs about 4.0 times as much compute" in compute
     # Student's t with 4 degrees of freedom: 2.776 × 0.1 × √(2/3).
     assert "lead of 4.0 over MLM is beyond the margin of error of 0.2" in surely
     assert "60,000 times the compute" in found.headline.caveats[0]
@@ -106,7 +106,7 @@ def test_the_lowest_loss_wins():
         AHEAD.eval("value = 4 - value / 40").assign(task="held_out_loss", metric="bits")
     )
     assert found.headline.sentences[0].startswith("RTD wins")
-    assert "MLM needs about 4 times" in found.headline.sentences[1]
+    assert "MLM needs about 4.0 times" in found.headline.sentences[1]
     assert bold(found.main_table()) == [("RTD", "2.200")]
 
 

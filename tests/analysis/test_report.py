@@ -162,7 +162,7 @@ def test_the_page_starts_with_the_verdict_and_its_spots_lie_on_the_curves(isoflo
     assert "In short:\nELECTRA wins" in out
     assert "Rule & 66.0" in (tmp_path / "main_tables.tex").read_text()
     page = (tmp_path / "report.html").read_text()
-    assert page.index("MLM needs about 4 times as much compute (") < page.index("<img")
+    assert page.index("MLM needs about 4.0 times as much compute (") < page.index("<img")
     assert "A forecast and its back-test take 4 budgets, and this has 3." in page
     (address,) = re.findall(r'(?:src|href)="([^"]*)"', page)
     picture = ElementTree.fromstring(base64.b64decode(address.split("base64,")[1]))

@@ -111,7 +111,7 @@ class Drawing:
 
         unit = _convention(mine, x, drawn)
         title = AXES[x][1] + f" ({unit})" * (unit not in ("", "executed"))
-        metric = self.labels.metric(mine[0]) + " (lower is better)" * mine[0].is_loss
+        metric = self.labels.metric(mine[0].metric) + " (lower is better)" * mine[0].is_loss
         axes.set_xlabel(canvas.wrapped(title, width + 15))
         axes.set_ylabel(canvas.wrapped(metric, canvas.room(axes)[1] + 15))
         if ends:

@@ -1,5 +1,6 @@
 """What figures and a paper's tables call arms, tasks and metrics, and the baselines they add."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -46,9 +47,12 @@ class Labels:
     """
 
     def __init__(self, points: Sequence[Point], given: Mapping[str, str] | None = None) -> None:
-        self._given, self._untrained = given or {}, [p for p in points if p.arm == BASELINE]
+        self.given, self._untrained = given or {}, [p for p in points if p.arm == BASELINE]
         self._names = dict.fromkeys(n for p in points for n in (p.arm, p.task, p.metric, p.model))
-        require_known(self._given, self._names, "arm, task, metric or model")
+        require_known(self.given, self._names, "arm, task, metric or model")
+        for first, second in itertools.combinations(dict.fromkeys(p.arm for p in points), 2):
+            if (label := self.arm(first)) == self.arm(second):
+                raise UserError(f"The arms {first} and {second} both have the label {label!r}.")
 
     def arm(self, name: str) -> str:
         return self._label(name, _ARMS)
@@ -70,12 +74,12 @@ class Labels:
             return self._label(name, {name: name.replace(HELD_OUT_LOSS, "Held-out loss", 1)})
         return self._label(name, _TASKS)
 
-    def metric(self, point: Point) -> str:
-        return self._label(point.metric, _METRICS)
+    def metric(self, name: str) -> str:
+        return self._label(name, _METRICS)
 
     def _label(self, name: str, usual: Mapping[str, str]) -> str:
         label = usual.get(name, name)
-        return self._given.get(name, name if label in self._names else label)
+        return self.given.get(name, name if label in self._names else label)
 
 
 def check_baselines(baselines: Baselines, points: Sequence[Point]) -> None:

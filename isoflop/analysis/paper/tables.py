@@ -81,7 +81,7 @@ def main_table(
     def head(point: Point) -> str:
         task = labels.task(point.task).removesuffix(" of tasks" * (point.task == MEAN))
         task += " (partial)" * point.partial
-        metric = "Normalised" if point.metric == NORMALISED else labels.metric(point)
+        metric = "Normalised" if point.metric == NORMALISED else labels.metric(point.metric)
         return f"{task}{notes.marks(shared[point.task])}\n{metric}{' ↓' * point.is_loss}"
 
     rows: list[list[Reading | str]] = []
@@ -137,7 +137,7 @@ def full_caption(points: Sequence[Point], labels: Labels) -> str:
     """For the table of every budget, whose columns name no metric."""
     tasks: dict[str, dict[str, None]] = {}
     for point in (point for point in points if point.task != MEAN and not point.is_loss):
-        tasks.setdefault(labels.metric(point), {})[labels.task(point.task)] = None
+        tasks.setdefault(labels.metric(point.metric), {})[labels.task(point.task)] = None
     metrics = "; ".join(f"{metric} on {listed(its)}" for metric, its in tasks.items())
     sentences = [f"The metric is {metrics}."] * bool(metrics)
     sentences += caption([point for point in points if point.task != MEAN], labels, "± gives")

@@ -72,7 +72,7 @@ def _rounded(mean: float, margin: float, of: Point) -> tuple[str, str]:
 def _on(point: Point, points: Sequence[Point], labels: Labels) -> str:
     if point.task != MEAN:
         lower = ", where lower is better" * point.is_loss
-        return f"on {labels.task(point.task)} ({labels.metric(point)}{lower})"
+        return f"on {labels.task(point.task)} ({labels.metric(point.metric)}{lower})"
     tasks = {p.task for p in points if p.has_headroom and not p.is_loss} - {MEAN, *AVERAGES}
     scale = " (0 is guessing, 100 is perfect)" * (point.metric == NORMALISED)
     return f"on the mean of {counted(len(tasks), 'task')}{scale}"

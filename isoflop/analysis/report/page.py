@@ -38,7 +38,7 @@ def render(
     return _template().render(
         analysis=analysis,
         subject=_subject(analysis),
-        forecast=_forecast(results),
+        forecast=_forecast(results, analysis.labels.given),
         spots=list(_tooltips(main, analysis)),
         pictures=shown,
         depth=shown.get(layers.NAME),
@@ -71,10 +71,10 @@ def _subject(analysis: Analysis) -> str:
     )
 
 
-def _forecast(results: pd.DataFrame) -> Forecast | str:
+def _forecast(results: pd.DataFrame, labels: Mapping[str, str]) -> Forecast | str:
     """Returns the forecast at ten times the largest budget, or why there is none."""
     try:
-        return forecast(results)
+        return forecast(results, labels=labels)
     except UserError as refusal:
         return str(refusal)
 

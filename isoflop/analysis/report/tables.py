@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from isoflop.analysis.paper.latex import escaped, prose
 from isoflop.analysis.terms import power_text, with_powers
 
-_OF_FLOPS = ("FLOPs", "budget")  # The columns whose numbers are printed as powers of ten.
+# The columns whose numbers are printed as powers of ten.
+_OF_POWERS = ("FLOPs", "budget", "parameters", "tokens")
 # LaTeX's sizes are guessed from the text, for the narrowest common two-column page. In points.
 _COLUMN, _PAGE, _BETWEEN = 219, 455, 8
 _CHARACTER = {r"\small": 4.7, r"\footnotesize": 4.3}
@@ -76,11 +77,12 @@ class ReportTable:
         return self._of([n for n in range(len(self.columns)) if any(r[n] for r in self.entries)])
 
     def with_powers(self) -> "ReportTable":
-        """Returns it with FLOPs as they are printed: 2×10¹⁰ for 2e10."""
+        """Returns it with large numbers as they are printed: 2×10¹⁰ for 2e10."""
 
         def typeset(column: str, cell: str | Reading) -> str | Reading:
-            is_flops = column in _OF_FLOPS and re.fullmatch(r"[\d.]+e\d+", str(cell))
-            return power_text(float(str(cell))) if is_flops else cell
+            if column not in _OF_POWERS or isinstance(cell, Reading):
+                return cell
+            return re.sub(r"\b\d(\.\d+)?e\d+\b", lambda n: power_text(float(n[0])), cell)
 
         entries = [list(map(typeset, self.columns, row)) for row in self.entries]
         return dataclasses.replace(self, entries=entries, notes=list(map(with_powers, self.notes)))

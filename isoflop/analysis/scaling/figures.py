@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from isoflop.analysis.figures import canvas
+from isoflop.analysis.paper.labels import Labels
 from isoflop.analysis.scaling.back_test import figures
 from isoflop.analysis.scaling.parabolas import Parabola
 from isoflop.analysis.terms import power_text
@@ -81,13 +82,14 @@ def of_forecast(
     measured: pd.DataFrame,
     bands: Mapping[str, tuple[Float[np.ndarray, " budgets"], Band]],
     metrics: Mapping[str, str],
+    labels: Labels,
     remark: str,
 ) -> Figure:
     """Draws each arm's scores and its band, with a panel for each task in `metrics`.
 
     `measured` has `arm`, `task`, `flops`, `score` and `margin`. An arm without a band has no curve.
     """
-    figure, panels = canvas.panels(metrics)
+    figure, panels = canvas.panels(map(labels.task, metrics))
     styles, entries = canvas.styles(measured["arm"]), {}
     for arm, style in styles.items():
         its = measured[measured["arm"] == arm]
@@ -106,11 +108,12 @@ def of_forecast(
             _trend(axes, flops, band, its["flops"].max(), style["color"])
             if flops[-1] > its["flops"].max():
                 axes.plot(flops[-1], band[0, -1], markerfacecolor="white", markersize=4, **style)
-        entries[arm + " (no forecast)" * (arm not in bands)] = Line2D([], [], ls="", ms=4, **style)
+        name = labels.arm(arm) + " (no forecast)" * (arm not in bands)
+        entries[name] = Line2D([], [], ls="", ms=4, **style)
     for axes, metric in zip(panels, metrics.values(), strict=True):
         if (end := max((flops[-1] for flops, _ in bands.values()), default=0)) > 0:
             axes.axvline(measured["flops"].max(), color="0.5", linewidth=0.8, linestyle=":")
-        axes.set(xlabel="pretraining FLOPs", ylabel=canvas.literal(metric))
+        axes.set(xlabel="Pretraining FLOPs", ylabel=canvas.literal(labels.metric(metric)))
         canvas.tick_at(axes, [*measured["flops"], end] if end else measured["flops"])
     canvas.add_legend(figure, entries | _forecast_entries() if bands else entries, columns=4)
     canvas.add_remark(figure, remark)

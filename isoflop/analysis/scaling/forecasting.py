@@ -13,6 +13,7 @@ from isoflop import storage
 from isoflop.analysis import verdicts
 from isoflop.analysis.caveat_notes import CaveatNotes
 from isoflop.analysis.merging import results_of
+from isoflop.analysis.paper.labels import Labels
 from isoflop.analysis.results import PUBLISHED
 from isoflop.analysis.scaling import rankings, runs
 from isoflop.analysis.scaling.back_test import (
@@ -44,6 +45,7 @@ def forecast(
     variables: Collection[str] = (),
     encoding: str = "utf-8",
     seed: int = 0,
+    labels: Mapping[str, str] | None = None,
 ) -> Forecast:
     """Forecasts each arm's score and best size, and which arm will be best.
 
@@ -58,12 +60,15 @@ def forecast(
         task: by default the mean of the tasks, or the only task.
         variables, encoding: as for `load_results`.
         seed: of the random draws behind the intervals.
+        labels: what its sentences and its figure call arms and tasks, as for `plot`.
 
     Raises:
         UserError: no arm has four budgets. It names budgets to add.
     """
     results = runs.with_losses(results_of(study, more, variables, encoding))
-    points = [p for p in summarise(results) if p.arm != BASELINE and p.convention != PUBLISHED]
+    every = summarise(results)
+    names = Labels(every, labels)
+    points = [p for p in every if p.arm != BASELINE and p.convention != PUBLISHED]
     arms = {name: BestScores.of_points(its) for name, its in _measure(points, task).items()}
     if all(len(arm.points) < _LEAST_BUDGETS for arm in arms.values()):
         whose = {
@@ -79,13 +84,13 @@ def forecast(
     for name in trends:
         found[name] = _with_size(found[name], arms[name], results, at)
     told = [p for p in points if p.task in {arm.of.task for arm in arms.values()}]
-    notes = [*CaveatNotes(told).notes(), *verdicts.warnings(points)]
+    notes = [*CaveatNotes(told, names.arm).notes(), *verdicts.warnings(points)]
     notes += ["The scores are of part of the split."] * any(point.partial for point in told)
     unlike = len({arm.of.task for arm in arms.values()}) > 1
     notes += ["These losses are unlike quantities, so the arms are not compared."] * unlike
     bands = {name: _band(arms[name], trend, at) for name, trend in trends.items()}
-    made = Forecast(at, found, None, False, None, [], notes, _measured(arms), bands)
-    return made if unlike or len(trends) < 2 else _compared(made, arms, trends, earlier)
+    made = Forecast(at, found, None, False, None, [], notes, _measured(arms), bands, names)
+    return made if unlike or len(trends) < 2 else _compared(made, arms, trends, earlier, names)
 
 
 def _measure(points: Sequence[Point], task: str | None) -> dict[str, list[Point]]:
@@ -220,10 +225,15 @@ def _compared(
     arms: Mapping[str, BestScores],
     trends: Mapping[str, Trend],
     earlier: Mapping[str, Trend],
+    labels: Labels,
 ) -> Forecast:
     held, overturned = _ranking_test(arms, earlier)
     if overturned:
-        note = f"No forecast of the ranking can be made: in the back-test, {overturned}."
+        favourite, victor = map(labels.arm, overturned)
+        note = (
+            f"No forecast of the ranking can be made: in the back-test, {favourite} was sure to "
+            f"beat {victor}, and lost to it."
+        )
         return dataclasses.replace(made, ranking_held=held, notes=[note, *made.notes])
     there = {name: trend(made.flops)[0] for name, trend in trends.items()}
     found = dict(made.arms)
@@ -241,9 +251,9 @@ def _compared(
 
 def _ranking_test(
     arms: Mapping[str, BestScores], earlier: Mapping[str, Trend]
-) -> tuple[bool | None, str]:
+) -> tuple[bool | None, tuple[str, str] | None]:
     """Returns whether every pair kept its predicted order, and any sure order that clearly fell."""
-    held, overturned = [], ""
+    held, overturned = [], None
     for a, b in itertools.permutations(earlier, 2):
         ours, theirs = arms[a].points[-1], arms[b].points[-1]
         draws = {name: earlier[name](ours.budget)[0] for name in (a, b)}
@@ -251,7 +261,7 @@ def _ranking_test(
             lead = arms[a].scores[-1] - arms[b].scores[-1]
             held.append((lead.mean > 0) != ours.is_loss)
             if not held[-1] and lead.excludes_zero and rankings.beats(draws, a, b):
-                overturned = f"{a} was sure to beat {b}, and lost to it"
+                overturned = a, b
     return all(held) if held else None, overturned
 
 

@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from isoflop.analysis.paper.labels import Labels
 from isoflop.analysis.report.tables import ReportTable
 from isoflop.analysis.scaling import figures
 from isoflop.analysis.scaling.back_test import BackTest, Predicted
 from isoflop.analysis.scaling.rankings import Crossing
 from isoflop.analysis.scaling.runs import STUDY_COUNTS
+from isoflop.analysis.statistics.points import MEAN
 from isoflop.analysis.terms import HELD_OUT_LOSS, flops_text, listed
 
 FORMAT_VERSION = 1
@@ -73,11 +75,12 @@ class Forecast:
     notes: Sequence[str]
     measured: pd.DataFrame
     _bands: Mapping[str, tuple[np.ndarray, figures.Band]]
+    _labels: Labels
 
     @property
     def verdict(self) -> str:
         """A paragraph that can be quoted alone."""
-        made = {name: arm for name, arm in self.arms.items() if arm.score}
+        made = {name: arm for name, arm in self._labelled.items() if arm.score}
         if not made:
             return f"No forecast can be made for {flops_text(self.flops)} FLOPs."
         scores = [f"{n} {arm.score.text(arm.digits)}" for n, arm in made.items() if arm.score]
@@ -89,7 +92,7 @@ class Forecast:
             f"At {flops_text(self.flops)} FLOPs{distance}, the forecast of {self._measure} is: "
             f"{listed(scores)}."
         ]
-        if lacking := [name for name in self.arms if name not in made]:
+        if lacking := [name for name in self._labelled if name not in made]:
             sentences.append(f"No forecast can be made for {listed(lacking)}.")
         if self.compared:
             leader = max(made, key=lambda name: made[name].chance_best or 0)
@@ -108,15 +111,15 @@ class Forecast:
     @property
     def remarks(self) -> list[str]:
         """Refusals, crossings, the back-tests, caveats, and what is counted."""
-        lines = [f"{name}: {arm.refusal}" for name, arm in self.arms.items() if arm.refusal]
-        lines += map(str, self.crossings)
-        for name, arm in self.arms.items():
+        lines = [f"{name}: {arm.refusal}" for name, arm in self._labelled.items() if arm.refusal]
+        lines += [crossing.text(self._labels.arm) for crossing in self.crossings]
+        for name, arm in self._labelled.items():
             if (test := arm.back_test) and test.passed:
                 lines.append(f"Back-test of {name}: {test.text(arm.digits + 1)}.")
         if self.ranking_held is not None:
             lines.append(f"The back-test's ranking {'held' if self.ranking_held else 'was wrong'}.")
         whose: dict[str, list[str]] = {}
-        for name, arm in self.arms.items():
+        for name, arm in self._labelled.items():
             for note in arm.notes:
                 whose.setdefault(note, []).append(name)
         lines += [f"{listed(names)}: {note}" for note, names in whose.items()]
@@ -136,7 +139,7 @@ class Forecast:
             (name, arm.score.text(arm.digits) if arm.score else "none", _percent(arm.chance_best),
              _count(arm.parameters), _count(arm.tokens),
              f"{arm.back_test.error:+.{arm.digits + 1}f}" if arm.back_test else "")
-            for name, arm in self.arms.items()
+            for name, arm in self._labelled.items()
         ]  # fmt: skip
         title = f"Forecast of {self._measure} at {flops_text(self.flops)} FLOPs, with 95% intervals"
         return ReportTable(title, columns, rows, self.remarks).without_empty_columns()
@@ -145,7 +148,7 @@ class Forecast:
         """Draws the measurements as filled markers, and the forecast dashed, in its interval."""
         metrics = {arm.task: arm.metric for arm in self.arms.values()}
         remark = "" if self._bands else self.verdict
-        return figures.of_forecast(self.measured, self._bands, metrics, remark)
+        return figures.of_forecast(self.measured, self._bands, metrics, self._labels, remark)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -162,15 +165,20 @@ class Forecast:
     def __repr__(self) -> str:
         sizes = [
             f"{name}: train {_count(arm.parameters)} parameters on {_count(arm.tokens)} tokens."
-            for name, arm in self.arms.items()
+            for name, arm in self._labelled.items()
             if arm.parameters
         ]
         return "\n".join([self.verdict, *sizes, *self.remarks])
 
     @property
+    def _labelled(self) -> dict[str, ArmForecast]:
+        return {self._labels.arm(name): arm for name, arm in self.arms.items()}
+
+    @property
     def _measure(self) -> str:
-        first, *others = {(arm.task, arm.metric) for arm in self.arms.values()}
-        return "each arm's own held-out loss" if others else "{} ({})".format(*first)
+        (task, metric), *others = {(arm.task, arm.metric) for arm in self.arms.values()}
+        task = f"the {MEAN}" if task == MEAN else self._labels.task(task)
+        return "each arm's own held-out loss" if others else f"{task} ({metric})"
 
 
 def _percent(chance: float | None) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from jaxtyping import Float
@@ -25,14 +25,15 @@ class Crossing:
     low: float | None
     high: float | None
 
-    def __str__(self) -> str:
+    def text(self, label: Callable[[str], str]) -> str:
+        first, second = label(self.overtakes), label(self.overtaken)
         where, low, high = (x and flops_text(x) for x in (self.flops, self.low, self.high))
         if low and high:
-            return f"{self.overtakes} passes {self.overtaken} at {where} FLOPs ({low} to {high})."
+            return f"{first} passes {second} at {where} FLOPs ({low} to {high})."
         unsure = (
             f"not before {low}, and perhaps never" if low else f"by {high}, if it was ever behind"
         )
-        return f"{self.overtakes} may pass {self.overtaken} at {where} FLOPs ({unsure})."
+        return f"{first} may pass {second} at {where} FLOPs ({unsure})."
 
 
 def chances(draws: Draws) -> dict[str, float]:

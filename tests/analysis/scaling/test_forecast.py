@@ -128,3 +128,14 @@ def test_caveats_and_diverged_seeds_are_told():
     told = str(forecast(results))
     assert "It saw the text." in told
     assert "a seed diverged: at 1e12" in told
+
+
+def test_its_words_have_the_labels_of_the_report_and_its_json_the_names():
+    results = pd.concat([logistic("mlm", -1, 0.2), logistic("rtd", -2.5, 0.5)])
+    found = forecast(results, at=1e19, labels={"rtd": "ELECTRA"})
+    assert "ELECTRA is forecast to be best" in found.verdict
+    assert "ELECTRA passes MLM at" in str(found)
+    assert [row[0] for row in found.table().rows] == ["MLM", "ELECTRA"]
+    assert (found.winner, list(found.as_json()["arms"])) == ("rtd", ["mlm", "rtd"])
+    with pytest.raises(UserError, match="mlm and rtd both have the label 'MLM'"):
+        forecast(results, labels={"rtd": "MLM"})

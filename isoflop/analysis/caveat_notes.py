@@ -4,7 +4,7 @@ import string
 from collections.abc import Callable, Sequence
 
 from isoflop.analysis.statistics.points import Point
-from isoflop.analysis.terms import flops_text
+from isoflop.analysis.terms import flops_text, listed
 from isoflop.caveats import Caveat
 
 _MOST_SENTENCES = 6
@@ -58,7 +58,7 @@ class CaveatNotes:
             self._name(p.arm) + f" at {flops_text(p.budget)}" * bool(p.arm in spared and p.budget)
             for p in its
         )
-        return f"For {', '.join(names)}: " if others else ""
+        return f"For {listed(names)}: " if others else ""
 
 
 def labels_of(point: Point, but: Sequence[str] = ()) -> list[str]:

@@ -140,7 +140,7 @@ def size_verdict(profile: Profile) -> str:
     where = f"{best.arm} at {flops_text(best.budget)}"
     if best.diverged:
         return f"{where}: every size diverged."
-    rivals = " or ".join(point.model for point in profile.rivals)
+    rivals = listed((point.model for point in profile.rivals), "or")
     return (
         f"{where}: the best size is {best.model}"
         + f" by held-out loss ({best.held_out_loss:.3f})" * profile.has_losses

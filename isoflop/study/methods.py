@@ -55,6 +55,9 @@ def record(plan: Plan) -> dict[str, Any]:
             "vocabulary": {run.vocabulary.ids.size for run in runs},
             "optimiser": {settings.stored_name(type(run.training.optimizer)) for run in runs},
             "schedule": {settings.stored_name(type(run.training.schedule)) for run in runs},
+            "parametrisation": {
+                (scaling := run.learner.model.parametrisation) and scaling.kind for run in runs
+            },
             "batch_size": {run.training.batch_size for run in runs},
             "length": {arm.pretraining.feature_lengths["inputs"] for arm in sizes},
         }
@@ -130,7 +133,10 @@ def _search(plan: Plan) -> dict[str, Any] | None:
     if not design.search_budget:
         return None
     searched = [what for what, rates in grids.items() if rates]
-    return {"of": searched, "budget": design.search_budget, "seeds": len(design.search_seeds)}
+    return {
+        "of": searched, "budget": design.search_budget, "seeds": len(design.search_seeds),
+        "proxy": design.search_proxy,
+    }  # fmt: skip
 
 
 def _short(name: str) -> str:

@@ -153,8 +153,19 @@ def test_of_a_released_study_no_objective_or_recipe_is_guessed():
     assert {"cer2017semeval", "devlin2019bert"} & cited.keys() == {"cer2017semeval"}
 
 
+def test_a_ladder_has_a_range_of_sizes_and_only_its_last_sizes_baselines():
+    results = package.load_results(tiny.ROOT / "docs/ladder")
+    found = Analysis(results)
+    assert "7 sizes from encoder 2×16 to encoder 2×128 for MLM; " in found.methods.text
+    wanted = ["No pretraining (encoder)", "No pretraining (decoder)"]
+    assert [row[0] for row in found.main_table().rows if "No pre" in row[0]] == wanted
+    legend = [text.get_text() for text in package.plot(results).legends[0].texts]
+    assert [name for name in legend if "No pre" in name] == wanted
+
+
 def test_every_key_has_its_entry_and_every_entry_its_use():
     keys = {key for _, key in references.OBJECTIVES.values()} | {*references.OPTIMISERS.values()}
+    keys |= {key for _, key in references.PARAMETRISATIONS.values()}
     assert keys | {*references._DATA.values()} == references.built_in().keys()
     assert references.OBJECTIVES.keys() <= {*package.objectives.__all__}
 

@@ -45,8 +45,8 @@ class Drawing:
         self.to_name: dict[Axes, tuple[list[direct_labels.End], float]] = {}
         self._unnamed: dict[str, Any] = {}
         self._signs: dict[str, Any] = {}
-        untrained = dict.fromkeys(self.labels.untrained(p) for p in self.shown if p.arm == BASELINE)
-        self._dashes = dict(zip(untrained, itertools.cycle(_DASHES)))
+        untrained = (self.labels.untrained(p, self.shown) for p in self.shown if p.arm == BASELINE)
+        self._dashes = dict(zip(dict.fromkeys(untrained), itertools.cycle(_DASHES)))
 
     def legend(self) -> dict[str, Any]:
         arms = (arm for arm in self.styles if arm in self._unnamed)
@@ -93,7 +93,7 @@ class Drawing:
             else:
                 self._unnamed[arm] = line
         for point in untrained:
-            name = self.labels.untrained(point)
+            name = self.labels.untrained(point, self.shown)
             style: dict[str, Any] = panel.UNTRAINED | {"ls": self._dashes[name]}
             self._signs[name] = axes.axhline(point.score.mean, xmax=share, **style)
         if shows_trivial:

@@ -21,7 +21,7 @@ from isoflop.analysis.figures.drawing import AXES, Drawing, place_of
 from isoflop.analysis.figures.panel import Mark
 from isoflop.analysis.paper.labels import Baselines, Labels, check_baselines, require_known
 from isoflop.analysis.statistics.points import MEAN, Point, summarise
-from isoflop.analysis.statistics.profiles import frontier
+from isoflop.analysis.statistics.profiles import baselines_for, frontier
 from isoflop.analysis.terms import BASELINE, HELD_OUT_LOSS, listed
 from isoflop.errors import UserError, suggest
 from isoflop.metrics.averages import AVERAGES
@@ -110,7 +110,7 @@ def chart(
     check_baselines(baselines or {}, points)
     scored, points = points, _of_arms(points, styles)
     x = _checked(points, x)
-    shown = _at_largest_budget(points) if x == "parameters" else frontier(points)
+    shown = _at_largest_budget(points) if x == "parameters" else _on_curves(points)
     by_task = {task: its for task in tasks if (its := [p for p in shown if p.task == task])}
     if not by_task:
         raise UserError(f"{listed(styles)} have no scores on {listed(tasks, 'or')}.")
@@ -221,6 +221,13 @@ def _checked(points: Sequence[Point], x: str) -> str:
 def _at_largest_budget(points: Sequence[Point]) -> list[Point]:
     largest = {point.arm: point.budget for point in sorted(points, key=lambda p: p.budget)}
     return [point for point in points if point.budget == largest[point.arm]]
+
+
+def _on_curves(points: Sequence[Point]) -> list[Point]:
+    """Returns the best sizes, and the baseline of each arm's last. A ladder has too many more."""
+    best = frontier(points)
+    arms = [point for point in best if point.arm != BASELINE]
+    return [*arms, *baselines_for(_at_largest_budget(arms), best)]
 
 
 def _remarks(

@@ -47,7 +47,7 @@ class Labels:
     """
 
     def __init__(self, points: Sequence[Point], given: Mapping[str, str] | None = None) -> None:
-        self.given, self._untrained = given or {}, [p for p in points if p.arm == BASELINE]
+        self.given = given or {}
         self._names = dict.fromkeys(n for p in points for n in (p.arm, p.task, p.metric, p.model))
         require_known(self.given, self._names, "arm, task, metric or model")
         for first, second in itertools.combinations(dict.fromkeys(p.arm for p in points), 2):
@@ -57,13 +57,14 @@ class Labels:
     def arm(self, name: str) -> str:
         return self._label(name, _ARMS)
 
-    def untrained(self, point: Point) -> str:
-        """Names a baseline, with whatever tells it from the others."""
-        models = {other.model: self.model(other.model) for other in self._untrained}
+    def untrained(self, point: Point, shown: Sequence[Point]) -> str:
+        """Names a baseline, with whatever tells it from the others that are `shown`."""
+        others = [other for other in shown if other.arm == BASELINE]
+        models = {other.model: self.model(other.model) for other in others}
         stacks = {model: _STACKS.get(label.partition(" ")[0]) for model, label in models.items()}
         is_enough = all(stacks.values()) and len({*stacks.values()}) == len(stacks)
         details = [str((stacks if is_enough else models)[point.model])] * (len(models) > 1)
-        details += [point.protocol] * any(p.protocol != point.protocol for p in self._untrained)
+        details += [point.protocol] * any(p.protocol != point.protocol for p in others)
         return self.arm(BASELINE) + f" ({', '.join(details)})" * bool(details)
 
     def model(self, name: str) -> str:

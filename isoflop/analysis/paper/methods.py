@@ -1,6 +1,7 @@
 """The methods paragraph. It says what the results and the study's record show, and no more."""
 
 import dataclasses
+import math
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ _SCHEDULES = {
     "LinearDecay": "a linear warm-up and decay", "Trapezoid": "a warmup-stable-decay schedule",
 }  # fmt: skip
 _CORPORA = {"c4": "C4", "wikipedia": "Wikipedia", "imdb_reviews": "IMDb's film reviews"}
-_MOST_SETTINGS = 3
+_MOST_SETTINGS, _MOST_SIZES = 3, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +68,7 @@ def methods(
     facts = {arm: _agreed(arm, records) for arm in arms}  # One that is silent silences the rest.
     sentences = [
         *_arms(own, facts, labels),
+        *_models(own, facts, labels),
         *_pretraining(facts),
         *_tasks(own, facts, labels),
         *_search(facts),
@@ -134,24 +136,33 @@ def _arms(points: Sequence[Point], facts: Mapping[str, Record], labels: Labels) 
         + ", as counted from the operations of its training step" * counts
         + "."
     )
-    users: dict[str, dict[str, None]] = {}
-    for point in (point for point in points if point.model):
-        users.setdefault(labels.model(point.model), {})[_name(point.arm, facts, labels)] = None
-    models = [
-        model + f" for {listed(its)}" * (len(its) < len(facts)) for model, its in users.items()
-    ]
-    if models:
+
+
+def _models(points: Sequence[Point], facts: Mapping[str, Record], labels: Labels) -> Iterator[str]:
+    sizes: dict[str, dict[str, None]] = {}
+    for point in sorted((p for p in points if p.model), key=lambda p: p.costs["parameters"]):
+        sizes.setdefault(point.arm, {})[labels.model(point.model)] = None
+    users: dict[str, list[str]] = {}
+    for arm in filter(sizes.get, facts):
+        first, *_, last = [*sizes[arm]] * 2
+        span = f"{len(sizes[arm])} sizes from {first} to {last}"
+        told = span if len(sizes[arm]) > _MOST_SIZES else listed(sizes[arm])
+        users.setdefault(told, []).append(_name(arm, facts, labels))
+    if users:
+        models = [m + f" for {listed(its)}" * (len(its) < len(facts)) for m, its in users.items()]
         units = " (layers × width)" * all("×" in model for model in users)
-        subject = f"The models{units} are" if len(models) > 1 else f"The model{units} is"
+        is_one = len({point.model for point in points}) == 1
+        subject = f"The model{units} is" if is_one else f"The models{units} are"
+        yield f"{subject} {'; '.join(models)}."
         weights = [point.costs["parameters"] for point in points]
-        sizes = (
-            f" A model has {_span(weights, _millions)} weights."
-            if all(n > 0 for n in weights)
-            else ""
-        )
-        yield f"{subject} {'; '.join(models)}.{sizes}"
+        if all(n > 0 for n in weights):
+            yield f"A model has {_span(weights, _millions)} weights."
+    if kind := _shared(facts.values(), "parametrisation"):
+        name, key = references.PARAMETRISATIONS[kind]
+        yield f"Weights and learning rates are scaled by {_cited(name, [key])}."
     if len({(p.arm, p.budget, p.model) for p in points}) > len({(p.arm, p.budget) for p in points}):
-        yield "At each budget, we report an arm's best size."
+        how = ", by held-out loss" * any(math.isfinite(p.held_out_loss) for p in points)
+        yield f"At each budget, we report an arm's best size{how}."
 
 
 def _name(arm: str, facts: Mapping[str, Record], labels: Labels) -> str:
@@ -247,3 +258,5 @@ def _search(facts: Mapping[str, Record]) -> Iterator[str]:
             f"data, at {power_text(search['budget'])} FLOPs and with "
             f"{counted(search['seeds'], 'separate seed')}."
         )
+        if search.get("proxy"):
+            yield "They are searched at one size, and used at all."

@@ -31,6 +31,7 @@ OBJECTIVES = {
     "Distillation": ("distillation", "hinton2015distilling"),
 }
 OPTIMISERS = {"AdamW": "loshchilov2019decoupled", "Adafactor": "shazeer2018adafactor"}
+PARAMETRISATIONS = {"mup": ("muP", "yang2022tensor"), "completep": ("CompleteP", "dey2025lazy")}
 # A task of GLUE or SuperGLUE also has those of each name that it starts with.
 _DATA = {
     "glue": "wang2019glue", "glue_cola": "warstadt2019neural", "glue_sst2": "socher2013recursive",

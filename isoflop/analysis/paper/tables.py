@@ -11,7 +11,8 @@ from isoflop.analysis.report.tables import Reading, ReportTable
 from isoflop.analysis.results import PUBLISHED
 from isoflop.analysis.statistics.multipliers import Multiplier
 from isoflop.analysis.statistics.points import MEAN, NORMALISED, Point
-from isoflop.analysis.terms import BASELINE, counted, listed, power_text
+from isoflop.analysis.statistics.profiles import baselines_for
+from isoflop.analysis.terms import counted, listed, power_text
 from isoflop.metrics.averages import AVERAGES
 
 # By a protocol's first word.
@@ -61,7 +62,7 @@ def main_table(
     tasks = list(dict.fromkeys(point.task for point in points))
     rivals = [point for task in tasks for point in task_verdicts.rivals_on(points, task)]
     fixed = [p for p in points if p.convention == PUBLISHED and p.budget and p not in rivals]
-    shown = [*rivals, *fixed, *(point for point in points if point.arm == BASELINE)]
+    shown = [*rivals, *fixed, *baselines_for([*rivals, *fixed], points)]
     of_task = {task: its for task in tasks if (its := [p for p in shown if p.task == task])}
     best = {task_verdicts.winner([p for p in rivals if p.task == task]) for task in tasks}
     notes = notes.among([p for p in shown if p.task not in (MEAN, *AVERAGES)])
@@ -87,7 +88,7 @@ def main_table(
     rows: list[list[Reading | str]] = []
     for (arm, _, _, budget), row in by_row.items():
         name = labels.arm(arm) + f" ({power_text(budget)} FLOPs)" * ({budget} != budgets)
-        name = name if budget else labels.untrained(next(iter(row.values())))
+        name = name if budget else labels.untrained(next(iter(row.values())), shown)
         rows.append([name, *(cell(row.get(task)) for task in of_task)])
     levels = {"Trivial baseline": {task: its[0].trivial for task, its in of_task.items()}}
     for task, scores in baselines.items():

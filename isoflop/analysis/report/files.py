@@ -141,7 +141,7 @@ def draw(
     notes = StudyNotes.read(folders)
     analysis = Analysis(results, reference, notes, ledgers, losses, labels, baselines)
     main = chart(analysis.points, x, labels=analysis.labels, baselines=baselines)
-    figures = {"profiles": curves.of_profiles(analysis.profiles)}
+    figures = {"profiles": curves.of_profiles(analysis.profiles, analysis.labels)}
     figures[layers.NAME] = layers.of_study(results)
     figures[forgetting.FIGURE_NAME] = forgetting.figure_of(losses)
     scores, svg = f"score_vs_{x}", canvas.rendered(main.figure, "svg")

@@ -34,12 +34,13 @@ class Predicted(NamedTuple):
 
     def text(self, digits: int | None = None) -> str:
         """For example "0.34 (0.31 to 0.37)", with `digits` decimals or else three figures."""
-        parts = (figures(x) if digits is None else f"{x:.{digits}f}" for x in self)
-        return "{} ({} to {})".format(*parts)
+        return "{} ({} to {})".format(*(figures(x, digits) for x in self))
 
 
-def figures(number: float) -> str:
-    """Formats a number to three significant figures."""
+def figures(number: float, digits: int | None = None) -> str:
+    """Formats a number with `digits` decimals, or else to three significant figures."""
+    if digits is not None:
+        return f"{number:.{digits}f}"
     return f"{number:.3g}" if abs(number) < 999.5 or math.isinf(number) else flops_text(number)
 
 
@@ -95,10 +96,11 @@ class BackTest:
         unexplained = math.sqrt(max(self.miss**2 - (_Z * self.noise) ** 2, 0))
         return np.hypot(self.miss * steps, unexplained * steps * (steps + 1)) / _Z
 
-    def text(self, digits: int) -> str:
+    def text(self, digits: int | None = None) -> str:
+        predicted, measured = (figures(x, digits) for x in (self.predicted, self.measured))
         return (
-            f"without {flops_text(self.flops)} FLOPs, the fit predicts {self.predicted:.{digits}f} "
-            f"there, and {self.measured:.{digits}f} was measured"
+            f"without {flops_text(self.flops)} FLOPs, the fit predicts {predicted} there, and "
+            f"{measured} was measured"
         )
 
     def as_json(self) -> dict[str, Any]:

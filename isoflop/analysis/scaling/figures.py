@@ -13,7 +13,6 @@ from matplotlib.patches import Patch
 
 from isoflop.analysis.figures import canvas
 from isoflop.analysis.paper.labels import Labels
-from isoflop.analysis.scaling.back_test import figures
 from isoflop.analysis.scaling.parabolas import Parabola
 from isoflop.analysis.terms import power_text
 
@@ -37,7 +36,7 @@ def of_residuals(runs: pd.DataFrame, remark: str) -> Figure:
         canvas.tick_at(axes, ())
     panels[0].set_ylabel("loss above the law (%)")
     if len(shades) <= _MOST_IN_A_LEGEND:
-        entries = {f"{figures(size)} parameters": _dot(shade) for size, shade in shades.items()}
+        entries = {f"{power_text(size)} parameters": _dot(shade) for size, shade in shades.items()}
         canvas.add_legend(figure, entries, columns=6)
     canvas.add_remark(figure, remark)
     return figure

@@ -66,6 +66,9 @@ def forecast(
         UserError: no arm has four budgets. It names budgets to add.
     """
     results = runs.with_losses(results_of(study, more, variables, encoding))
+    has_column = results["held_out_loss"].notna().any()
+    if task == HELD_OUT_LOSS and has_column and task not in set(results["task"]):
+        results = runs.losses_as_task(results)
     every = summarise(results)
     names = Labels(every, labels)
     points = [p for p in every if p.arm != BASELINE and p.convention != PUBLISHED]

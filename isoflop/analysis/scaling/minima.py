@@ -70,7 +70,7 @@ class IsoFlopFit:
         if test and not test.passed and flops > test.flops:
             raise UserError(
                 f"No forecast of the best size can be made, since it failed its back-test: "
-                f"{test.text(0)}. Add seeds there, or the budget {flops_text(2 * test.flops)}."
+                f"{test.text()}. Add seeds there, or the budget {flops_text(2 * test.flops)}."
             )
         sizes = self._sizes(flops)[0]
         best = Predicted.of(sizes), Predicted.of(flops / self.cost(sizes))
@@ -106,7 +106,7 @@ class IsoFlopFit:
               for m in self.minima.to_dict("records")),
             f"The best size grows as FLOPs to the power {self.size_exponent.text(3)}, and its "
             f"tokens to {self.token_exponent.text(3)}.",
-            f"Back-test of the size {'passed' if test.passed else 'failed'}: {test.text(0)}.",
+            f"Back-test of the size {'passed' if test.passed else 'failed'}: {test.text()}.",
             self.counts,
             *self.notes,
             *self.left_out,

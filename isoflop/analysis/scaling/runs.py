@@ -13,9 +13,9 @@ from jaxtyping import Float
 from isoflop import caveats, storage
 from isoflop.analysis.losses import by_quantity
 from isoflop.analysis.merging import load_results, refuse_unlike_rows
-from isoflop.analysis.results import PUBLISHED, completed
+from isoflop.analysis.results import COUNTED, PUBLISHED, completed
 from isoflop.analysis.scaling import run_table
-from isoflop.analysis.terms import BASELINE, HELD_OUT_LOSS, flops_text, listed
+from isoflop.analysis.terms import BASELINE, HELD_OUT_LOSS, OWN_LOSS, flops_text, listed
 from isoflop.data.readers.tables import normal
 from isoflop.errors import UserError, suggest
 
@@ -25,6 +25,7 @@ STUDY_COUNTS = (
     "Parameters are all the weights that are trained, with the embeddings and any generator. "
     "FLOPs are the study's own counts."
 )
+_RUN = ["arm", "model", "budget", "pretrain_seed"]
 _OF_A_STUDY = {"arm", "pretrainflops", "task", "metric", "value"}
 # Runs whose FLOPs are this close have one budget. Whole steps, and rounding, set them apart.
 _SAME_BUDGET = 1.1
@@ -149,10 +150,17 @@ def with_losses(results: pd.DataFrame) -> pd.DataFrame:
     # An arm's losses must be one quantity, so neither they nor their two sources are mixed.
     losses = losses[losses["is_loss"] & losses["arm"].isin(_arms_without_losses(results))]
     losses = losses[losses.groupby("arm")["task"].transform("nunique") == 1]
-    run = ["arm", "model", "budget", "pretrain_seed"]
-    measured = dict(zip(map(tuple, losses[run].to_numpy()), losses["value"], strict=True))
-    own = zip(map(tuple, results[run].to_numpy()), results["held_out_loss"], strict=True)
+    measured = dict(zip(map(tuple, losses[_RUN].to_numpy()), losses["value"], strict=True))
+    own = zip(map(tuple, results[_RUN].to_numpy()), results["held_out_loss"], strict=True)
     return results.assign(held_out_loss=[measured.get(key, loss) for key, loss in own])
+
+
+def losses_as_task(results: pd.DataFrame) -> pd.DataFrame:
+    """Returns a score for each run's `held_out_loss`, which a study of sizes has as a column."""
+    runs = results.dropna(subset="held_out_loss").drop_duplicates(_RUN)
+    kept = runs[[*_RUN, "pretrain_flops", "convention", "held_out_loss", *COUNTED]]
+    scores = {"task": HELD_OUT_LOSS, "metric": OWN_LOSS, "value": runs["held_out_loss"]}
+    return completed(kept.assign(**scores, finetune_seed=0, examples=1))
 
 
 def _arms_without_losses(results: pd.DataFrame) -> set[str]:

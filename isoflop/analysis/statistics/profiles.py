@@ -83,3 +83,9 @@ def frontier(points: Sequence[Point]) -> list[Point]:
         for p in points
         if (p.model not in beaten if p.arm == BASELINE else best[p.arm, p.budget] == p.model)
     ]
+
+
+def baselines_for(chosen: Sequence[Point], points: Sequence[Point]) -> list[Point]:
+    """Returns the baselines among `points`, but not those of sizes that no `chosen` point has."""
+    others = {p.model for p in points if p.arm != BASELINE} - {p.model for p in chosen}
+    return [point for point in points if point.arm == BASELINE and point.model not in others]

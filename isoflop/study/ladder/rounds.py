@@ -27,7 +27,7 @@ from isoflop.study.runs import RunBuilder
 from isoflop.training.distributed import hosts
 
 # Until a job has been timed: the FLOPs a second of a core, and the share of an accelerator's peak.
-_CORE_FLOPS, _SHARE_OF_PEAK = 2e10, 0.2
+_CORE_FLOPS, _SHARE_OF_PEAK = 3.5e10, 0.2
 
 
 class LadderRounds:
@@ -139,6 +139,6 @@ class LadderRounds:
             basis = f"on {cores} cores, at an assumed {_CORE_FLOPS / 1e9:g} GFLOP/s each"
         else:
             return "For an estimate of its time, set Training.peak_flops."
-        minutes = math.ceil(flops / speed / 60)
+        minutes = math.ceil(max(flops - done, 0) / speed / 60)
         time = f"{minutes} min" if minutes < 120 else f"{minutes / 60:,.0f} h"
-        return f"All of it would take roughly {time} {basis}."
+        return f"{'The rest' if done else 'All'} of it would take roughly {time} {basis}."

@@ -139,3 +139,11 @@ def test_its_words_have_the_labels_of_the_report_and_its_json_the_names():
     assert (found.winner, list(found.as_json()["arms"])) == ("rtd", ["mlm", "rtd"])
     with pytest.raises(UserError, match="mlm and rtd both have the label 'MLM'"):
         forecast(results, labels={"rtd": "MLM"})
+
+
+def test_the_loss_that_ranks_a_ladders_sizes_can_be_forecast():
+    truth, design = Truth(), Design()
+    results = design.study({"a": truth, "b": truth}, np.random.default_rng(0))
+    found = forecast(results, at=4 * design.largest, task="held_out_loss")
+    assert found.arms["a"].score.estimate == pytest.approx(truth.best(found.flops)[1], rel=0.01)
+    assert not found.compared  # Nothing says that the two arms' losses are one quantity.

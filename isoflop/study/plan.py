@@ -251,7 +251,7 @@ class Plan:
             str(self.folder.path),
             why_they_run(self.folder, known, awaited, left),
             self._search.most_added_flops(),
-            self.ladder.outlook(self.folder) if self.ladder else "",
+            self.ladder.outlook(self.folder, runs_left) if self.ladder else "",
         )
 
     def _tasks_in_words(self) -> str:

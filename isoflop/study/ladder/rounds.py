@@ -87,7 +87,7 @@ class LadderRounds:
                 model = f"{self._arms.arm(arm, rung.width).pretraining.architecture.summary()}?"
                 yield arm, model, *flops, f"{run.steps:,}", f"{run.epochs:.3f}"
 
-    def outlook(self, folder: StudyFolder) -> str:
+    def outlook(self, folder: StudyFolder, runs_left: int) -> str:
         """Returns what the plan says of the rounds to come, and of their time."""
         climb, design = self._climb, self._design
         search = f", after at most {flops_text(climb.search)} for the search" * design.searches
@@ -105,7 +105,7 @@ class LadderRounds:
                 f"The totals above are up to round {self._number}. Sizes with a ? are guesses, "
                 "which the held-out losses will move and add to."
             )
-        if not self._has_ended or self._confirming:
+        if not self._has_ended or runs_left:
             lines.append(self._time(most, folder))
         return "\n".join(lines)
 

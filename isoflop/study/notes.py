@@ -35,10 +35,12 @@ def about(grid: Grid, points: Sequence[GridPoint]) -> list[str]:
          | {"weights": f"{run.cost.total_parameters:,}"} | getattr(arm.pretraining, "sequence", {}))
         for arm, run in runs
     ]  # fmt: skip
+    # With several sizes, the first one's weights would say nothing of the rest.
+    untold = _FOLLOWS_FROM_OBJECTIVE + ("weights",) * (len(sizes) > len(first_sizes))
     notes = [
         f"The arms also differ in {difference}."
         for difference in differences(configs)
-        if not difference.startswith(_FOLLOWS_FROM_OBJECTIVE)
+        if not difference.startswith(untold)
     ]
     notes += _on_starts(design, [(arm.name, run) for arm, run in runs])
     if design.has_domains:

@@ -162,7 +162,7 @@ def _models(points: Sequence[Point], facts: Mapping[str, Record], labels: Labels
         yield f"Weights and learning rates are scaled by {_cited(name, [key])}."
     if len({(p.arm, p.budget, p.model) for p in points}) > len({(p.arm, p.budget) for p in points}):
         how = ", by held-out loss" * any(math.isfinite(p.held_out_loss) for p in points)
-        yield f"At each budget, we report an arm's best size{how}."
+        yield f"Where an arm has several sizes at a budget, we report the best{how}."
 
 
 def _name(arm: str, facts: Mapping[str, Record], labels: Labels) -> str:
@@ -259,4 +259,4 @@ def _search(facts: Mapping[str, Record]) -> Iterator[str]:
             f"{counted(search['seeds'], 'separate seed')}."
         )
         if search.get("proxy"):
-            yield "They are searched at one size, and used at all."
+            yield "They are searched at one size, and used at every size."

@@ -64,7 +64,8 @@ def _figure(analysis: Analysis, chart: Chart, x: str, name: str) -> str:
     if any(mark.aside != mark.x for mark in chart.marks):
         sentences.append("Markers that would overlap stand side by side.")
     if any(point.arm == BASELINE for point in points):
-        sentences.append("Grey lines are the same models without this pretraining.")
+        which = "each arm's last size" if analysis.profiles else "the same models"
+        sentences.append(f"Grey lines are {which} without this pretraining.")
     for remark in chart.remarks:  # The figure's own are too short for a reader of the paper.
         remark = remark.replace("Toy scale.", "The order may differ at larger budgets.")
         sentences.append(remark.replace("Caveats:", "Some scores have caveats:"))

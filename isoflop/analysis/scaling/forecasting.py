@@ -34,6 +34,7 @@ from isoflop.errors import UserError, suggest
 # Three fit a curve that bends, and one more tests it.
 _LEAST_BUDGETS, _LEAST_WITH_SIGNAL = 4, 3
 _DRAWS, _USUAL_DISTANCE = 4000, 10
+_NOT_ONE_QUANTITY = "These losses are not known to be one quantity, so the arms are not compared."
 _ONE_SEED = "It has one seed, whose luck is guessed from how its budgets scatter."
 
 
@@ -66,12 +67,12 @@ def forecast(
         UserError: no arm has four budgets. It names budgets to add.
     """
     results = runs.with_losses(results_of(study, more, variables, encoding))
+    every = scored = summarise(results)
     has_column = results["held_out_loss"].notna().any()
     if task == HELD_OUT_LOSS and has_column and task not in set(results["task"]):
-        results = runs.losses_as_task(results)
-    every = summarise(results)
-    names = Labels(every, labels)
-    points = [p for p in every if p.arm != BASELINE and p.convention != PUBLISHED]
+        every = summarise(runs.losses_as_task(results))
+    names = Labels([*scored, *every], labels)
+    points = _own(every)
     arms = {name: BestScores.of_points(its) for name, its in _measure(points, task).items()}
     if all(len(arm.points) < _LEAST_BUDGETS for arm in arms.values()):
         whose = {
@@ -90,10 +91,16 @@ def forecast(
     notes = [*CaveatNotes(told, names.arm).notes(), *verdicts.warnings(points)]
     notes += ["The scores are of part of the split."] * any(point.partial for point in told)
     unlike = len({arm.of.task for arm in arms.values()}) > 1
-    notes += ["These losses are unlike quantities, so the arms are not compared."] * unlike
+    notes += [_NOT_ONE_QUANTITY] * unlike
+    if absent := dict.fromkeys(p.arm for p in _own(scored) if p.arm not in arms):
+        notes.append(f"There is no such score for {listed(map(names.arm, absent))}.")
     bands = {name: _band(arms[name], trend, at) for name, trend in trends.items()}
     made = Forecast(at, found, None, False, None, [], notes, _measured(arms), bands, names)
     return made if unlike or len(trends) < 2 else _compared(made, arms, trends, earlier, names)
+
+
+def _own(points: Sequence[Point]) -> list[Point]:
+    return [p for p in points if p.arm != BASELINE and p.convention != PUBLISHED]
 
 
 def _measure(points: Sequence[Point], task: str | None) -> dict[str, list[Point]]:

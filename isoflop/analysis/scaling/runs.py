@@ -157,10 +157,12 @@ def with_losses(results: pd.DataFrame) -> pd.DataFrame:
 
 def losses_as_task(results: pd.DataFrame) -> pd.DataFrame:
     """Returns a score for each run's `held_out_loss`, which a study of sizes has as a column."""
-    runs = results.dropna(subset="held_out_loss").drop_duplicates(_RUN)
+    is_known = results["held_out_loss"].notna() | (results["status"] == "diverged")
+    runs = results[is_known].drop_duplicates(_RUN)
     kept = runs[[*_RUN, "pretrain_flops", "convention", "held_out_loss", *COUNTED]]
     scores = {"task": HELD_OUT_LOSS, "metric": OWN_LOSS, "value": runs["held_out_loss"]}
-    return completed(kept.assign(**scores, finetune_seed=0, examples=1))
+    status = np.where(runs["held_out_loss"].isna(), "diverged", "ok")
+    return completed(kept.assign(**scores, status=status, finetune_seed=0, examples=1))
 
 
 def _arms_without_losses(results: pd.DataFrame) -> set[str]:

@@ -95,7 +95,7 @@ class LadderRounds:
             f"The ladder has the budgets {listed(map(flops_text, climb.budgets))}. It takes at "
             f"most {flops_text(self._allowance)} FLOPs: {flops_text(climb.share)} an arm{search}."
         ]
-        most = self._allowance
+        most = 0 if self._has_ended else self._allowance
         if at := design.confirm_at:
             extra = at * len(design.seeds) * len(design.arm_names)
             lines.append(f"CONFIRM_AT takes up to {flops_text(extra)} besides, and its read-outs.")
@@ -139,6 +139,8 @@ class LadderRounds:
             basis = f"on {cores} cores, at an assumed {_CORE_FLOPS / 1e9:g} GFLOP/s each"
         else:
             return "For an estimate of its time, set Training.peak_flops."
-        minutes = math.ceil(max(flops - done, 0) / speed / 60)
+        minutes = math.ceil(flops / speed / 60)
         time = f"{minutes} min" if minutes < 120 else f"{minutes / 60:,.0f} h"
-        return f"{'The rest' if done else 'All'} of it would take roughly {time} {basis}."
+        return (
+            f"{'The rest' if self._has_ended else 'All'} of it would take roughly {time} {basis}."
+        )

@@ -147,3 +147,11 @@ def test_the_loss_that_ranks_a_ladders_sizes_can_be_forecast():
     found = forecast(results, at=4 * design.largest, task="held_out_loss")
     assert found.arms["a"].score.estimate == pytest.approx(truth.best(found.flops)[1], rel=0.01)
     assert not found.compared  # Nothing says that the two arms' losses are one quantity.
+
+    lost = results.index == results.index[results["arm"] == "a"][-1]
+    results.loc[lost, ["value", "held_out_loss"]] = np.nan
+    results.loc[results["arm"] == "b", "held_out_loss"] = np.nan
+    results["status"] = np.where(lost, "diverged", "ok")
+    found = forecast(results, task="held_out_loss", labels={"cloze": "Gaps"})
+    assert "leaving out runs that diverged" in found.arms["a"].rests_on
+    assert "There is no such score for b." in found.notes

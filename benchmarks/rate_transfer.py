@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("--corpus", required=True)
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
     parser.add_argument("--widths", type=int, nargs="+", default=[32, 64, 128, 256])
-    parser.add_argument("--log2_rates", type=int, nargs="+", default=range(-10, -2))
+    parser.add_argument("--log2_rates", type=int, nargs="+", default=range(-9, -2))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch_size", type=int, default=16)

@@ -141,7 +141,7 @@ def test_one_more_file_shrinks_a_study(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", within("studies/both_ways"))
+@pytest.mark.parametrize("name", [*within("studies/both_ways"), "studies/flagship.gin"])
 def test_one_more_file_sizes_a_study_for_a_gpu(name):
     arms = arms_of(name, "studies/gpu_size.gin")
     assert all_differ(arms)

@@ -160,9 +160,9 @@ def losses_as_task(results: pd.DataFrame) -> pd.DataFrame:
     is_known = results["held_out_loss"].notna() | (results["status"] == "diverged")
     runs = results[is_known].drop_duplicates(_RUN)
     kept = runs[[*_RUN, "pretrain_flops", "convention", "held_out_loss", *COUNTED]]
-    scores = {"task": HELD_OUT_LOSS, "metric": OWN_LOSS, "value": runs["held_out_loss"]}
-    status = np.where(runs["held_out_loss"].isna(), "diverged", "ok")
-    return completed(kept.assign(**scores, status=status, finetune_seed=0, examples=1))
+    scores = kept.assign(task=HELD_OUT_LOSS, metric=OWN_LOSS, value=runs["held_out_loss"])
+    status = np.where(scores["value"].isna(), "diverged", "ok")
+    return completed(scores.assign(status=status, finetune_seed=0, examples=1))
 
 
 def _arms_without_losses(results: pd.DataFrame) -> set[str]:

@@ -76,13 +76,9 @@ def frontier(points: Sequence[Point]) -> list[Point]:
     # An unfinished study may have one size with every task, or none yet.
     best = {(p.arm, p.budget): p.model for p in (*reversed(points), *overall(points))}
     best |= {(one.best.arm, one.best.budget): one.best.model for one in profiles(points)}
-    arms = [point for point in points if point.arm != BASELINE]
-    beaten = {p.model for p in arms} - {best[p.arm, p.budget] for p in arms}
-    return [
-        p
-        for p in points
-        if (p.model not in beaten if p.arm == BASELINE else best[p.arm, p.budget] == p.model)
-    ]
+    chosen = [p for p in points if p.arm != BASELINE and best[p.arm, p.budget] == p.model]
+    kept = {*chosen, *baselines_for(chosen, points)}
+    return [point for point in points if point in kept]
 
 
 def baselines_for(chosen: Sequence[Point], points: Sequence[Point]) -> list[Point]:

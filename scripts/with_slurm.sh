@@ -28,8 +28,9 @@ hostname localhost
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo  # With 127.0.0.1 alone, glibc finds no addresses for Slurm.
 
-state=$(mktemp -d /tmp/slurm.XXXXXX)  # Short, as the paths of sockets must be.
-trap 'rm -rf "$state"' EXIT
+# The daemons write until they die, so their files go with the namespace and are never removed.
+state=/var/spool
+mount -t tmpfs -o mode=755 slurm $state
 export SLURM_CONF=$state/slurm.conf
 cat >"$SLURM_CONF" <<END
 ClusterName=isoflop

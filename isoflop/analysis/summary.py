@@ -88,7 +88,7 @@ class Analysis:
         ]
         # An average has the caveats of its tasks, which would otherwise be told twice.
         self._caveat_notes = CaveatNotes(
-            [p for p in self.points if p.task in self._scored or p.is_loss], self.labels.arm
+            [p for p in self.points if p.task in self._scored or p.is_loss], self.labels
         )
         self.caveat_notes = self._caveat_notes.notes()
         self._ledgers, self.spent = ledgers, ledger.totals(ledgers)

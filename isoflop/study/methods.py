@@ -48,6 +48,7 @@ def record(plan: Plan) -> dict[str, Any]:
             "start": job.checkpoint and _short(job.checkpoint),
             "has_teacher": any(run.teacher for run in runs),
             "rates": sorted({run.training.schedule.peak_rate for run in runs}),
+            "most_epochs": max((run.epochs for run in runs if run.epochs > 0), default=None),
             "shares_trunk": len({point.spec.budget for point in points if point.trunk}) > 1,
             "search": _search(plan),
         }

@@ -11,6 +11,7 @@ from isoflop import caveats, storage
 from isoflop.analysis import forgetting, results
 from isoflop.analysis.ledger import Entry, Ledger, Stage
 from isoflop.analysis.notes import UNFINISHED, StudyNotes
+from isoflop.analysis.terms import listed
 from isoflop.errors import UserError
 from isoflop.evaluation.evaluator import Evaluator
 from isoflop.study import methods
@@ -182,18 +183,20 @@ def _notes(plan: Plan, auto_dtypes: list[str], table: pd.DataFrame) -> StudyNote
             "Some of this study's jobs ran in float32 on a CPU, and others in bfloat16 on an "
             "accelerator. Each job's run.json names its devices."
         )
-    finished = plan.sweep_results()
+    finished, held_back = plan.sweep_results(), dict[str, list[str]]()
     for sweep in (sweep for sweep in plan.sweeps if sweep in finished):
         edges: dict[str, list[str]] = {}
         for what, macro, choice in finished[sweep].choices():
             notes.append(f"The learning rate of {sweep.title} for {what} is {choice}.")
             if choice.is_at_edge:
                 edges.setdefault(macro, []).append(f"{choice.rate:g} for {what}")
-        warnings += [
-            f"The best rate of {sweep.title} is at the edge of {macro} ({', '.join(rates)}), so it "
-            "may be held back. Move the grid, or raise SEARCH_EXTENSIONS."
-            for macro, rates in edges.items()
-        ]
+        for macro, rates in edges.items():
+            held_back.setdefault(f"{macro} ({', '.join(rates)})", []).append(sweep.title)
+    warnings += [
+        f"The best rate of {listed(titles)} is at the edge of {edge}, so a better one may lie "
+        "beyond. Move the grid, or raise SEARCH_EXTENSIONS."
+        for edge, titles in held_back.items()
+    ]
     return StudyNotes(notes, warnings, [methods.record(plan)])
 
 

@@ -1,5 +1,6 @@
 """The headline, the main table, the methods paragraph and the LaTeX that holds them."""
 
+import re
 import shutil
 import subprocess
 
@@ -8,6 +9,8 @@ import pytest
 from etils import epath
 
 import isoflop as package
+from isoflop.analysis.figures import canvas
+from isoflop.analysis.figures.scores import chart
 from isoflop.analysis.notes import UNFINISHED, StudyNotes
 from isoflop.analysis.paper import references
 from isoflop.analysis.paper.tables import rounded
@@ -82,6 +85,7 @@ def test_the_paragraph_gives_only_what_merged_studies_agree_on():
     assert "We study masked language modelling (MLM)." in said({})
     assert "rate of 0.1" in said({"rates": [0.1]}, {"rates": [0.1]})
     assert "rate of" not in said({"rates": [0.1]}, {"rates": [0.2]})
+    assert "up to 0.21 passes over it" in said({"corpus": ["c4"], "most_epochs": 0.208})
     assert "its own decay" in said({})
     assert "decay" not in said({"schedule": "Constant"})
 
@@ -92,6 +96,30 @@ def test_a_letter_means_one_caveat_in_every_table():
     assert [note[:11] for note in found.caveat_notes] == ["[a] Cut row", "[b] Overlap"]
     assert "t [b]" in found.main_table().columns[1]
     assert found.main_table().notes == ["[b] Overlap. Seen."]
+
+
+def test_a_papers_notes_name_no_ids_and_its_marks_are_raised(tmp_path):
+    told = "own_scorer: It scores text by pll_word_l2r. | cut_rows: glue_stsb (train): 4 are cut."
+    stsb = AHEAD.assign(task="glue_stsb", caveats=told, partial=True)
+    early = ["missed_budget: By 3%." * (budget < 2e12) for budget in AHEAD["budget"]]
+    write_results(epath.Path(tmp_path), pd.concat([stsb, AHEAD.assign(caveats=early)]))
+    package.report(tmp_path)
+    tables = (tmp_path / "main_tables.tex").read_text()
+    assert r"(subset)\textsuperscript{a,b}" in tables
+    assert "STS-B (train): 4 are cut." in tables
+    assert (tables.count("subset"), tables.count("textsuperscript")) == (1, 1)  # Not the mean.
+    assert "_" not in tables
+    assert "Some other points have: missed budget." in (tmp_path / "main_figure.tex").read_text()
+    assert "STS-B (rating how alike two sentences are)" in (tmp_path / "report.html").read_text()
+
+
+def test_the_papers_figure_loses_its_remarks_and_keeps_its_titles():
+    found = Analysis(AHEAD.assign(caveats=" | ".join(f"a_long_kind_{n}: So." for n in range(6))))
+    drawn = chart(found.points, "flops", labels=found.labels)
+    title, remarks = (t.get_window_extent() for t in (drawn.figure.axes[0].title, drawn.heading))
+    canvas.rendered(drawn.figure, "png")  # As a report does first.
+    height = float(re.search(rb"MediaBox \[ 0 0 \S+ (\S+)", drawn.for_paper())[1])
+    assert title.y1 < height * drawn.figure.dpi / 72 < remarks.y0 + 1
 
 
 def test_a_median_is_not_called_a_mean():

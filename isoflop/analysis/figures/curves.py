@@ -28,7 +28,7 @@ def of_profiles(profiles: Sequence[Profile], labels: Labels) -> Figure | None:
         line = axes.errorbar(*np.transpose(rows), **style, ms=3, lw=1, elinewidth=0.6)
         legend[f"{power_text(best.budget)} FLOPs"] = line
         (ring,) = axes.plot(best.costs["parameters"], best.score.mean, "ok", **canvas.RING)
-        task = labels.task(best.task) + " (partial)" * best.partial
+        task = next(labels.titles([best]))
         metric = labels.metric(best.metric) + " (lower is better)" * best.is_loss
         axes.set(xlabel="Weights", ylabel=canvas.wrapped(f"{task}: {metric}", canvas.room(axes)[1]))
     for axes in panels:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib import colors
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.transforms import Bbox
@@ -39,7 +40,9 @@ class Chart:
     def for_paper(self) -> bytes:
         """Returns a PDF without the remarks, which belong in the caption."""
         assert self.heading
-        top = self.heading.get_window_extent().y0 / self.figure.dpi
+        # The renderer that it would otherwise use is the last saved file's, at another resolution.
+        renderer = FigureCanvasAgg(self.figure).get_renderer()
+        top = self.heading.get_window_extent(renderer).y0 / self.figure.dpi
         part = Bbox.from_extents(0, 0, self.figure.get_figwidth(), top)
         self.heading.set_visible(False)
         pdf = canvas.rendered(self.figure, "pdf", part)
@@ -140,7 +143,7 @@ def _panels(
     width: str | float | None,
     axes: Axes | Sequence[Axes] | None,
 ) -> tuple[Figure, list[Axes]]:
-    titles = [labels.task(task) + " (partial)" * its[0].partial for task, its in by_task.items()]
+    titles = list(labels.titles([its[0] for its in by_task.values()]))
     if axes is None:
         inches = canvas.WIDTHS.get(width, 0) if isinstance(width, str) else width
         if inches is not None and not 1.5 <= inches < math.inf:

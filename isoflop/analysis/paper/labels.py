@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from isoflop.analysis.statistics.points import MEAN, NORMALISED, Point
 from isoflop.analysis.terms import BASELINE, BOUND, HELD_OUT_LOSS
@@ -28,6 +28,18 @@ _TASKS = {
     "rotten_tomatoes": "Rotten Tomatoes", "swapped_words": "Swapped words",
     "swapped_sentences": "Swapped sentences", "missing_words": "Missing words",
     "word_order": "Word order",
+}  # fmt: skip
+_ASKS = {
+    "cloze": "choosing a missing word", "lambada": "guessing a passage's last word",
+    **dict.fromkeys(["blimp", "zorro"], "telling grammatical sentences from wrong ones"),
+    **dict.fromkeys(["uner_en", "wnut17"], "finding names"), "ud_pos": "tagging parts of speech",
+    **dict.fromkeys(["glue_sst2", "rotten_tomatoes"], "telling good reviews from bad"),
+    **dict.fromkeys(["glue_mrpc", "glue_qqp"], "spotting paraphrases"),
+    **dict.fromkeys(["glue_mnli", "glue_mnli_matched", "glue_mnli_mismatched", "glue_rte",
+                     "glue_wnli"], "saying whether one sentence follows from another"),
+    **dict.fromkeys(["squad_v1", "squad_v2", "race"], "answering questions on a passage"),
+    "glue_qnli": "saying whether a sentence answers a question", "glue_cola": "judging grammar",
+    "glue_stsb": "rating how alike two sentences are",
 }  # fmt: skip
 _STACKS = {"encoder": "encoder", "decoder": "decoder", "encoder-decoder": "enc.-dec."}
 _METRICS = {
@@ -74,6 +86,17 @@ class Labels:
         if name.partition(" ")[0] == HELD_OUT_LOSS:
             return self._label(name, {name: name.replace(HELD_OUT_LOSS, "Held-out loss", 1)})
         return self._label(name, _TASKS)
+
+    def titles(self, points: Sequence[Point]) -> Iterator[str]:
+        """Yields each one's task, and says if only a part of its examples was scored."""
+        is_told = any(point.partial and point.task != MEAN for point in points)
+        for point in points:
+            is_part = point.partial and not (is_told and point.task == MEAN)
+            yield self.task(point.task) + " (subset)" * is_part
+
+    def explained(self, task: str) -> str:
+        """Adds what a built-in task asks, for a reader who does not know its name."""
+        return self.task(task) + (f" ({_ASKS[task]})" if task in _ASKS else "")
 
     def metric(self, name: str) -> str:
         return self._label(name, _METRICS)

@@ -29,15 +29,16 @@ _MOST_SETTINGS, _MOST_SIZES = 3, 2
 
 @dataclasses.dataclass(frozen=True)
 class Methods:
-    """A paragraph, and the BibTeX entries that it may cite."""
+    """A paragraph, the BibTeX entries that it may cite, and its arms with their names in full."""
 
     marked: str
     entries: Mapping[str, str]
+    arms: Mapping[str, str]
 
     @property
     def text(self) -> str:
         """Without citations."""
-        return "".join(self.marked.split(_CITE)[::2])
+        return _uncited(self.marked)
 
     def latex(self) -> str:
         """Cites with natbib's \\citep, or else with \\cite."""
@@ -63,7 +64,7 @@ def methods(
     own = [point for point in points if point.budget and point.convention != PUBLISHED]
     entries = references.built_in() | {k: v for r in records for k, v in r["bibtex"].items()}
     if not own:
-        return Methods("", entries)
+        return Methods("", entries, {})
     arms = list(dict.fromkeys(point.arm for point in own))
     facts = {arm: _agreed(arm, records) for arm in arms}  # One that is silent silences the rest.
     sentences = [
@@ -79,11 +80,13 @@ def methods(
         sentences.append("Arms are compared on the same bootstrap draws of the examples.")
     sentences.append("Intervals are not corrected for the number of comparisons.")
     if total := spent.get("total"):
+        devices = listed("CPU" if name == "cpu" else name for name in total["devices"])
         sentences.append(
             f"In all, the study took {power_text(total['flops'])} FLOPs and "
-            f"{total['device_hours']:.3g} device-hours ({listed(total['devices'])})."
+            f"{total['device_hours']:.3g} device-hours ({devices})."
         )
-    return Methods(" ".join(sentences), entries)
+    in_full = {arm: _uncited(_arm(arm, facts, labels)) for arm in arms}
+    return Methods(" ".join(sentences), entries, in_full)
 
 
 def _agreed(arm: str, records: Sequence[Record]) -> Record:
@@ -102,6 +105,10 @@ def _agreed(arm: str, records: Sequence[Record]) -> Record:
 def _cited(text: str, keys: Iterable[str]) -> str:
     joined = ",".join(dict.fromkeys(keys))
     return text + f"{_CITE}{joined}{_CITE}" * bool(joined)
+
+
+def _uncited(text: str) -> str:
+    return "".join(text.split(_CITE)[::2])
 
 
 def _shared(facts: Iterable[Record], name: str) -> Any:
@@ -193,7 +200,10 @@ def _pretraining(facts: Mapping[str, Record]) -> Iterator[str]:
     if corpus := shared("corpus"):
         names = listed(_cited(_CORPORA.get(n, f'"{n}"'), references.of_data(n)) for n in corpus)
         ids = f", with a vocabulary of {size:,} tokens" if (size := shared("vocabulary")) else ""
-        yield f"The corpus is {names}{ids}."
+        is_named = corpus != ["corpus"]
+        yield f"The corpus is {names}{ids}." if is_named else f"We use one corpus{ids}."
+        if all(epochs := [one.get("most_epochs") or 0 for one in facts.values()]):
+            yield f"Runs make up to {float(f'{max(epochs):.2g}'):,g} passes over it."
     if domains := shared("domains"):
         yield f"Training goes through the domains {listed(domains)}, in that order."
     if starts := {one["start"] for one in facts.values() if one.get("start")}:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from isoflop.analysis.caveat_notes import labels_of
 from isoflop.analysis.figures import canvas
 from isoflop.analysis.figures.drawing import AXES
 from isoflop.analysis.figures.scores import Chart
@@ -9,7 +10,8 @@ from isoflop.analysis.paper import tables
 from isoflop.analysis.paper.latex import prose
 from isoflop.analysis.statistics.points import Point
 from isoflop.analysis.summary import Analysis
-from isoflop.analysis.terms import BASELINE
+from isoflop.analysis.task_verdicts import rivals_on
+from isoflop.analysis.terms import BASELINE, listed
 
 NAMES = ("main_figure.tex", "main_tables.tex", "methods.tex", "methods.bib", "preview.tex")
 
@@ -68,7 +70,7 @@ def _figure(analysis: Analysis, chart: Chart, x: str, name: str) -> str:
         sentences.append(f"Grey lines are {which} without this pretraining.")
     for remark in chart.remarks:  # The figure's own are too short for a reader of the paper.
         remark = remark.replace("Toy scale.", "The order may differ at larger budgets.")
-        sentences.append(remark.replace("Caveats:", "Some scores have caveats:"))
+        sentences.append(_caveats(points) if remark.startswith("Caveats:") else remark)
     kind = "figure*" if chart.figure.get_figwidth() > canvas.WIDTHS["column"] else "figure"
     lines = [
         rf"\begin{{{kind}}}[tp]",
@@ -78,3 +80,12 @@ def _figure(analysis: Analysis, chart: Chart, x: str, name: str) -> str:
         rf"\end{{{kind}}}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _caveats(points: Sequence[Point]) -> str:
+    """Leaves to the main table the kinds of caveat that its one budget has, and names the rest."""
+    tabled = (p for task in {p.task for p in points} for p in rivals_on(points, task))
+    noted = {label for point in tabled for label in labels_of(point)}
+    others = dict.fromkeys(label for point in points for label in labels_of(point, [*noted]))
+    sentences = ["The table of scores notes the caveats."] * bool(noted)
+    return " ".join(sentences + [f"Some other points have: {listed(others)}."] * bool(others))

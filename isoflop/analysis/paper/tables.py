@@ -66,7 +66,8 @@ def main_table(
     of_task = {task: its for task in tasks if (its := [p for p in shown if p.task == task])}
     best = {task_verdicts.winner([p for p in rivals if p.task == task]) for task in tasks}
     notes = notes.among([p for p in shown if p.task not in (MEAN, *AVERAGES)])
-    shared = {task: shared_labels(its) for task, its in of_task.items()}
+    # The mean has all the caveats of the columns beside it.
+    shared = {task: shared_labels(its) * (task != MEAN) for task, its in of_task.items()}
     budgets = {point.budget for point in rivals}
     by_row: dict[tuple, dict[str, Point]] = {}
     for point in shown:
@@ -76,12 +77,11 @@ def main_table(
     def cell(point: Point | None) -> Reading | str:
         if point is None:
             return ""
-        own = notes.letters(labels_of(point, shared[point.task]))
+        own = notes.letters(labels_of(point, shared[point.task])) * (point.task != MEAN)
         return reading(point, of_task[point.task], own, point in best)
 
-    def head(point: Point) -> str:
-        task = labels.task(point.task).removesuffix(" of tasks" * (point.task == MEAN))
-        task += " (partial)" * point.partial
+    def head(point: Point, task: str) -> str:
+        task = task.replace("Mean of tasks", "Mean", point.task == MEAN)
         metric = "Normalised" if point.metric == NORMALISED else labels.metric(point.metric)
         return f"{task}{notes.marks(shared[point.task])}\n{metric}{' ↓' * point.is_loss}"
 
@@ -100,11 +100,12 @@ def main_table(
         rows += [[name, *(Reading(known[t]) if t in known else "" for t in of_task)]] * bool(known)
 
     where = f"after {power_text(*budgets)} FLOPs of pretraining" if len(budgets) == 1 else ""
+    firsts = [its[0] for its in of_task.values()]
     return ReportTable(
         f"Scores {where or 'at the largest budgets'}",
-        ["", *(head(its[0]) for its in of_task.values())],
+        ["", *map(head, firsts, labels.titles(firsts))],
         rows,
-        notes.notes(),
+        notes.notes(in_short=True),
         " ".join([*caption(shown, labels, "± gives"), _BOLD]),
         rules=[len({(p.arm, p.model, p.protocol, p.budget) for p in rivals})],
         label="tab:scores",

@@ -150,9 +150,14 @@ def _caveats(best: Point, points: Sequence[Point], labels: Labels) -> Iterator[s
     at_budget = [p for p in points if p.task in tasks and p.budget == best.budget]
     if fell := dict.fromkeys(labels.arm(point.arm) for point in at_budget if point.collapsed):
         yield f"Some runs of {listed(fell)} gave one answer to every example, and still count."
-    edge = (p for p in at_budget if any(one.kind == "rate_at_edge" for one in p.caveats))
+    edge = [p for p in at_budget if any(one.kind == "rate_at_edge" for one in p.caveats)]
     if held_back := dict.fromkeys(labels.arm(point.arm) for point in edge):
-        yield f"{listed(held_back)} might do better at a learning rate beyond those tried."
+        who = "Every arm" if 2 < len(held_back) == len({p.arm for p in at_budget}) else ""
+        on = listed(dict.fromkeys(labels.task(point.task) for point in edge), "or")
+        yield (
+            f"{who or listed(held_back)} might do better on {on} at a learning rate beyond those "
+            "tried."
+        )
     if largest := verdicts.toy_scale(points):
         yield (
             f"These budgets are tiny: ELECTRA-Small, a small published model, took about "
@@ -160,7 +165,7 @@ def _caveats(best: Point, points: Sequence[Point], labels: Labels) -> Iterator[s
             "The order may be different at that scale."
         )
     if best.task == MEAN and (unlearned := task_verdicts.unbeaten(points, tasks)):
-        yield f"No model does better than guessing on {listed(map(labels.task, unlearned), 'or')}."
+        yield f"No model clearly beats guessing on {listed(map(labels.task, unlearned), 'or')}."
 
 
 def _behind(

@@ -18,6 +18,7 @@ from isoflop.analysis.figures.scores import Chart
 from isoflop.analysis.report.tables import Reading
 from isoflop.analysis.scaling.forecasting import forecast
 from isoflop.analysis.scaling.forecasts import Forecast
+from isoflop.analysis.statistics.points import MEAN
 from isoflop.analysis.summary import Analysis
 from isoflop.analysis.terms import counted, listed, power_text, with_powers
 from isoflop.errors import UserError
@@ -64,10 +65,12 @@ def _subject(analysis: Analysis) -> str:
         return ""
     budgets = [point.budget for point in analysis.points if point.budget]
     span = " to ".join(dict.fromkeys(map(power_text, (min(budgets), max(budgets)))))
+    arms = [analysis.methods.arms.get(arm) or analysis.labels.arm(arm) for arm in analysis.arms]
+    tasks = [analysis.labels.explained(task) for task in analysis.tasks if task != MEAN]
     return (
-        f"This study has {counted(len(analysis.arms), 'way')} to pretrain a language model, called "
-        f"arms: {listed(map(analysis.labels.arm, analysis.arms))}. Their budgets of compute are "
-        f"{span} floating-point operations (FLOPs)."
+        f"This study has {counted(len(arms), 'way')} to pretrain a language model, called arms: "
+        f"{listed(arms)}. Their budgets of compute are {span} floating-point operations (FLOPs). "
+        f"The models are then tested on {listed(tasks)}."
     )
 
 

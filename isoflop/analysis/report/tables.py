@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from isoflop.analysis.paper.latex import escaped, prose
 from isoflop.analysis.terms import power_text, with_powers
@@ -15,6 +15,7 @@ _OF_POWERS = ("FLOPs", "budget", "parameters", "tokens")
 _COLUMN, _PAGE, _BETWEEN = 219, 455, 8
 _CHARACTER = {r"\small": 4.7, r"\footnotesize": 4.3}
 _LONGEST_LINE, _MOST_LINES = 26, 42
+_MARKS = re.compile(r" \[([a-z]{1,2}(?:, [a-z]{1,2})*)\]$")
 _COLLAPSED = "† Some runs collapsed to one answer, and count at their scores."
 
 
@@ -133,7 +134,8 @@ class ReportTable:
         """Returns each column's width in characters. Its head is wrapped to that."""
         lengths = []
         for n, head in enumerate(self.columns):
-            lines = [*head.split(), *(line for row in self.entries for line in _lines(row[n]))]
+            words = head.replace(", ", "").replace(" [", "").split()  # Raised letters do not wrap.
+            lines = [*words, *(line for row in self.entries for line in _lines(row[n]))]
             lengths.append(min(max(len(head) // 3, 1, *map(len, lines)), _LONGEST_LINE))
         return lengths
 
@@ -148,10 +150,7 @@ class ReportTable:
             any(isinstance(row[n], Reading) for row in self.entries)
             for n in range(len(self.columns))
         ]
-        heads = [
-            [line for part in head.split("\n") for line in _Wrapper(length).wrap(part)]
-            for head, length in zip(self.columns, self._lengths(), strict=True)
-        ]
+        heads = map(_head, self.columns, self._lengths())
         head = " & ".join(map(_stacked, heads, paired, itertools.repeat("b")))
         lines = [
             rf"\begin{{{kind}}}[tbp]",
@@ -192,17 +191,30 @@ def _lines(cell: str | Reading) -> list[str]:
     return _Wrapper(_LONGEST_LINE).wrap(cell) or [""]
 
 
+def _head(text: str, length: int) -> Iterator[str]:
+    """Yields its lines in LaTeX, with the letters of its caveats raised."""
+    for part in text.split("\n"):
+        name, marks = (*_MARKS.split(part), "")[:2]
+        *lines, last = _Wrapper(length).wrap(name) or [""]
+        yield from map(escaped, lines)
+        yield escaped(last) + _raised(marks)
+
+
+def _raised(marks: str) -> str:
+    return rf"\textsuperscript{{{escaped(marks.replace(' ', ''))}}}" * bool(marks)
+
+
 def _latex(cell: str | Reading, paired: bool) -> str:
     if not isinstance(cell, Reading):
-        return _stacked(_lines(cell), paired, "t")
+        return _stacked(map(escaped, _lines(cell)), paired, "t")
     number = rf"\textbf{{{escaped(cell.number)}}}" if cell.is_best else escaped(cell.number)
     margin = rf"{{\scriptsize\,$\pm$\,{cell.margin}}}" if cell.margin else ""
-    marks = escaped("†" * bool(cell.collapsed) + cell.marks.replace(" ", ""))
-    return f"{number} & {margin}" + rf"\textsuperscript{{{marks}}}" * bool(marks)
+    return f"{number} & {margin}" + _raised("†" * bool(cell.collapsed) + cell.marks)
 
 
-def _stacked(lines: Sequence[str], paired: bool, level: str) -> str:
-    text, side = r" \\ ".join(map(escaped, lines)), "c" if paired else "l"
+def _stacked(latex: Iterable[str], paired: bool, level: str) -> str:
+    lines = list(latex)
+    text, side = r" \\ ".join(lines), "c" if paired else "l"
     if len(lines) > 1:
         text = rf"\begin{{tabular}}[{level}]{{@{{}}{side}@{{}}}}{text}\end{{tabular}}"
     return rf"\multicolumn{{2}}{{c}}{{{text}}}" if paired else text

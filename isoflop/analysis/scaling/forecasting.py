@@ -88,7 +88,7 @@ def forecast(
     for name in trends:
         found[name] = _with_size(found[name], arms[name], results, at)
     told = [p for p in points if p.task in {arm.of.task for arm in arms.values()}]
-    notes = [*CaveatNotes(told, names.arm).notes(), *verdicts.warnings(points)]
+    notes = [*CaveatNotes(told, names).notes(), *verdicts.warnings(points)]
     notes += ["The scores are of part of the split."] * any(point.partial for point in told)
     unlike = len({arm.of.task for arm in arms.values()}) > 1
     notes += [_NOT_ONE_QUANTITY] * unlike

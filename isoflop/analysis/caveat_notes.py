@@ -62,8 +62,8 @@ class CaveatNotes:
 
     def _text(self, caveat: Caveat, its: Sequence[Point]) -> str:
         """Its sentence, with the label of the task that it starts with."""
-        task, bracket, rest = caveat.text.partition(" (")
-        return self._labels.task(task) + bracket + rest if task == its[0].task else caveat.text
+        rest = caveat.text.removeprefix(task := its[0].task)
+        return self._labels.task(task) + rest if rest.startswith((":", " (")) else caveat.text
 
     def _whose(self, its: Sequence[Point]) -> str:
         """Names the arms, and budgets if need be, unless all results on those tasks have it."""

@@ -79,7 +79,7 @@ def collapses(points: Sequence[Point]) -> Iterator[str]:
         its = [point for point in points if point.arm == arm]
         counts.append(f"{arm} ({sum(p.collapsed for p in its)} of {sum(p.runs for p in its)})")
     if counts:
-        yield f"Runs of {listed(counts)} collapsed to one answer, and count at their scores."
+        yield f"Over all budgets, runs of {listed(counts)} collapsed to one answer, and count."
 
 
 def mean_subject(points: Sequence[Point]) -> str:

@@ -121,6 +121,7 @@ def _learning(readouts: Sequence[Readout | Measurement]) -> dict[str, Any]:
     return {
         "steps": sorted({run.steps for run in runs}),
         "batch_sizes": sorted({run.training.batch_size for run in runs}),
+        "length": max(one.spec.settings.feature_lengths["inputs"] for one in tunings),
         "rates": sorted({run.training.schedule.peak_rate for run in runs}),
         "as_encoder": all(one.spec.settings.protocol == "shared" for one in tunings)
         and all(isinstance(run.learner.objective, Head) for run in runs)

@@ -230,8 +230,11 @@ class Plan:
         }
         known, awaited = [*trials, *self.points()], self.awaited_points()
         known, awaited = ([*points, *stages_of(points)] for points in (known, awaited))
-        # A point with stages is trained by theirs.
-        runs, later = ([p for p in its if p.run and not p.stages] for its in (known, awaited))
+        # A point with stages is trained by theirs, and a baseline has a job only to be tuned.
+        runs, later = (
+            [p for p in its if p.run and not p.stages and (p.spec.budget or p.tunings)]
+            for its in (known, awaited)
+        )
         left = run_folders(self.graph().unfinished())
         runs_left = len(later) + sum(
             self._listing.branch(point).is_needed(self.folder)

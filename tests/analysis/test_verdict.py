@@ -117,7 +117,7 @@ def test_a_collapsed_run_counts_and_is_shown():
     analysis = Analysis(table)
     assert analysis.points[0].score.mean == 70
     assert "(1 of 3 collapsed)" in analysis.score_table().rows[0][-1]
-    assert "Runs of a (1 of 3) collapsed" in analysis.verdict[0]
+    assert "runs of a (1 of 3) collapsed" in analysis.verdict[0]
     assert [point["collapsed"] for point in analysis.summary()["points"]] == [1, 0]
     assert "Some runs collapsed" in [t.get_text() for t in package.plot(table).legends[0].texts]
 

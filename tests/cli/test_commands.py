@@ -274,6 +274,9 @@ def test_show_colours_what_each_objective_corrupts(isoflop, corpus, pretrained, 
         "\x1b[1;31m [MASK]",
     ):
         assert expected in out
+    assert "generator is untrained" in out
+    mlm = isoflop("show", tiny.MODEL_GIN, "--gin_file=objectives/mlm.gin", f"--gin.CORPUS={corpus}")
+    assert "generator" not in mlm.out
     trained = isoflop(
         "show", f"--checkpoint={pretrained('rtd')}", f"--gin.CORPUS={corpus}", "--examples=2"
     ).out

@@ -156,7 +156,8 @@ def test_the_methods_paragraph_says_what_ran_and_cites_it(finished):
         "of 440 tokens",
         "rate of 0.05", "8 sequences of 24 tokens",
         r"SST-2~\citep{wang2019glue,socher2013recursive}",
-        "frozen model for 10 steps of 16 examples, at a learning rate of 0.1", "1 pretraining seed",
+        "frozen model for 10 steps of 16 examples of at most 64 tokens, at a learning rate of 0.1",
+        "1 pretraining seed",
     ):  # fmt: skip
         assert said in text
     assert "{devlin2019bert," in (finished[0] / "methods.bib").read_text()

@@ -36,6 +36,11 @@ def study(corpus, benchmarks):
     return make
 
 
+def test_a_new_studys_plan_has_all_its_jobs_to_run(study):
+    plan = study(["cloze"], max_examples=24).plan()
+    assert (plan.pretraining_jobs, plan.readouts) == ((1, 1), (2, 2))
+
+
 @pytest.mark.slow
 def test_zero_shot_tasks_beside_a_fine_tuned_one(study, benchmarks, tmp_path):
     arms, most = {"mute": Mute(), "mlm": MLM}, {"zorro": 24, "cloze": 24}

@@ -12,7 +12,8 @@ from isoflop.analysis import published
 from isoflop.analysis.figures import canvas
 from isoflop.analysis.statistics.points import Point
 
-TRIVIAL: dict[str, Any] = {"color": "#8B1A1A", "lw": 0.5}
+# Under the dashes of an untrained model, which often scores the same.
+TRIVIAL: dict[str, Any] = {"color": "#D98C8C", "lw": 0.5, "zorder": 1.9}
 UNTRAINED: dict[str, Any] = {"color": "0.4", "lw": 0.6}
 _MARKER = 3.6  # Its size, in points.
 _STEP, _MOST_STEPS = 1.0, 12  # By which markers move aside, in points.

@@ -126,7 +126,8 @@ def chart(
     if axes is None:
         _name_x_once(panels)
         canvas.add_legend(figure, drawing.legend())
-        sentences = ["Bars are 95% intervals.", *remarks]
+        one_seed = ", from one seed" * all(point.seeds == 1 for point in shown)
+        sentences = [f"Bars are 95% intervals{one_seed}.", *remarks]
         heading = canvas.add_remark(figure, " ".join(sentences) * has_remarks)
         canvas.fix_layout(figure)
     elif entries := drawing.legend():

@@ -250,6 +250,8 @@ def _tasks(points: Sequence[Point], facts: Mapping[str, Record], labels: Labels)
                 f" for {_span(n for one in each for n in one['steps'])} steps of "
                 f"{_span(n for one in each for n in one['batch_sizes'])} examples"
             )
+            if length := _shared(each, "length"):
+                sentence += f" of at most {length:,} tokens"
             rates = _shared(each, "rates") or []
             sentence += f", at a learning rate of {rates[0]:g}" if len(rates) == 1 else ""
         yield f"{sentence}."

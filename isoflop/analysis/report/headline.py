@@ -60,6 +60,9 @@ def headline(points: Sequence[Point], task: str, labels: Labels, is_unfinished: 
             "So the study cannot say what saves compute.",
             "Any order among these scores says little: try larger budgets, or easier tasks.",
         ]
+        learned = (p for p in points if p.budget and p.task not in AVERAGES and p.beats_trivial)
+        if names := dict.fromkeys(labels.task(point.task) for point in learned):
+            sentences[2] = f"Some model does beat guessing on {listed(names)}: go task by task."
     return Headline(sentences, caveats)
 
 
@@ -149,7 +152,7 @@ def _caveats(best: Point, points: Sequence[Point], labels: Labels) -> Iterator[s
         yield from _behind(best, points, list(tasks), labels)
     at_budget = [p for p in points if p.task in tasks and p.budget == best.budget]
     if fell := dict.fromkeys(labels.arm(point.arm) for point in at_budget if point.collapsed):
-        yield f"Some runs of {listed(fell)} gave one answer to every example, and still count."
+        yield f"Some runs of {listed(fell)} gave nearly all examples one answer, and still count."
     edge = [p for p in at_budget if any(one.kind == "rate_at_edge" for one in p.caveats)]
     if held_back := dict.fromkeys(labels.arm(point.arm) for point in edge):
         who = "Every arm" if 2 < len(held_back) == len({p.arm for p in at_budget}) else ""

@@ -14,6 +14,7 @@ from isoflop.config.gin_flags import GinFlags
 from isoflop.data.vocabulary import Vocabulary
 from isoflop.errors import UserError, printable
 from isoflop.objectives import Shown
+from isoflop.objectives.mixtures.composite import leaves
 from isoflop.training.checkpointing.checkpoints import Checkpoint
 from isoflop.workflows import preview
 from isoflop.workflows.data_summary import summarise_data
@@ -44,9 +45,11 @@ def run(flags: GinFlags, data: list[str], examples: int, checkpoint: str | None)
     resolutions = [gin_config.resolve(choice, "PRETRAINING", unneeded) for choice in choices]
     gin_config.check_all_used(resolutions, only_flags=bool(flags.files))
 
-    for one in preview.of_jobs([resolved.value for resolved in resolutions], examples):
+    jobs = [resolved.value for resolved in resolutions]
+    for one in preview.of_jobs(jobs, examples):
         _print(one, examples)
-    terminal.say("\nAny generator here is untrained. --checkpoint shows a trained one's samples.")
+    if any(hasattr(leaf, "generator") for job in jobs for leaf in leaves(job.objective)):
+        terminal.say("\nThe generator is untrained. --checkpoint shows a trained one's samples.")
 
 
 def _print(shown: preview.Preview, examples: int) -> None:

@@ -68,8 +68,7 @@ nav:
           - Attention: attention.md
           - The code: architecture.md
       - Measurements:
-          - Two CPU cores: small_scale.md
-          - One GPU: one_gpu.md
+          - Six objectives compared: flagship.md
           - Performance: performance.md
   - Reference:
       - Objectives: objectives.md

@@ -46,10 +46,10 @@ def blocks(page):
 def smaller(command):
     command = re.sub(r"STEPS=\S+", "STEPS=2", re.sub(r"FLOPS=\S+", "FLOPS=1e8", command))
     words = shlex.split(command.replace("=1024", "=440"), comments=True)[1:]
-    if "studies/small_scale" in command:
+    if "studies/flagship" in command:
         return words + SMALLER_STUDY + ONE_ARM + SMALLER_SEARCH
     if words[0] == "compare" or words[:2] == ["launch", "local"]:
-        return words + SMALLER_STUDY + ONE_ARM * bool(re.search("one_gpu|laptop|launch", command))
+        return words + SMALLER_STUDY + ONE_ARM * bool(re.search("laptop|launch", command))
     if "INITIAL_CHECKPOINT_PATH" in command:
         return [*words, "--gin.TRAIN_STEPS=2", "--gin.BATCH_SIZE=4"]
     pretrains = "--gin_file=runs/pretrain.gin" in words
@@ -62,7 +62,7 @@ def smaller_study(text):
         "imdb_reviews": "corpus", "[1e11, 4e11]": "[1e8]", "[0, 1, 2]": "[0]", ": 32}": ": 24}",
         "batch_size=16": "batch_size=8, max_examples=32",
         "SIZE = 16": "SIZE = 8\nMAX_EXAMPLES = 32",
-        "models/tiny.gin": str(tiny.ROOT / "tests/tiny_model.gin"), "STEPS=100": "STEPS=2",
+        "models/tiny.gin": str(tiny.ROOT / "tests/tiny_model.gin"), "STEPS=300": "STEPS=2",
     }.items():  # fmt: skip
         text = text.replace(old, new)
     return tiny.shrunk(text)
@@ -177,12 +177,22 @@ def test_links_and_long_benchmarks_lead_somewhere(page):
 
 
 def test_the_published_study_has_every_score_that_its_config_asks_for():
-    flags = GinFlags(("studies/small_scale.gin",), bindings=("MODEL_DIR = 'unused'",))
+    flags = GinFlags(("studies/flagship.gin",), bindings=("MODEL_DIR = 'unused'",))
     study = resolve_study(flags).design
-    results = package.load_results(tiny.ROOT / "docs/small_scale").query("budget > 0")
+    results = package.load_results(tiny.ROOT / "docs/flagship").query("budget > 0")
     published = results[["arm", "budget", "pretrain_seed", "task"]].itertuples(index=False)
     asked = itertools.product(study.arm_names, study.budgets, study.seeds, study.tasks)
     assert set(map(tuple, published)) == set(asked)
+
+
+def test_the_published_table_is_that_of_the_published_scores():
+    results = package.load_results(tiny.ROOT / "docs/flagship").query("budget == 2.5e13")
+    means = results.groupby(["arm", "task"], sort=False)["value"].mean()
+    rows = re.findall(r"(?m)^\|.*±.*\|$", (tiny.ROOT / "docs/flagship.md").read_text())
+    for arm, row in zip(results["arm"].unique(), rows[:6], strict=True):
+        tasks = "cloze", "zorro", "ud_pos", "uner_en", "glue_stsb"
+        for task, printed in zip(tasks, re.findall(r"([\d.]+) ±", row), strict=True):
+            assert printed == f"{means[arm, task]:.{int('.' in printed)}f}", (arm, task)
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ from isoflop import storage
 
 FORMAT_VERSION = 1
 FILE_NAME = "study.json"
-UNFINISHED = "This study is unfinished"  # How that warning starts.
+# How those warnings start.
+UNFINISHED, AT_EDGE = "This study is unfinished", "The best rate of"
 
 
 @dataclasses.dataclass(frozen=True)

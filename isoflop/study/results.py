@@ -10,7 +10,7 @@ from etils import epath
 from isoflop import caveats, storage
 from isoflop.analysis import forgetting, results
 from isoflop.analysis.ledger import Entry, Ledger, Stage
-from isoflop.analysis.notes import UNFINISHED, StudyNotes
+from isoflop.analysis.notes import AT_EDGE, UNFINISHED, StudyNotes
 from isoflop.analysis.terms import listed
 from isoflop.errors import UserError
 from isoflop.evaluation.evaluator import Evaluator
@@ -193,7 +193,7 @@ def _notes(plan: Plan, auto_dtypes: list[str], table: pd.DataFrame) -> StudyNote
         for macro, rates in edges.items():
             held_back.setdefault(f"{macro} ({', '.join(rates)})", []).append(sweep.title)
     warnings += [
-        f"The best rate of {listed(titles)} is at the edge of {edge}, so a better one may lie "
+        f"{AT_EDGE} {listed(titles)} is at the edge of {edge}, so a better one may lie "
         "beyond. Move the grid, or raise SEARCH_EXTENSIONS."
         for edge, titles in held_back.items()
     ]

@@ -63,6 +63,14 @@ def test_no_winner_is_named_or_bold_without_the_evidence(results, starts):
     assert bold(found.main_table()) == []
 
 
+def test_a_mean_at_chance_does_not_hide_a_task_that_was_learned():
+    noise = pd.concat(curve(arm, [30, 30, 30], task="u", spread=20) for arm in ("mlm", "rtd"))
+    found = Analysis(pd.concat([AHEAD, noise]).assign(trivial_score=50.0))
+    who, _, last = found.headline.sentences
+    assert who.startswith("Nothing wins")
+    assert last.startswith("Some model does beat guessing on t:")
+
+
 def test_seeds_of_fine_tuning_alone_make_nothing_bold():
     one_run = AHEAD.assign(finetune_seed=AHEAD["pretrain_seed"], pretrain_seed=0)
     assert bold(Analysis(one_run).main_table()) == bold(Analysis(one_run).score_table()) == []
@@ -179,6 +187,19 @@ def test_of_a_released_study_no_objective_or_recipe_is_guessed():
     )
     cited = references.entries_in(methods.bibtex())
     assert {"cer2017semeval", "devlin2019bert"} & cited.keys() == {"cer2017semeval"}
+
+
+def test_a_tie_at_the_end_is_told_apart_from_a_lead_over_all_budgets():
+    found = Analysis(package.load_results(tiny.ROOT / "docs/flagship")).headline
+    assert "clearly beats 4 others, but RTD is too close" in found.sentences[0]
+    assert found.sentences[1].startswith("Taking all budgets together, though, Causal LM is the")
+    assert found.caveats[0].startswith("These budgets are tiny")
+    assert "to MLM on STS-B, though neither clearly gains" in found.caveats[-1]
+
+
+def test_a_released_table_of_scores_alone_keeps_its_multiplier():
+    found = Analysis(package.load_results(tiny.ROOT / "docs/one_gpu"), reference="mlm")
+    assert found.multipliers[found.overall_task]["rtd"].estimate == pytest.approx(0.25, abs=0.005)
 
 
 def test_a_ladder_has_a_range_of_sizes_and_only_its_last_sizes_baselines():

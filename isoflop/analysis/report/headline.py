@@ -50,8 +50,8 @@ def headline(points: Sequence[Point], task: str, labels: Labels, is_unfinished: 
     tied = [point for point in others if not (best.merit - point.merit).excludes_zero]
     rival = (tied or others)[0]
     sentences = [
-        _who(best, rival, tied, points, labels),
-        _compute(best, rival, points, labels),
+        _who(best, rival, tied, len(others) - len(tied), points, labels),
+        _compute(best, rival, points, labels, is_tied=bool(tied)),
         _certainty(best, rival, labels),
     ]
     if task_verdicts.unbeaten(points, [task]):
@@ -82,7 +82,12 @@ def _on(point: Point, points: Sequence[Point], labels: Labels) -> str:
 
 
 def _who(
-    best: Point, rival: Point, tied: Sequence[Point], points: Sequence[Point], labels: Labels
+    best: Point,
+    rival: Point,
+    tied: Sequence[Point],
+    beaten: int,
+    points: Sequence[Point],
+    labels: Labels,
 ) -> str:
     name, on, digits = labels.arm(best.arm), _on(best, points, labels), 3 if best.is_loss else 1
     mine, theirs = (f"{point.score.mean:z.{digits}f}" for point in (best, rival))
@@ -92,8 +97,9 @@ def _who(
     given = f"at the largest budget of compute{shared}" if is_equal else "on unequal compute"
     if tied:
         others = listed(labels.arm(point.arm) for point in tied)
+        rest = f" and clearly beats {counted(beaten, 'other')}" * bool(beaten)
         return (
-            f"There is no clear winner: {given}, {name} does best {on}, with {mine}, but {others} "
+            f"There is no clear winner: {given}, {name} scores {mine} {on}{rest}, but {others} "
             f"{'is' if len(tied) == 1 else 'are'} too close to tell apart from it."
         )
     verb = "wins" if is_equal and min(best.pretrain_seeds, rival.pretrain_seeds) > 1 else "is ahead"
@@ -103,7 +109,9 @@ def _who(
     )
 
 
-def _compute(best: Point, rival: Point, points: Sequence[Point], labels: Labels) -> str:
+def _compute(
+    best: Point, rival: Point, points: Sequence[Point], labels: Labels, is_tied: bool
+) -> str:
     name, other = labels.arm(best.arm), labels.arm(rival.arm)
     pair = [p for p in points if p.task == best.task and p.arm in (best.arm, rival.arm, BASELINE)]
     if len({point.budget for point in pair} - {0}) == 1:
@@ -119,6 +127,8 @@ def _compute(best: Point, rival: Point, points: Sequence[Point], labels: Labels)
     needs += f" about {estimate} times as much compute" + f" ({bounds})" * bool(low or high)
     if not found.excludes_one:
         return f"Taking all budgets together, neither clearly saves compute: t{needs[1:]}."
+    if is_tied and (found.estimate or 0) > 1:
+        return f"Taking all budgets together, though, {name} is the cheaper: t{needs[1:]}."
     return (
         needs + f", so over all budgets {other} is the cheaper" * ((found.estimate or 0) < 1) + "."
     )
@@ -134,12 +144,18 @@ def _certainty(best: Point, rival: Point, labels: Labels) -> str:
     error = f"margin of error of {margin} (95%, from {count} pretraining runs of each)"
     if lead.excludes_zero:
         return f"The order is unlikely to be chance: {gap} is beyond the {error}."
-    return f"The order may be chance: {gap} is within the {error}."
+    where = " at the largest budget" * (best.budget == rival.budget)
+    return f"The order may be chance: {gap}{where} is within the {error}."
+
+
+def _gains_nothing(point: Point, points: Sequence[Point]) -> bool:
+    """Whether it has a baseline, and is not clearly above it."""
+    return (lead := gain(point, points)) is not None and not (lead.mean > 0 and lead.excludes_zero)
 
 
 def _caveats(best: Point, points: Sequence[Point], labels: Labels) -> Iterator[str]:
     name = labels.arm(best.arm)
-    if (lead := gain(best, points)) and not (lead.mean > 0 and lead.excludes_zero):
+    if _gains_nothing(best, points):
         start = baseline_of(best, points)
         if start and any(one.kind == "starting_model" for one in start.caveats):
             yield f"Even {name} is not clearly better than the model that it started from."
@@ -148,11 +164,17 @@ def _caveats(best: Point, points: Sequence[Point], labels: Labels) -> Iterator[s
     tasks = dict.fromkeys(
         p.task for p in points if not p.is_loss and p.task not in (MEAN, *AVERAGES)
     )
-    if best.task == MEAN:
-        yield from _behind(best, points, list(tasks), labels)
+    behind, is_idle = _behind(best, points, list(tasks) * (best.task == MEAN), labels)
+    yield from behind * (not is_idle)
     at_budget = [p for p in points if p.task in tasks and p.budget == best.budget]
     if fell := dict.fromkeys(labels.arm(point.arm) for point in at_budget if point.collapsed):
         yield f"Some runs of {listed(fell)} gave nearly all examples one answer, and still count."
+    if largest := verdicts.toy_scale(points):
+        yield (
+            f"These budgets are tiny: ELECTRA-Small, a small published model, took about "
+            f"{float(f'{_ELECTRA_SMALL / largest:.1g}'):,.0f} times the compute of the largest. "
+            "The order may be different at that scale."
+        )
     edge = [p for p in at_budget if any(one.kind == "rate_at_edge" for one in p.caveats)]
     if held_back := dict.fromkeys(labels.arm(point.arm) for point in edge):
         who = "Every arm" if 2 < len(held_back) == len({p.arm for p in at_budget}) else ""
@@ -161,21 +183,20 @@ def _caveats(best: Point, points: Sequence[Point], labels: Labels) -> Iterator[s
             f"{who or listed(held_back)} might do better on {on} at a learning rate beyond those "
             "tried."
         )
-    if largest := verdicts.toy_scale(points):
-        yield (
-            f"These budgets are tiny: ELECTRA-Small, a small published model, took about "
-            f"{float(f'{_ELECTRA_SMALL / largest:.1g}'):,.0f} times the compute of the largest. "
-            "The order may be different at that scale."
-        )
+    yield from behind * is_idle
     if best.task == MEAN and (unlearned := task_verdicts.unbeaten(points, tasks)):
         yield f"No model clearly beats guessing on {listed(map(labels.task, unlearned), 'or')}."
 
 
 def _behind(
     best: Point, points: Sequence[Point], tasks: Sequence[str], labels: Labels
-) -> Iterator[str]:
-    """Yields a sentence if another arm clearly beats it on some task."""
+) -> tuple[list[str], bool]:
+    """Returns a sentence if another arm clearly beats it on some task, and whether that is idle.
+
+    It is if, on every such task, neither of the two gains from its pretraining.
+    """
     losses: dict[str, list[str]] = {}
+    is_idle = True
     for task in tasks:
         rivals = [point for point in task_verdicts.rivals_on(points, task) if not point.diverged]
         for mine in (point for point in rivals if point.arm == best.arm):
@@ -184,9 +205,13 @@ def _behind(
             ]
             if ahead:
                 leader = max(ahead, key=lambda point: point.merit.mean)
+                is_idle &= all(_gains_nothing(point, points) for point in (mine, *ahead))
                 losses.setdefault(labels.arm(leader.arm), []).append(labels.task(task))
-    if told := [f"to {arm} on {listed(its)}" for arm, its in losses.items()]:
-        yield (
-            f"It depends on the task. On {sum(map(len, losses.values()))} of the {len(tasks)}, "
-            f"another does clearly better: {labels.arm(best.arm)} loses {'; '.join(told)}."
-        )
+    told = [f"to {arm} on {listed(its)}" for arm, its in losses.items()]
+    sentence = (
+        f"It depends on the task. On {sum(map(len, losses.values()))} of the {len(tasks)}, "
+        f"another does clearly better: {labels.arm(best.arm)} loses {'; '.join(told)}"
+        + ", though neither clearly gains from pretraining there"
+        * is_idle
+    )
+    return [f"{sentence}."] * bool(told), is_idle

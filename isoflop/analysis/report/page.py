@@ -15,6 +15,7 @@ from isoflop import storage
 from isoflop.analysis import forgetting, layers, paradigms, verdicts
 from isoflop.analysis.figures import canvas, training
 from isoflop.analysis.figures.scores import Chart
+from isoflop.analysis.notes import AT_EDGE
 from isoflop.analysis.report.tables import Reading
 from isoflop.analysis.scaling.forecasting import forecast
 from isoflop.analysis.scaling.forecasts import Forecast
@@ -39,6 +40,7 @@ def render(
     return _template().render(
         analysis=analysis,
         subject=_subject(analysis),
+        edges=[warning for warning in analysis.warnings if warning.startswith(AT_EDGE)],
         forecast=_forecast(results, analysis.labels.given),
         spots=list(_tooltips(main, analysis)),
         pictures=shown,

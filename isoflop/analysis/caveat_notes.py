@@ -12,7 +12,7 @@ _MOST_SENTENCES = 6
 # For a paper's reader, in place of the stored sentences, which name settings and files.
 _IN_SHORT = {
     "own_scorer": "The arms score text by different rules, each by its objective's own.",
-    "stand_in_split": "A split that the data lacks is replaced by another of its splits.",
+    "stand_in_split": "Another split stands in for a missing one, as dev does for a training set.",
     "documents_attend": "In pretraining, the documents in one sequence attend to each other.",
     "rate_at_edge": "The best learning rate was at an end of those tried.",
     "unused_decoder": "Only the encoder is used, though the decoder took a share of the FLOPs.",

@@ -253,7 +253,8 @@ class Analysis:
         reference = self.labels.arm(self.reference)
         caption = (
             f"How many times an arm's compute {reference} needs to reach the same score, with a "
-            "95% interval. Above 1, the arm saves compute."
+            "95% interval. Above 1, the arm saves compute. Each is over the scores that those two "
+            "reach, so dividing one by another compares no pair."
         )
         title, columns = f"Compute multipliers over {reference}", map(self.labels.arm, arms)
         return ReportTable(title, ("task", *columns), rows, self._mean_notes(), caption)

@@ -122,7 +122,7 @@ def test_a_papers_notes_name_no_ids_and_its_marks_are_raised(tmp_path):
 
 
 def test_the_papers_figure_loses_its_remarks_and_keeps_its_titles():
-    found = Analysis(AHEAD.assign(caveats=" | ".join(f"a_long_kind_{n}: So." for n in range(6))))
+    found = Analysis(AHEAD.assign(caveats=" | ".join(f"{'long_' * 6}{n}: So." for n in range(3))))
     drawn = chart(found.points, "flops", labels=found.labels)
     title, remarks = (t.get_window_extent() for t in (drawn.figure.axes[0].title, drawn.heading))
     canvas.rendered(drawn.figure, "png")  # As a report does first.

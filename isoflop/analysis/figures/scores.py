@@ -27,6 +27,8 @@ from isoflop.analysis.terms import BASELINE, HELD_OUT_LOSS, listed
 from isoflop.errors import UserError, suggest
 from isoflop.metrics.averages import AVERAGES
 
+_MOST_CAVEATS = 3  # A longer list of their kinds says nothing without the table's notes.
+
 
 @dataclasses.dataclass(frozen=True)
 class Chart:
@@ -246,5 +248,6 @@ def _remarks(
         unbeaten = task_verdicts.unbeaten(frontier(scored), names)
         remarks += task_verdicts.unbeaten_sentences(list(map(labels.task, unbeaten)))
     if kinds := dict.fromkeys(label for p in points if p.task in tasks for label in labels_of(p)):
-        remarks.append(f"Caveats: {', '.join(kinds)}.")
+        told = ", ".join(kinds) if len(kinds) <= _MOST_CAVEATS else "see the table of scores"
+        remarks.append(f"Caveats: {told}.")
     return remarks

@@ -21,7 +21,10 @@ READ_OUTS = {
     "adapters": "tuning adapters",
 }  # fmt: skip
 _NONE = 1e-6  # A margin below this is rounding.
-_BOLD = "Bold marks an arm that beats every other at its budget, by the interval of the difference."
+_BOLD = (
+    "Bold marks an arm that clearly beats every other at its budget. That is judged on the "
+    "difference, which can be clear though two intervals overlap."
+)
 
 
 def reading(

@@ -187,12 +187,13 @@ def test_the_published_study_has_every_score_that_its_config_asks_for():
 
 def test_the_published_table_is_that_of_the_published_scores():
     results = package.load_results(tiny.ROOT / "docs/flagship").query("budget == 2.5e13")
-    means = results.groupby(["arm", "task"], sort=False)["value"].mean()
+    means = results.groupby(["arm", "task", "metric"])["value"].mean()
     rows = re.findall(r"(?m)^\|.*±.*\|$", (tiny.ROOT / "docs/flagship.md").read_text())
+    columns = [(task, "accuracy") for task in ("cloze", "zorro", "ud_pos")]
+    columns += [("uner_en", "f1"), ("glue_stsb", "spearman")]
     for arm, row in zip(results["arm"].unique(), rows[:6], strict=True):
-        tasks = "cloze", "zorro", "ud_pos", "uner_en", "glue_stsb"
-        for task, printed in zip(tasks, re.findall(r"([\d.]+) ±", row), strict=True):
-            assert printed == f"{means[arm, task]:.{int('.' in printed)}f}", (arm, task)
+        for column, printed in zip(columns, re.findall(r"([\d.]+) ±", row), strict=True):
+            assert printed == f"{means[arm, *column]:.{int('.' in printed)}f}", (arm, column)
 
 
 @pytest.mark.slow

@@ -165,7 +165,7 @@ def _against_likelihoods(bound: Point, name: str, points: Sequence[Point]) -> It
     if bound.metric == BOUND and (exact := [p for p in exact if p.is_loss and not p.diverged]):
         rival = min(exact, key=lambda point: point.score.mean)
         lead, theirs = rival.score - bound.score, f"{rival.arm}'s {rival.score.mean:.3f}"
-        if lead.mean > 0 and lead.excludes_zero:
+        if lead.is_clearly_positive:
             by = estimate_text(lead, of=bound)
             yield f"So {name}'s true bits per byte are below {theirs}, by at least {by}."
         else:

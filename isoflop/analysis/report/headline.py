@@ -150,7 +150,7 @@ def _certainty(best: Point, rival: Point, labels: Labels) -> str:
 
 def _gains_nothing(point: Point, points: Sequence[Point]) -> bool:
     """Whether it has a baseline, and is not clearly above it."""
-    return (lead := gain(point, points)) is not None and not (lead.mean > 0 and lead.excludes_zero)
+    return (lead := gain(point, points)) is not None and not lead.is_clearly_positive
 
 
 def _caveats(best: Point, points: Sequence[Point], labels: Labels) -> Iterator[str]:
@@ -200,9 +200,7 @@ def _behind(
     for task in tasks:
         rivals = [point for point in task_verdicts.rivals_on(points, task) if not point.diverged]
         for mine in (point for point in rivals if point.arm == best.arm):
-            ahead = [
-                p for p in rivals if (by := p.merit - mine.merit).mean > 0 and by.excludes_zero
-            ]
+            ahead = [p for p in rivals if (p.merit - mine.merit).is_clearly_positive]
             if ahead:
                 leader = max(ahead, key=lambda point: point.merit.mean)
                 is_idle &= all(_gains_nothing(point, points) for point in (mine, *ahead))
@@ -211,7 +209,6 @@ def _behind(
     sentence = (
         f"It depends on the task. On {sum(map(len, losses.values()))} of the {len(tasks)}, "
         f"another does clearly better: {labels.arm(best.arm)} loses {'; '.join(told)}"
-        + ", though neither clearly gains from pretraining there"
-        * is_idle
     )
-    return [f"{sentence}."] * bool(told), is_idle
+    though = ", though neither clearly gains from pretraining there" * is_idle
+    return [f"{sentence}{though}."] * bool(told), is_idle

@@ -51,6 +51,10 @@ class Estimate:
         return float(margins([self], np.ones((1, 1)))[0])
 
     @property
+    def is_clearly_positive(self) -> bool:
+        return self.mean > 0 and self.excludes_zero
+
+    @property
     def excludes_zero(self) -> bool:
         """Whether the 95% interval excludes 0."""
         return abs(self.mean) > self.margin + TINY
